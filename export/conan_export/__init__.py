@@ -1,0 +1,1 @@
+"""ONNX files, TensorRT plans and Triton repositories, each verified as it is written."""

@@ -1,0 +1,26 @@
+"""Why a template is refused. The codes are the wire's `status`, so they never change."""
+
+from enum import IntEnum
+
+MAX_MAGNITUDE = 1e6
+MIN_MAGNITUDE = 1e-6
+MIN_SURVIVAL = 1e-5
+"""Rows have cancelled when the norm of their weighted sum is at most this share of the weighted sum of their norms."""
+MIN_NORM = 1e-12
+"""The least divisor in a cosine. A vector whose norm is no larger has cancelled."""
+
+
+class Cause(IntEnum):
+    """When several causes hold, the lowest code is reported."""
+
+    OK = 0
+    NO_ROWS = 1
+    DIMENSION = 2
+    LENGTH = 3
+    TOO_LONG = 4
+    ROLE = 5
+    MAGNITUDE = 6
+    VANISHING = 7
+    ROW_NORM = 8
+    OVERFLOW = 9
+    CANCELLED = 10

@@ -1,0 +1,49 @@
+"""The protocol that every backend follows, and the choice among them."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Protocol
+
+from conan_engine.errors import needs_extra
+
+if TYPE_CHECKING:
+    from conan_engine.config import Config
+    from conan_engine.result import Outputs
+    from conan_engine.templates import Templates
+
+EXTRAS = {"cpu": "serve", "cuda": "gpu", "onnx": "export", "tensorrt": "tensorrt"}
+"""Each backend is the module of its name, and needs this extra."""
+
+
+class Backend(Protocol):
+    """A backend's module has `load(path, precision, check_row_norm) -> Backend`; `precision` None is the default.
+
+    `cpu` and `cuda` also have `statistics(templates) -> ([B, 6, D], status [B])`.
+    """
+
+    config: Config
+    fingerprint: int
+    precision: str
+    max_rows: int
+
+    def run(self, templates: Templates) -> Outputs:
+        """Takes one template or any number, in bounded memory, from any thread. Bad values get a status."""
+        ...
+
+
+def backend_module(name: str) -> ModuleType:
+    with needs_extra(EXTRAS[name]):
+        return import_module(f"{__name__}.{name}")
+
+
+def cuda_is_usable() -> bool:
+    # The driver's device files come first, so that a machine with no GPU never pays for importing torch.
+    if not any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg")):
+        return False
+    if not (find_spec("torch") and find_spec("triton")):
+        return False
+    return bool(import_module("torch").cuda.is_available())

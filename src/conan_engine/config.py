@@ -1,0 +1,111 @@
+"""A network's settings, and the tensor shapes that follow from them."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import MISSING, dataclass, fields
+from itertools import pairwise
+from typing import Any
+
+from conan_engine.errors import CheckpointError
+from conan_kernels import STATISTICS
+
+PARTS = ("attention", "token", *STATISTICS)
+PRESETS = {"paper": (2048, 2048), "compact": (256, 256)}
+"""The MLP's hidden widths."""
+
+_REQUIRED = ("dim", "heads", "hidden", "temperature", "summary")
+
+
+@dataclass(frozen=True)
+class Config:
+    """The defaults are the `paper` preset."""
+
+    dim: int = 512
+    heads: int = 4
+    hidden: tuple[int, ...] = PRESETS["paper"]
+    temperature: float = 0.067
+    summary: tuple[str, ...] = PARTS
+    negative_slope: float = 0.01
+    pool_unit_rows: bool = False
+    extractor: str | None = None
+    row_norm: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        def require(holds: bool, rule: str) -> None:
+            if not holds:
+                raise CheckpointError(f"bad config: {rule}")
+
+        require(_is_count(self.dim) and _is_count(self.heads), "dim and heads must be positive integers")
+        require(self.dim % self.heads == 0, f"heads ({self.heads}) must divide dim ({self.dim})")
+        require(_is_list(self.hidden) and all(map(_is_count, self.hidden)), "hidden must list positive integers")
+        require(_is_real(self.temperature) and self.temperature > 0, "temperature must be a positive number")
+        require(
+            _is_list(self.summary) and [] != list(self.summary) == [part for part in PARTS if part in self.summary],
+            f"summary must list at least one of {', '.join(PARTS)}, in that order",
+        )
+        require(_is_real(self.negative_slope), "negative_slope must be a number")
+        require(isinstance(self.pool_unit_rows, bool), "pool_unit_rows must be true or false")
+        require(isinstance(self.extractor, str | None), "extractor must be text")
+        if (bounds := self.row_norm) is not None:
+            is_pair = _is_list(bounds) and len(bounds) == 2 and all(map(_is_real, bounds))
+            require(is_pair and 0 <= bounds[0] < bounds[1], "row_norm must be [low, high] with 0 <= low < high")
+            object.__setattr__(self, "row_norm", tuple(map(float, bounds)))
+        # One spelling per value, as the fingerprint hashes the JSON.
+        for name, kind in (("hidden", tuple), ("summary", tuple), ("temperature", float), ("negative_slope", float)):
+            object.__setattr__(self, name, kind(getattr(self, name)))
+
+    @classmethod
+    def from_json(cls, text: str) -> Config:
+        try:
+            settings = json.loads(text)
+        except ValueError as error:
+            raise CheckpointError(f"bad config: not JSON ({error})") from None
+        if not isinstance(settings, dict):
+            raise CheckpointError("bad config: not a JSON object")
+        if missing := [name for name in _REQUIRED if name not in settings]:
+            raise CheckpointError(f"bad config: it lacks {', '.join(missing)}")
+        if unknown := sorted(settings.keys() - {field.name for field in fields(cls)}):
+            raise CheckpointError(f"bad config: unknown key {', '.join(unknown)}; a newer conan-engine may know it")
+        return cls(**settings)
+
+    def to_json(self) -> str:
+        """The canonical form. Optional keys at their default are left out, so a new one changes no fingerprint."""
+        settings = {
+            field.name: getattr(self, field.name)
+            for field in fields(self)
+            if getattr(self, field.name) != (MISSING if field.name in _REQUIRED else field.default)
+        }
+        return json.dumps(settings, sort_keys=True, separators=(",", ":"))
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The MLP's input, hidden and output widths."""
+        return (self.dim * len(self.summary), *self.hidden, self.dim)
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every tensor of the checkpoint."""
+        dim = self.dim
+        shapes: dict[str, tuple[int, ...]] = {
+            "tokens": (2, dim),
+            "attention.in_proj_weight": (3 * dim, dim),
+            "attention.in_proj_bias": (3 * dim,),
+        }
+        linears = {f"mlp.{i}": sizes for i, sizes in enumerate(pairwise(self.widths))}
+        for name, (inputs, outputs) in {"attention.out_proj": (dim, dim), **linears, "probe": (dim, dim)}.items():
+            shapes |= {f"{name}.weight": (outputs, inputs), f"{name}.bias": (outputs,)}
+        return shapes
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and value > 0
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple)

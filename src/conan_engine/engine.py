@@ -1,0 +1,84 @@
+"""CoNAN in this process."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from conan_engine.backends import EXTRAS, Backend, backend_module, cuda_is_usable
+from conan_engine.config import Config
+from conan_engine.errors import CheckpointError, InputError
+from conan_engine.files import PathLike
+from conan_engine.result import Outputs, Result, refuse_first
+from conan_engine.templates import Array, Role, Templates
+from conan_kernels import STATISTICS
+
+_EXPORTS = {".onnx": "onnx", ".plan": "tensorrt", ".engine": "tensorrt"}
+
+
+class Engine:
+    """Runs one model. It may be shared between threads."""
+
+    def __init__(self, name: str, backend: Backend) -> None:
+        self.backend = name
+        self.config: Config = backend.config
+        self.fingerprint: int = backend.fingerprint
+        self.precision: str = backend.precision
+        self.max_rows: int = backend.max_rows
+        self._backend = backend
+
+    @classmethod
+    def load(
+        cls, path: PathLike, backend: str = "auto", precision: str | None = None, *, check_row_norm: bool = True
+    ) -> Engine:
+        """Loads a checkpoint, an `.onnx` file or a `.plan`.
+
+        For a checkpoint, `auto` is `cuda` if it can run and else `cpu`, and `precision` defaults to `fp32`. An export
+        has its backend and precision built in. `check_row_norm=False` accepts rows scaled otherwise than in training.
+        """
+        path = Path(path)
+        if backend != "auto" and backend not in EXTRAS:
+            raise InputError(f"unknown backend {backend!r}: choose from auto, {', '.join(EXTRAS)}")
+        if not path.is_file():
+            raise CheckpointError(f"{path}: no such file")
+        export = _EXPORTS.get(path.suffix.lower())
+        if backend == "auto":
+            backend = export or ("cuda" if cuda_is_usable() else "cpu")
+        elif export and backend != export:
+            raise InputError(f"{path} runs on the {export} backend, not on {backend}")
+        elif not export and backend in _EXPORTS.values():
+            raise InputError(
+                f"the {backend} backend runs the file that `conan-engine export --format {backend}` writes"
+            )
+        return cls(backend, backend_module(backend).load(path, precision, check_row_norm))
+
+    def aggregate(self, templates: Any, *, role: Role, lengths: Any = None) -> Result:
+        """One unit vector per template, and one weight per row.
+
+        `templates` is a list of [N, D] arrays, a padded [B, N, D] array (with `lengths` unless all are N long), or a
+        packed [sum(lengths), D] array with `lengths`. `role` is "probe" or "gallery": one for all, or one each.
+        """
+        read = Templates.read(templates, lengths, role, self.config.dim, self.max_rows)
+        return self.run(read).result(read, self.fingerprint)
+
+    def run(self, templates: Templates) -> Outputs:
+        """As `aggregate`, but a template with bad values gets a status and spoils no other."""
+        return self._backend.run(templates) if len(templates) else Outputs.empty(templates)
+
+    def __repr__(self) -> str:
+        return f"<Engine {self.backend} {self.precision}, fingerprint {self.fingerprint}>"
+
+
+def statistics(templates: Any, *, lengths: Any = None) -> Array:
+    """[B, 6, D] float32: max, min, mean, var, mode and median. CUDA tensors are computed on their GPU, and stay there.
+
+    Takes templates as `Engine.aggregate` does, and refuses NaN, infinity and magnitudes above 1e6.
+    """
+    read = Templates.read(templates, lengths, 0, None)
+    if not len(read):
+        return np.empty((0, len(STATISTICS), read.dim), np.float32)
+    values, status = backend_module("cpu" if read.device is None else "cuda").statistics(read)
+    refuse_first(status)
+    return values

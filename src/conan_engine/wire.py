@@ -1,0 +1,81 @@
+"""The one signature of the ONNX file, the TensorRT plan and every Triton model, and how templates are cut to fit it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from conan_engine.result import Outputs
+from conan_engine.templates import Integers, Templates, present
+
+MODEL_NAME = "conan"
+MAX_SERVED_ROWS = 65_536
+
+Tensors = Mapping[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Port:
+    name: str
+    dtype: type[np.generic]
+    wire_type: str
+    shape: tuple[str | int, ...]  # after the batch axis; "N" is the template size and "D" the dimension
+
+
+INPUTS = (
+    Port("embeddings", np.float32, "FP32", ("N", "D")),
+    Port("lengths", np.int32, "INT32", (1,)),
+    Port("role", np.int32, "INT32", (1,)),
+)
+OUTPUTS = (
+    Port("vectors", np.float32, "FP32", ("D",)),
+    Port("weights", np.float32, "FP32", ("N",)),
+    Port("status", np.int32, "INT32", (1,)),
+    Port("fingerprint", np.int64, "INT64", (1,)),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """The templates at `indices`, sent together, padded to `width` rows."""
+
+    indices: Integers
+    width: int
+
+    def inputs(self, templates: Templates) -> dict[str, NDArray[Any]]:
+        return {
+            "embeddings": templates.padded(self.indices, self.width),
+            "lengths": templates.lengths[self.indices, None].astype(np.int32),
+            "role": templates.roles[self.indices, None],
+        }
+
+    def collect(self, answer: Tensors, templates: Templates, outputs: Outputs) -> None:
+        """Puts the answer to `inputs` in the caller's order."""
+        outputs.vectors[self.indices] = answer["vectors"]
+        outputs.status[self.indices] = answer["status"][:, 0]
+        mask = present(templates.lengths[self.indices], self.width)
+        places = templates.offsets[self.indices, None] + np.arange(self.width)
+        outputs.weights[places[mask]] = answer["weights"][mask]
+
+
+def groups(lengths: Integers, max_templates: int, max_rows: int, widths: Sequence[int] = ()) -> Iterator[Group]:
+    """Groups of like length, each within `max_templates`, and `max_rows` with padding (a longer template goes alone).
+
+    With `widths` (ascending, covering every length) a group has one of those sizes, so that a server which batches
+    only equal shapes can join it with other requests. Otherwise it is as wide as its longest template, and at most a
+    fifth of it is padding, beyond the first few rows.
+    """
+    order = np.argsort(lengths, kind="stable")
+    ascending = lengths[order]
+    first = 0
+    while first < len(order):
+        shortest = int(ascending[first])
+        reach = widths[int(np.searchsorted(widths, shortest))] if len(widths) else shortest + max(shortest // 4, 3)
+        room = min(max_templates, max(max_rows // reach, 1))
+        stop = min(int(np.searchsorted(ascending, reach, "right")), first + room)
+        yield Group(order[first:stop], reach if len(widths) else int(ascending[stop - 1]))
+        first = stop

@@ -1,0 +1,45 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from conan_engine.backends import cuda_is_usable
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+HAS_GPU = cuda_is_usable()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+# Subprocesses import the checkout too, so the tests need no install.
+ROOT = Path(__file__).parents[1]
+_paths = [str(ROOT / folder) for folder in ("kernels", "src", "export")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*_paths, os.environ.get("PYTHONPATH")]))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def model_file(tmp_path_factory):
+    """model_file(dim=128, hidden=[64, 64], ...) -> (path, Checkpoint), with random weights, made once."""
+    from support import random_checkpoint
+
+    made = {}
+
+    def make(**settings):
+        key = repr(sorted(settings.items()))
+        if key not in made:
+            checkpoint = random_checkpoint(**settings)
+            path = tmp_path_factory.mktemp("model") / "model.safetensors"
+            checkpoint.save(path)
+            made[key] = path, checkpoint
+        return made[key]
+
+    return make
