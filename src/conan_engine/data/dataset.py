@@ -1,0 +1,72 @@
+"""The templates of a file, whatever its format."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from conan_engine.errors import InputError
+from conan_engine.templates import ROLES, Integers
+
+_CHUNK_VALUES = 1 << 24
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """T templates, in order of first appearance. Rows stay in `matrix`, usually on disk, until they are read."""
+
+    matrix: NDArray[np.floating[Any]]  # [rows, D]
+    places: Integers  # [sum(lengths)]: the rows of template 0 in `matrix`, then those of template 1, ...
+    lengths: Integers  # [T]
+    template_ids: NDArray[np.str_]  # [T]
+    roles: NDArray[np.int32]  # [T]
+    subject_ids: NDArray[np.str_] | None = None  # [T]
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def dim(self) -> int:
+        return int(self.matrix.shape[1])
+
+    @cached_property
+    def offsets(self) -> Integers:
+        """[T + 1]: where each template starts in `places`."""
+        return np.concatenate([[0], np.cumsum(self.lengths)])
+
+    @cached_property
+    def people(self) -> Integers:
+        """[T]: each template's subject, numbered from 0."""
+        if self.subject_ids is None:
+            raise InputError("the data has no subject_id column, which training and evaluation need")
+        return np.unique(self.subject_ids, return_inverse=True)[1]
+
+    def with_role(self, role: str) -> Integers:
+        """The indices of the "probe" or "gallery" templates."""
+        return np.flatnonzero(self.roles == ROLES.index(role))
+
+    def select(self, indices: Integers) -> Dataset:
+        """The templates at `indices`, over the same matrix."""
+        lengths = self.lengths[indices]
+        shifts = self.offsets[indices] - (np.cumsum(lengths) - lengths)
+        places = self.places[np.arange(lengths.sum()) + np.repeat(shifts, lengths)]
+        subject_ids = None if self.subject_ids is None else self.subject_ids[indices]
+        return Dataset(self.matrix, places, lengths, self.template_ids[indices], self.roles[indices], subject_ids)
+
+    def rows(self) -> NDArray[np.floating[Any]]:
+        """Reads the rows, packed: [sum(lengths), D], in the file's own type."""
+        return np.asarray(self.matrix[self.places])
+
+    def chunks(self, max_values: int = _CHUNK_VALUES) -> Iterator[tuple[slice, Dataset]]:
+        """Consecutive runs of templates with at most `max_values` numbers each. A larger template comes alone."""
+        first = 0
+        while first < len(self):
+            fitting = int(np.searchsorted(self.offsets, self.offsets[first] + max_values // self.dim, "right")) - 1
+            stop = max(fitting, first + 1)
+            yield slice(first, stop), self.select(np.arange(first, stop))
+            first = stop
