@@ -1,0 +1,109 @@
+"""A small notation for ONNX graphs: `graph.op("Relu", x)` adds a node, and so does `x + y`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+OPSET = 18
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.nodes: list[NodeProto] = []
+        self.constants: list[TensorProto] = []
+
+    def op(self, kind: str, *inputs: Any, **attributes: Any) -> Value:
+        return self.ops(1, kind, *inputs, **attributes)[0]
+
+    def ops(self, count: int, kind: str, *inputs: Any, **attributes: Any) -> list[Value]:
+        """Adds a node with `count` outputs. An input that isn't a `Value` becomes a constant."""
+        name = f"{kind}_{len(self.nodes)}"
+        outputs = [f"{name}.{i}" for i in range(count)]
+        self.nodes.append(helper.make_node(kind, [self.value(x).name for x in inputs], outputs, name, **attributes))
+        return [Value(self, output) for output in outputs]
+
+    def value(self, given: Any) -> Value:
+        """Python floats become float32, and Python integers int64."""
+        if isinstance(given, Value):
+            return given
+        array = np.asarray(given, np.float32 if isinstance(given, float) else None)
+        self.constants.append(numpy_helper.from_array(array, f"constant_{len(self.constants)}"))
+        return Value(self, self.constants[-1].name)
+
+    def shape(self, *sizes: Value | int) -> Value:
+        """One shape tensor from integers and int64 [1] values."""
+        if not any(isinstance(size, Value) for size in sizes):
+            return self.value(sizes)
+        return self.op("Concat", *(size if isinstance(size, Value) else [size] for size in sizes), axis=0)
+
+    def output(self, name: str, value: Value) -> None:
+        self.nodes.append(helper.make_node("Identity", [value.name], [name], name))
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    graph: Graph
+    name: str
+
+    def op(self, kind: str, *others: Any, **attributes: Any) -> Value:
+        return self.graph.op(kind, self, *others, **attributes)
+
+    def __add__(self, other: Any) -> Value:
+        return self.op("Add", other)
+
+    def __sub__(self, other: Any) -> Value:
+        return self.op("Sub", other)
+
+    def __mul__(self, other: Any) -> Value:
+        return self.op("Mul", other)
+
+    def __truediv__(self, other: Any) -> Value:
+        return self.op("Div", other)
+
+    def __matmul__(self, other: Any) -> Value:
+        return self.op("MatMul", other)
+
+    def __lt__(self, other: Any) -> Value:
+        return self.op("Less", other)
+
+    def __le__(self, other: Any) -> Value:
+        return self.op("LessOrEqual", other)
+
+    def __gt__(self, other: Any) -> Value:
+        return self.op("Greater", other)
+
+    def __and__(self, other: Value) -> Value:
+        return self.op("And", other)
+
+    def __or__(self, other: Value) -> Value:
+        return self.op("Or", other)
+
+    def __invert__(self) -> Value:
+        return self.op("Not")
+
+    def where(self, if_true: Any, if_false: Any) -> Value:
+        return self.op("Where", if_true, if_false)
+
+    def cast(self, dtype: type[np.generic]) -> Value:
+        return self.op("Cast", to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def size(self, axis: int) -> Value:
+        """int64 [1]."""
+        return self.op("Shape", start=axis, end=axis + 1)
+
+    def reshape(self, *sizes: Value | int) -> Value:
+        """A size of 0 keeps the size that the axis has."""
+        return self.op("Reshape", self.graph.shape(*sizes))
+
+    def transpose(self, *axes: int) -> Value:
+        return self.op("Transpose", perm=axes)
+
+    def slice(self, axis: int, start: Value | int, stop: Value | int) -> Value:
+        return self.op("Slice", self.graph.shape(start), self.graph.shape(stop), [axis])
+
+    def reduce(self, how: str, axis: int, *, keep: bool = True) -> Value:
+        return self.op(f"Reduce{how}", [axis], keepdims=int(keep))
