@@ -1,0 +1,122 @@
+"""The CPU backend: folded weights as a program of Numba kernels, run on chunks of bounded size."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from conan_engine.checkpoint import Checkpoint
+from conan_engine.errors import InputError
+from conan_engine.folding import Floats, Folded, fold
+from conan_engine.result import Outputs
+from conan_engine.templates import MAX_ROWS, Templates
+from conan_kernels import STATISTICS
+from conan_kernels.cpu.compiler import LANES
+from conan_kernels.cpu.program import Program, padded, round_up
+from conan_kernels.cpu.threads import THREADS
+from conan_kernels.cpu.tiles import PANEL
+
+PRECISIONS = ("fp32", "int8")
+
+# A chunk is long enough to repay reading the weights, and short enough to be in the cache when its rows are weighed.
+_CHUNK_TEMPLATES = 192 * min(max(THREADS // 2, 2), 16)
+_CHUNK_VALUES = _CHUNK_TEMPLATES * 32 * 512
+_INT8_BLOCK = 512
+
+
+class CpuBackend:
+    max_rows = MAX_ROWS
+
+    def __init__(self, folded: Folded, precision: str = "fp32") -> None:
+        self.config, self.fingerprint, self.precision = folded.config, folded.fingerprint, precision
+        self._program = _build(folded, precision == "int8")
+
+    def run(self, templates: Templates) -> Outputs:
+        vectors, weights, status = _run(self._program, templates, 1)
+        return Outputs(_unpadded(vectors, templates.dim), weights, status)
+
+
+def load(path: Path, precision: str | None, check_row_norm: bool) -> CpuBackend:
+    if precision not in (None, *PRECISIONS):
+        raise InputError(f"the cpu backend has no precision {precision!r}: choose from {', '.join(PRECISIONS)}")
+    return CpuBackend(fold(Checkpoint.load(path), check_row_norm=check_row_norm), precision or "fp32")
+
+
+def statistics(templates: Templates) -> tuple[Floats, NDArray[np.int32]]:
+    values, _, status = _run(_statistics_program(templates.dim), templates, len(STATISTICS))
+    return _unpadded(values.reshape(len(values), len(STATISTICS), -1), templates.dim), status
+
+
+@lru_cache(maxsize=4)
+def _statistics_program(dim: int) -> Program:
+    program = Program(dim)
+    program.summarise()
+    return program
+
+
+def _build(folded: Folded, int8: bool) -> Program:
+    config = folded.config
+    program = Program(config.dim)
+    program.require_scale(*folded.row_norm)
+
+    # The first layer's inputs are runs of equal width, each padded as the program lays it out.
+    places, runs = [], []
+    if attention := folded.attention:
+        assert attention.values is not None
+        place, head_width = program.attend(
+            attention.tokens, attention.queries, attention.token_logits, attention.values
+        )
+        places.append(place)
+        runs.append((config.heads, head_width))
+    places.append(program.summarise(folded.statistics))
+    runs.append((len(folded.statistics), program.width))
+    first = folded.layers[0].weight
+    if (inputs := sum(count * width for count, width in runs)) != first.shape[1]:
+        parts = zip(np.split(first, [config.dim][: len(runs) - 1], axis=1), runs, strict=True)
+        spread = [padded(part.reshape(len(part), count, -1), width) for part, (count, width) in parts]
+        first = np.concatenate([part.reshape(len(part), -1) for part in spread], axis=1)
+
+    # No int8 scale spans two parts of the summary, as their sizes differ widely.
+    place, aligned = places[0], math.gcd(inputs, program.width)
+    for layer in folded.layers:
+        is_first, is_last = layer is folded.layers[0], layer is folded.layers[-1]
+        block = max(size for size in range(LANES, _INT8_BLOCK + 1, LANES) if aligned % size == 0)
+        slope = 1.0 if is_last else config.negative_slope
+        weight = first if is_first else layer.weight
+        place = program.dense(place, weight, layer.bias, slope=slope, int8_block=block if int8 else 0)
+        aligned = round_up(len(weight), PANEL)
+    program.pool(place, config.temperature, config.pool_unit_rows, folded.probe_weight, folded.probe_bias)
+    return program
+
+
+def _run(program: Program, templates: Templates, vectors_each: int) -> tuple[Floats, Floats, NDArray[np.int32]]:
+    """The program's output [B, vectors_each * width], the weights and the status."""
+    templates = templates.on_host()
+    count, offsets, width = len(templates), templates.offsets, program.width
+    out = np.empty((count, vectors_each * width), np.float32)
+    weights, status = np.empty(offsets[-1], np.float32), np.empty(count, np.int32)
+    if count == 1:  # the slicing below would be a tenth of a short call
+        program.run(*_rows(templates, width), offsets, templates.roles, out, weights, status)
+        return out, weights, status
+    for first, chunk in templates.chunks(max(_CHUNK_VALUES // width, 1), _CHUNK_TEMPLATES):
+        stop = first + len(chunk)
+        outputs = out[first:stop], weights[offsets[first] : offsets[stop]], status[first:stop]
+        program.run(*_rows(chunk, width), chunk.offsets, np.ascontiguousarray(chunk.roles), *outputs)
+    return out, weights, status
+
+
+def _rows(templates: Templates, width: int) -> tuple[Floats, NDArray[np.int64]]:
+    """[R, width] and each template's start."""
+    if width == templates.dim:
+        return templates.ragged()
+    rows = np.zeros((templates.offsets[-1], width), np.float32)
+    templates.pack(rows[:, : templates.dim])
+    return rows, templates.offsets[:-1]
+
+
+def _unpadded(values: Floats, dim: int) -> Floats:
+    return values if values.shape[-1] == dim else np.ascontiguousarray(values[..., :dim])
