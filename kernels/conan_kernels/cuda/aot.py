@@ -1,0 +1,67 @@
+"""The statistics kernel as PTX, for a TensorRT plugin. Compiling it needs no GPU."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from dataclasses import asdict, dataclass
+
+from conan_kernels.cuda import LARGEST_TILE
+
+_WARP = 32
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """Launch `name` on a grid of (B, programs) with 32 `warps` threads, and these parameters:
+
+    embeddings float32 [B, N, D], lengths int32 [B, 1], N as int32, and the output, float32 [B, 6, D].
+    """
+
+    name: str
+    ptx: str
+    warps: int
+    shared_bytes: int
+    programs: int
+
+
+def compile_statistics(dim: int, longest: int, capability: int) -> Compiled:
+    """For templates of up to `longest` rows, on compute capability `capability` (90 is 9.0)."""
+    if not 1 <= longest <= LARGEST_TILE:
+        raise ValueError(f"the kernel sorts 1 to {LARGEST_TILE} rows, not {longest}")
+    if "TRITON_INTERPRET" in os.environ:
+        # A process that interprets kernels can't compile them.
+        environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+        line = [sys.executable, "-m", __name__, str(dim), str(longest), str(capability)]
+        return Compiled(**json.loads(subprocess.check_output(line, env=environment)))
+
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    from conan_kernels.cuda.statistics import padded_statistics_kernel
+
+    signature = {"embeddings_ptr": "*fp32", "lengths_ptr": "*i32", "width": "i32", "out_ptr": "*fp32"}
+    constants = {"DIM": dim, "THREADS": _WARP}
+    source = ASTSource(padded_statistics_kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
+    with triton.knobs.compilation.scope():
+        triton.knobs.compilation.disable_line_info = True  # it would put this machine's paths into the plan
+        kernel = triton.compile(source, target=GPUTarget("cuda", capability, _WARP), options={"num_warps": 1})
+    name = kernel.metadata.name
+    ptx = _without_scratch(kernel.asm["ptx"], name, len(signature))
+    return Compiled(name, ptx, 1, kernel.metadata.shared, triton.cdiv(dim, _WARP))
+
+
+def _without_scratch(ptx: str, name: str, declared: int) -> str:
+    """Cuts the scratch pointers that the compiler appends, which TensorRT doesn't pass."""
+    while (parameter := f"{name}_param_{declared}") in ptx:
+        ptx = re.sub(rf",\s*\.param [^,()]*\b{parameter}\b", "", ptx)
+        if parameter in ptx:
+            raise RuntimeError(f"the kernel reads its scratch parameter {parameter}")
+        declared += 1
+    return ptx
+
+
+if __name__ == "__main__":
+    print(json.dumps(asdict(compile_statistics(*map(int, sys.argv[1:])))))

@@ -1,0 +1,30 @@
+"""The `cuda` backend: Triton-lang kernels and cuBLAS, on the GPU that is current when the engine is loaded."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from conan_engine.backends.cuda.backend import CudaBackend, statistics_on
+from conan_engine.checkpoint import Checkpoint
+from conan_engine.errors import InputError, UnavailableError
+from conan_engine.folding import fold
+from conan_engine.templates import Templates
+from conan_kernels.cuda.gpu import gpu
+
+
+def load(path: Path, precision: str | None, check_row_norm: bool) -> CudaBackend:
+    precision = precision or "fp32"
+    if precision not in ("fp32", "fp16"):
+        raise InputError(f"the cuda backend runs in fp32 or fp16, not {precision}")
+    if not torch.cuda.is_available():
+        raise UnavailableError("the cuda backend finds no GPU; `conan-engine doctor` says what is missing")
+    folded = fold(Checkpoint.load(path), merge_values=True, check_row_norm=check_row_norm)
+    backend = CudaBackend(gpu(torch.cuda.current_device()), folded, precision)
+    backend.warm_up()
+    return backend
+
+
+def statistics(templates: Templates) -> tuple[torch.Tensor, NDArray[np.int32]]:
+    return statistics_on(gpu(templates.device.index), templates)

@@ -1,0 +1,44 @@
+"""CoNAN as a sequence of launches on one ragged batch."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from conan_engine.folding import Folded
+from conan_kernels import STATISTICS
+from conan_kernels.cuda.gpu import Gpu
+from conan_kernels.cuda.layers import Layers
+from conan_kernels.cuda.ragged import TALLY, Ragged
+
+
+class Network:
+    def __init__(self, gpu: Gpu, folded: Folded, half: bool) -> None:
+        """`folded` has its values merged into the first layer."""
+        config, attention = folded.config, folded.attention
+        self._gpu, self._config, self._row_norm = gpu, config, folded.row_norm
+        self._heads = config.heads if attention else 0
+        arrays = (attention.tokens, attention.queries, attention.token_logits) if attention else ()
+        self._attention = [torch.tensor(array, device=gpu.device) for array in arrays]
+        # All six statistics are always computed, so an ablated summary picks its parts out of them.
+        parts = [*range(self._heads), *(self._heads + index for index in folded.statistics)]
+        self._parts = None if len(folded.statistics) == len(STATISTICS) else torch.tensor(parts, device=gpu.device)
+        self._mlp = Layers(gpu, [(layer.weight, layer.bias) for layer in folded.layers], config.negative_slope, half)
+        self._probe = Layers(gpu, [(folded.probe_weight, np.tile(folded.probe_bias, (2, 1)))], 1.0, half=False)
+
+    def __call__(self, batch: Ragged, status: Tensor) -> None:
+        """Writes the vectors and weights where the batch's table says, and `status` [B]. Doesn't wait for the GPU."""
+        gpu, config, count = self._gpu, self._config, len(batch)
+        summary = gpu.empty(count, (self._heads + len(STATISTICS)) * config.dim)
+        attended, six = summary[:, : self._heads * config.dim], summary[:, self._heads * config.dim :]
+        if self._heads:
+            tokens, queries, token_logits = self._attention
+            tallies = gpu.empty(count, self._heads, TALLY)
+            gpu.side_by_side(
+                lambda: batch.attend(tokens, queries, token_logits, attended, tallies), lambda: batch.statistics(six)
+            )
+        else:
+            batch.statistics(six)
+        if self._parts is not None:
+            summary = summary.view(count, -1, config.dim).index_select(1, self._parts).flatten(1)
+        pooled, tallies = batch.weigh(self._mlp(batch.table, summary), config.temperature, config.pool_unit_rows)
+        batch.finish(six, pooled, self._probe(batch.table, pooled), tallies, status, self._row_norm)

@@ -1,0 +1,57 @@
+"""The CUDA backend's real host code and kernels on the CPU, through Triton-lang's interpreter."""
+
+import threading
+from contextlib import nullcontext
+
+import torch
+
+from conan_engine.backends.cuda.backend import CudaBackend
+from conan_engine.engine import Engine
+from conan_engine.folding import fold
+from conan_engine.templates import Templates
+from conan_kernels.cuda.gpu import Gpu
+
+
+class InterpretedGpu(Gpu):
+    """The interpreter's time goes by programs, not by their width, so a wider `warp` makes tests quicker."""
+
+    def __init__(self, warp=32, processors=1):
+        self.device, self.warp, self.processors = torch.device("cpu"), warp, processors
+        self.graph_lock = threading.Lock()
+
+    def current(self):
+        return nullcontext()
+
+    def empty(self, *shape, dtype=torch.float32):
+        """Poisoned, so that a place left unwritten shows."""
+        return torch.full(shape, torch.nan if dtype.is_floating_point else -1, dtype=dtype)
+
+    pinned = empty
+
+    def upload(self, array):
+        return torch.tensor(array)
+
+    def product(self, x, weight):
+        assert x.dtype == weight.dtype == torch.float16
+        return x.float() @ weight.float().T
+
+    def side_by_side(self, first, second):
+        second()
+        first()
+
+    def capture(self, steps):
+        return steps
+
+    def wait(self):
+        pass
+
+
+def interpreted_engine(checkpoint, precision="fp32", gpu=None, **folding):
+    folded = fold(checkpoint, merge_values=True, **folding)
+    return Engine("cuda", CudaBackend(gpu or InterpretedGpu(warp=1024), folded, precision))
+
+
+def as_if_on_gpu(templates, lengths=None, role=0):
+    """Tensors that the backend reads in place, as it does CUDA tensors."""
+    read = Templates.read(templates, lengths, role, None)
+    return Templates(templates, read.lengths, read.roles, read.dim, torch.device("cpu"))
