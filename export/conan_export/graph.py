@@ -17,6 +17,8 @@ from conan_kernels.status import MIN_NORM, MIN_SURVIVAL, Cause
 
 Statistics = Callable[[Batch, Sequence[int]], Value]
 
+PRECISIONS = ("fp32", "fp16")
+
 _IR_VERSION = 8  # the oldest that has OPSET, so that older runtimes load the file
 _HALF_REACH = 2.0**14
 _TINY = 1e-30
@@ -26,9 +28,8 @@ def build_model(
     folded: Folded, precision: str = "fp32", *, statistics: Statistics = standard_statistics, for_tensorrt: bool = False
 ) -> ModelProto:
     """`precision` applies to the MLP's products. `for_tensorrt` only changes how the fp16 ones are spelled."""
-    products = {"fp32": Value.__matmul__, "fp16": lambda x, weight: _half_product(x, weight, for_tensorrt)}
-    if precision not in products:
-        raise InputError(f"an export's precision is {' or '.join(products)}, not {precision!r}")
+    if precision not in PRECISIONS:
+        raise InputError(f"an export's precision is {' or '.join(PRECISIONS)}, not {precision!r}")
     graph, config = Graph(), folded.config
     batch = Batch(graph, config.dim)
 
@@ -37,7 +38,9 @@ def build_model(
         context = graph.op("Concat", _attend(batch, folded.attention), context, axis=1)
     for i, layer in enumerate(folded.layers):
         context = context.op("LeakyRelu", alpha=config.negative_slope) if i else context
-        context = products[precision](context, layer.weight.T) + batch.by_role(layer.bias)
+        weight = layer.weight.T
+        product = context @ weight if precision == "fp32" else _half_product(context, weight, for_tensorrt)
+        context = product + batch.by_role(layer.bias)
     vectors, weights = _aggregate(batch, folded, context)
 
     status = batch.status()

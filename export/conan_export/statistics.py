@@ -45,6 +45,9 @@ def _start_of_longest_run(batch: Batch, columns: Value) -> Value:
     slots = is_start.op("CumSum", 1) * is_start
     # Unwritten slots hold the length, which ends the last real run and leaves the padding's run empty.
     blank = batch.lengths.cast(np.int32).op("Expand", batch.graph.shape(1, batch.width + 1, batch.dim))
-    starts = blank.op("ScatterElements", slots, is_start * places.cast(np.int32).reshape(1, -1, 1), axis=1)
-    runs = starts.slice(1, 1, batch.width + 1) - starts.slice(1, 0, batch.width)
-    return starts.op("GatherElements", runs.cast(np.float32).op("ArgMax", axis=1), axis=1)
+    table = blank.op("ScatterElements", slots, is_start * places.cast(np.int32).reshape(1, -1, 1), axis=1)
+    starts, ends = table.slice(1, 0, batch.width), table.slice(1, 1, batch.width + 1)
+    runs = ends - starts
+    # ArgMax would be shorter, but TensorRT turns it into a TopK, whose choice among equals it doesn't promise.
+    is_shorter = (runs < runs.reduce("Max", 1)).cast(np.int32)
+    return (starts + is_shorter * batch.width.cast(np.int32)).reduce("Min", 1)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from conan_engine import wire
 from conan_engine.backends.exported import ExportedBackend
@@ -74,7 +73,7 @@ def _reference(checkpoint: Checkpoint) -> Engine:
         return Engine.load(path, "cpu", check_row_norm=False)
 
 
-def _inputs(rng: np.random.Generator, config: Config, batch: int, width: int) -> dict[str, NDArray[np.generic]]:
+def _inputs(rng: np.random.Generator, config: Config, batch: int, width: int) -> wire.Tensors:
     rows = rng.standard_normal((batch, width, config.dim), np.float32)
     rows += rng.standard_normal((batch, 1, config.dim), np.float32) * 2
     low, high = config.row_norm or (1.0, 1.0)

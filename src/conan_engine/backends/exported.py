@@ -14,7 +14,8 @@ from conan_engine.errors import CheckpointError, InputError
 from conan_engine.result import Outputs
 from conan_engine.templates import Templates
 
-FORMAT = "conan-engine-export/1"
+FAMILY = "conan-engine-export/"
+FORMAT = f"{FAMILY}1"
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Label:
     @classmethod
     def read(cls, path: Path, entries: dict[str, str]) -> Label:
         found = entries.get("format", "")
-        if not found.startswith("conan-engine-export/"):
+        if not found.startswith(FAMILY):
             raise CheckpointError(f"{path}: not written by `conan-engine export`")
         if found != FORMAT:
             raise CheckpointError(f"{path}: its format {found} is newer than {FORMAT}: upgrade conan-engine")
