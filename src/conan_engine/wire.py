@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from conan_engine.errors import Cause, TemplateError
 from conan_engine.result import Outputs
 from conan_engine.templates import Integers, Templates, present
 
@@ -24,6 +26,10 @@ class Port:
     dtype: type[np.generic]
     wire_type: str
     shape: tuple[str | int, ...]  # after the batch axis; "N" is the template size and "D" the dimension
+
+    def sized(self, batch: int, rows: int, dim: int) -> tuple[int, ...]:
+        """The whole shape, for B = `batch`, N = `rows` and D = `dim`."""
+        return (batch, *[rows if size == "N" else dim if size == "D" else int(size) for size in self.shape])
 
 
 INPUTS = (
@@ -41,7 +47,7 @@ OUTPUTS = (
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """The templates at `indices`, sent together, padded to `width` rows."""
+    """The templates at `indices` (ascending), sent together, padded to `width` rows."""
 
     indices: Integers
     width: int
@@ -77,5 +83,25 @@ def groups(lengths: Integers, max_templates: int, max_rows: int, widths: Sequenc
         reach = widths[int(np.searchsorted(widths, shortest))] if len(widths) else shortest + max(shortest // 4, 3)
         room = min(max_templates, max(max_rows // reach, 1))
         stop = min(int(np.searchsorted(ascending, reach, "right")), first + room)
-        yield Group(order[first:stop], reach if len(widths) else int(ascending[stop - 1]))
+        yield Group(np.sort(order[first:stop]), reach if len(widths) else int(ascending[stop - 1]))
         first = stop
+
+
+def fixed_widths(max_rows: int) -> tuple[int, ...]:
+    """8, 16, 32 and so on, then `max_rows`: the sizes sent to a server that batches only equal shapes."""
+    return (*(1 << power for power in range(3, (max_rows - 1).bit_length())), max_rows)
+
+
+def refusal_text(error: TemplateError) -> str:
+    """The message of a refused request: the cause's name, for programs, and then the sentence, for people."""
+    return f"{error.cause.name}: {error}"
+
+
+def read_refusal(text: str) -> TemplateError | None:
+    """The inverse of `refusal_text`, or None for any other message. A server may have put a prefix before it."""
+    found = re.search(rf"\b({'|'.join(cause.name for cause in Cause if cause)}): template (\d+) ", text)
+    if not found:
+        return None
+    index, cause = int(found[2]), Cause[found[1]]
+    detail = text.partition(f"{TemplateError(index, cause)}: ")[2]
+    return TemplateError(index, cause, detail)

@@ -1,0 +1,23 @@
+"""Serves the no-op model under CoNAN's own config: `with serve_noop() as server: Client(server.grpc_url)`."""
+
+import shutil
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+from conan_engine.config import Config
+from conan_engine.serving.server import run_server
+from conan_engine.wire import MAX_SERVED_ROWS, MODEL_NAME
+from conan_export.repository_config import python_config, write_config
+
+
+@contextmanager
+def serve_noop(dim=512, **options):
+    """`options` are those of `run_server`."""
+    with tempfile.TemporaryDirectory(prefix="conan-noop-") as repository:
+        folder = Path(repository, MODEL_NAME)
+        (folder / "1").mkdir(parents=True)
+        shutil.copy(Path(__file__).with_name("model.py"), folder / "1")
+        write_config(python_config(Config(dim=dim, heads=1), "cpu", "fp32", False, MAX_SERVED_ROWS), folder)
+        with run_server(repository, scratch=repository, **options) as server:
+            yield server

@@ -1,0 +1,15 @@
+"""CoNAN's signature with no arithmetic: the least that any model on the python backend can cost."""
+
+import numpy as np
+
+from conan_engine.serving.messages import read_request, write_response
+from conan_engine.wire import OUTPUTS
+
+
+class TritonPythonModel:
+    def execute(self, requests):
+        shapes = [read_request(request)["embeddings"].shape for request in requests]
+        return [
+            write_response({port.name: np.zeros(port.sized(*shape), port.dtype) for port in OUTPUTS})
+            for shape in shapes
+        ]

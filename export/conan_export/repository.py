@@ -1,0 +1,140 @@
+"""Writes a Triton model repository."""
+
+from __future__ import annotations
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from conan_engine import wire
+from conan_engine.checkpoint import Checkpoint
+from conan_engine.errors import InputError, needs_extra
+from conan_engine.files import PathLike, atomic
+from conan_engine.serving.known import known_rows
+from conan_engine.serving.model import CHECKPOINT_FILE
+from conan_engine.templates import MAX_ROWS
+from conan_export.profile import Profile
+from conan_export.repository_config import (
+    NATIVE_FILES,
+    SOURCE,
+    ModelConfig,
+    add_warmup,
+    native_config,
+    python_config,
+    read_config,
+    write_config,
+)
+
+PYTHON_BACKENDS = ("auto", "cpu", "cuda")
+BACKENDS = (*PYTHON_BACKENDS, *NATIVE_FILES)
+
+_ENGINES_WITH = {"fp32": PYTHON_BACKENDS, "fp16": ("cuda",), "int8": ("cpu",)}
+_ONNX_BATCH = 256
+_WARMUP_ROWS = 64
+
+
+@dataclass(frozen=True)
+class RepositoryReport:
+    path: Path
+    fingerprint: int
+    precision: str
+    backend: str
+    verified: bool  # false only for a plan that no GPU could run
+    error: float | None = None  # a graph's largest distance from the reference
+
+
+def write_repository(
+    checkpoint: Checkpoint,
+    path: PathLike,
+    *,
+    backend: str = "auto",
+    precision: str = "fp32",
+    check_row_norm: bool = True,
+    max_rows: int | None = None,
+    profile: Profile | None = None,
+    plugin: bool = False,
+    timing_cache: PathLike | None = None,
+) -> RepositoryReport:
+    """A repository that holds the model `conan`.
+
+    `auto`, `cpu` and `cuda` run on Triton's python backend, and `auto` is decided where the model is served. `onnx` and
+    `tensorrt` run on Triton's own backends. `max_rows` limits a template; for `tensorrt` the `profile` does.
+    """
+    if backend not in BACKENDS:
+        raise InputError(f"unknown backend {backend!r}: choose from {', '.join(BACKENDS)}")
+    if backend != "tensorrt" and (profile or plugin or timing_cache):
+        raise InputError("a profile, the plugin and a timing cache go with the tensorrt backend only")
+    if backend == "tensorrt":
+        profile = profile or (Profile() if max_rows is None else Profile(max_rows=max_rows))
+        if max_rows not in (None, profile.max_rows):
+            raise InputError(f"max_rows is {max_rows:,}, but the profile's is {profile.max_rows:,}")
+        max_rows = profile.max_rows
+    max_rows = wire.MAX_SERVED_ROWS if max_rows is None else max_rows
+    if not 1 <= max_rows <= MAX_ROWS:
+        raise InputError(f"a served template's limit is 1 to {MAX_ROWS:,} rows, not {max_rows:,}")
+
+    with atomic(path) as draft:
+        folder, error = draft / wire.MODEL_NAME, None
+        (version := folder / "1").mkdir(parents=True)
+        if backend in PYTHON_BACKENDS:
+            backend = _engine_for(backend, precision)
+            config = python_config(checkpoint.config, backend, precision, check_row_norm, max_rows)
+            shutil.copyfile(SOURCE / "1" / "model.py", version / "model.py")
+            checkpoint.save(version / CHECKPOINT_FILE)
+            Checkpoint.load(version / CHECKPOINT_FILE)  # which holds the contents to the fingerprint
+        else:
+            graph = version / NATIVE_FILES[backend]
+            error = _export_graph(checkpoint, graph, precision, check_row_norm, profile, plugin, timing_cache)
+            # The batcher never exceeds the profile, which has every batch at every size.
+            config = native_config(checkpoint.config, backend, profile.max_batch if profile else _ONNX_BATCH, max_rows)
+            _add_warmups(config, folder, checkpoint, max_rows)
+        write_config(config, folder)
+        read_config(folder)
+    verified = backend in PYTHON_BACKENDS or error is not None
+    return RepositoryReport(Path(path), checkpoint.fingerprint, precision, backend, verified, error)
+
+
+def _engine_for(backend: str, precision: str) -> str:
+    """`auto` with a precision that only one engine has is that engine."""
+    if precision not in _ENGINES_WITH:
+        raise InputError(f"unknown precision {precision!r}: choose from {', '.join(_ENGINES_WITH)}")
+    engines = _ENGINES_WITH[precision]
+    if backend not in ("auto", *engines):
+        raise InputError(f"the {backend} backend has no precision {precision}, which needs {engines[0]}")
+    return backend if backend in engines else engines[0]
+
+
+def _export_graph(
+    checkpoint: Checkpoint,
+    path: Path,
+    precision: str,
+    check_row_norm: bool,
+    profile: Profile | None,
+    plugin: bool,
+    timing_cache: PathLike | None,
+) -> float | None:
+    if profile is None:
+        with needs_extra("export"):
+            from conan_export.onnx import export_onnx
+        return export_onnx(checkpoint, path, precision=precision, check_row_norm=check_row_norm).error
+    with needs_extra("tensorrt"):
+        from conan_export.tensorrt import export_plan
+    return export_plan(
+        checkpoint,
+        path,
+        profile=profile,
+        precision=precision,
+        plugin=plugin,
+        check_row_norm=check_row_norm,
+        timing_cache=timing_cache,
+    ).error
+
+
+def _add_warmups(config: ModelConfig, folder: Path, checkpoint: Checkpoint, max_rows: int) -> None:
+    """One template at each short size that the client sends, then a full batch at the last of them."""
+    widths = [width for width in wire.fixed_widths(max_rows) if width <= _WARMUP_ROWS]
+    for batch, width in dict.fromkeys([*((1, width) for width in widths), (config.max_batch_size, widths[-1])]):
+        rows = known_rows(width, checkpoint.config.dim, checkpoint.config.row_norm)
+        add_warmup(config, folder, batch, {"embeddings": rows, "lengths": np.array([width]), "role": np.array([0])})

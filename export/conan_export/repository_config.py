@@ -1,0 +1,84 @@
+"""A model's `config.pbtxt`, for each backend, made from the one in `model_repository/conan`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2 as schema
+
+from conan_engine import wire
+from conan_engine.config import Config
+from conan_engine.errors import InputError
+
+SOURCE = Path(__file__).with_name("model_repository") / wire.MODEL_NAME
+CONFIG_FILE = "config.pbtxt"
+NATIVE_FILES = {"onnx": "model.onnx", "tensorrt": "model.plan"}
+
+ModelConfig = Any
+
+_KINDS = {"auto": "KIND_AUTO", "cpu": "KIND_CPU", "cuda": "KIND_GPU", "onnx": "KIND_AUTO", "tensorrt": "KIND_GPU"}
+
+
+def read_config(model_folder: Path) -> ModelConfig:
+    path = model_folder / CONFIG_FILE
+    try:
+        return text_format.Parse(path.read_text(encoding="utf-8"), schema.ModelConfig())
+    except (text_format.ParseError, UnicodeDecodeError) as error:
+        raise InputError(f"{path}: not a Triton model config ({error})") from None
+
+
+def write_config(config: ModelConfig, model_folder: Path) -> None:
+    text = text_format.MessageToString(config, use_short_repeated_primitives=True)
+    (model_folder / CONFIG_FILE).write_text(text, encoding="utf-8")
+
+
+def python_config(model: Config, backend: str, precision: str, check_row_norm: bool, max_rows: int) -> ModelConfig:
+    config = _base(model, backend, max_rows)
+    _set(config, {"backend": backend, "precision": precision, "check_row_norm": str(check_row_norm).lower()})
+    return config
+
+
+def native_config(model: Config, backend: str, max_batch: int, max_rows: int) -> ModelConfig:
+    """For Triton's `onnxruntime` or `tensorrt` backend. Its warm-up needs files: see `add_warmup`."""
+    config = _base(model, backend, max_rows)
+    config.backend = {"onnx": "onnxruntime", "tensorrt": "tensorrt"}[backend]
+    config.default_model_filename = NATIVE_FILES[backend]
+    config.max_batch_size = max_batch
+    config.input[0].allow_ragged_batch = False  # these backends would flatten a ragged input to one axis
+    for key in ("backend", "precision", "check_row_norm"):  # they are built into the graph
+        del config.parameters[key]
+    return config
+
+
+def add_warmup(config: ModelConfig, model_folder: Path, batch: int, template: wire.Tensors) -> None:
+    """One warm-up batch of `batch` copies of `template`, whose tensors have no batch axis.
+
+    Triton's own zeros or random bytes would be refused lengths and rows, which leave part of the graph cold.
+    """
+    width = len(template["embeddings"])
+    sample = config.model_warmup.add(name=f"{batch} x {width} rows", batch_size=batch)
+    (model_folder / "warmup").mkdir(exist_ok=True)
+    for port, declared in zip(wire.INPUTS, config.input, strict=True):
+        values, name = template[port.name], f"{port.name}-{width}"
+        (model_folder / "warmup" / name).write_bytes(values.astype(port.dtype).tobytes())
+        described = schema.ModelWarmup.Input(data_type=declared.data_type, dims=values.shape, input_data_file=name)
+        sample.inputs[port.name].CopyFrom(described)
+
+
+def _base(model: Config, backend: str, max_rows: int) -> ModelConfig:
+    config = read_config(SOURCE)
+    for port, declared in zip((*wire.INPUTS, *wire.OUTPUTS), (*config.input, *config.output), strict=True):
+        declared.dims[:] = port.sized(1, -1, model.dim)[1:]
+    config.instance_group[0].kind = schema.ModelInstanceGroup.Kind.Value(_KINDS[backend])
+    _set(config, {"max_rows": str(max_rows)})
+    if model.row_norm:
+        _set(config, {"row_norm": ",".join(map(repr, model.row_norm))})
+    return config
+
+
+def _set(config: ModelConfig, parameters: Mapping[str, str]) -> None:
+    for key, value in parameters.items():
+        config.parameters[key].string_value = value

@@ -1,0 +1,130 @@
+"""Finds a Triton server: the one on PATH, or else the one inside NVIDIA's `nvidia-pytriton` wheel.
+
+That wheel pins NumPy 1, so it is unpacked into the user's cache and never installed.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import logging
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from conan_engine.errors import UnavailableError
+
+WHEEL_VARIABLE = "CONAN_TRITON_WHEEL"
+REQUIREMENT = "nvidia-pytriton==0.7.0"
+SHA256 = {
+    "x86_64": "21f063ff93bb426d0c06b7a55e7eb9efcfe62c0dddd9a908e9877e18710128df",
+    "aarch64": "f99e07ee56fe065337453956afba17d2673e02ec6a632c3de26ce6e7b32a0898",
+}
+_GLIBC = (2, 35)
+_PYTHONS = ("3.11", "3.12", "3.13")
+_HOME = "pytriton/tritonserver"
+_STUB = "triton_python_backend_stub"
+
+
+@dataclass(frozen=True)
+class Installation:
+    program: Path
+    from_wheel: bool
+
+    @property
+    def arguments(self) -> list[str]:
+        """What this server needs beyond the settings that all share."""
+        if self.from_wheel:
+            # Its GPU metrics rest on a DCGM library that is older than many drivers.
+            return [f"--backend-directory={self.program.parents[1] / 'backends'}", "--allow-gpu-metrics=false"]
+        # Newer servers cap an HTTP request at 64 MiB, which is half of the longest template. Older ones lack the flag.
+        usage = subprocess.run([self.program, "--help"], capture_output=True, text=True, check=False)
+        return [f"--http-max-input-size={1 << 30}"] if "--http-max-input-size" in usage.stdout + usage.stderr else []
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """The python backend embeds the Python that it finds first on PATH, and loads it as a shared library."""
+        first = {"PATH": str(Path(sys.executable).parent)}
+        if self.from_wheel:
+            first["LD_LIBRARY_PATH"] = sysconfig.get_config_var("LIBDIR")
+        paths = {name: os.pathsep.join(filter(None, [path, os.environ.get(name)])) for name, path in first.items()}
+        return {**os.environ, **paths}
+
+
+def server_on_path() -> Path | None:
+    found = shutil.which("tritonserver")
+    return Path(found) if found else None
+
+
+def wheel_obstacle() -> str | None:
+    """Why the wheel's server can't run on this machine, if it can't."""
+    library, version = platform.libc_ver()
+    if sys.platform != "linux" or platform.machine() not in SHA256:
+        return "it runs only on Linux, on x86-64 or Arm64"
+    if library != "glibc" or tuple(map(int, version.split(".")[:2])) < _GLIBC:
+        return f"it needs glibc {_GLIBC[0]}.{_GLIBC[1]} or newer"
+    if sysconfig.get_python_version() not in _PYTHONS:
+        return f"it needs Python {' or '.join(_PYTHONS)}"
+    return None
+
+
+def find_server() -> Installation:
+    """Downloads the wheel if it is needed and isn't in the cache."""
+    if program := server_on_path():
+        return Installation(program, from_wheel=False)
+    if obstacle := wheel_obstacle():
+        raise UnavailableError(f"no tritonserver is on PATH, and NVIDIA's wheel won't do: {obstacle}")
+    digest = SHA256[platform.machine()]
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "conan-engine").absolute()
+    folder = cache / f"triton-{digest[:12]}-python{sysconfig.get_python_version()}"
+    if not folder.is_dir():
+        cache.mkdir(parents=True, exist_ok=True)
+        with (cache / "triton.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not folder.is_dir():
+                _install(folder, digest)
+    return Installation(folder / _HOME / "bin" / "tritonserver", from_wheel=True)
+
+
+def _install(folder: Path, digest: str) -> None:
+    for stale in folder.parent.glob(".triton-*"):  # left by a killed process, as this one holds the lock
+        shutil.rmtree(stale, ignore_errors=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".triton-") as scratch:
+        given = os.environ.get(WHEEL_VARIABLE)
+        if given and not Path(given).is_file():
+            raise UnavailableError(f"{WHEEL_VARIABLE} names {given}, which isn't a file")
+        wheel, draft = Path(given) if given else _download(Path(scratch)), Path(scratch, "unpacked")
+        with wheel.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != digest:
+                raise UnavailableError(f"{wheel.name} isn't NVIDIA's {REQUIREMENT} for this machine: its hash differs")
+            with zipfile.ZipFile(file) as archive:
+                wanted = (f"{_HOME}/", "nvidia_pytriton")
+                archive.extractall(draft, [name for name in archive.namelist() if name.startswith(wanted)])
+        home = draft / _HOME
+        stub = home / "backends" / "python" / _STUB
+        (home / "python_backend_stubs" / sysconfig.get_python_version() / _STUB).rename(stub)
+        for program in (stub, home / "bin" / "tritonserver"):
+            program.chmod(0o755)
+        draft.rename(folder)
+
+
+def _download(folder: Path) -> Path:
+    """Through pip, so that the user's index, proxy and certificate settings hold."""
+    logging.getLogger(__name__).info("Downloading NVIDIA's Triton server, once (%s, 55 MB)", REQUIREMENT)
+    options = ["--quiet", "--no-input", "--disable-pip-version-check", "--no-deps", "--only-binary=:all:"]
+    command = [sys.executable, "-m", "pip", "download", *options, "--dest", str(folder), REQUIREMENT]
+    environment = {**os.environ, "TMPDIR": str(folder)}
+    pip = subprocess.run(command, capture_output=True, text=True, check=False, env=environment)
+    if pip.returncode:
+        reason = (pip.stderr.strip().splitlines() or ["no reason given"])[-1]
+        raise UnavailableError(
+            f"pip couldn't download {REQUIREMENT} ({reason}); without a network, set {WHEEL_VARIABLE} to a copy of it"
+        )
+    return next(folder.glob("*.whl"))

@@ -1,0 +1,56 @@
+"""Triton's requests and responses as NumPy arrays. It can be imported only inside the python backend.
+
+Everything goes through DLPack. Under NumPy 2, `as_numpy()` and `Tensor(name, array)` silently give wrong data on
+servers built for NumPy 1, while DLPack is right on old and new servers alike.
+"""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+from numpy.typing import NDArray
+
+from conan_engine.errors import InputError, TemplateError
+from conan_engine.wire import Tensors, refusal_text
+
+_USED = b"used_dltensor"  # a capsule keeps a pointer to its name, so this must outlive them all
+_rename = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_SetName", ctypes.pythonapi))
+
+
+class _Exporter:
+    """Triton's own `__dlpack__` rejects NumPy's keywords, which costs an exception and a second try per tensor."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return self.tensor.to_dlpack()
+
+
+def read_request(request: Any) -> Tensors:
+    """Read-only views of the server's memory, valid until `execute` returns."""
+    return {tensor.name(): np.from_dlpack(_Exporter(tensor)) for tensor in request.inputs()}
+
+
+def write_response(answer: Tensors | Exception) -> Any:
+    if not isinstance(answer, Exception):
+        return pb_utils.InferenceResponse([_tensor(name, array) for name, array in answer.items()])
+    if isinstance(answer, InputError):
+        text = refusal_text(answer) if isinstance(answer, TemplateError) else str(answer)
+        error = pb_utils.TritonError(text, pb_utils.TritonError.INVALID_ARG)
+    else:
+        # Its message could hold the server's paths.
+        text = f"the model failed with {type(answer).__name__}; the server's log has the details"
+        error = pb_utils.TritonError(text, pb_utils.TritonError.INTERNAL)
+    return pb_utils.InferenceResponse(error=error)
+
+
+def _tensor(name: str, array: NDArray[Any]) -> Any:
+    capsule = array.__dlpack__()
+    tensor = pb_utils.Tensor.from_dlpack(name, capsule)
+    # Triton marks a consumed capsule with a name of its own, for which NumPy would log a traceback.
+    _rename(capsule, _USED)
+    return tensor

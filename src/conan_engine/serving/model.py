@@ -1,0 +1,107 @@
+"""What the python-backend model does with a batch of requests, each of which is answered or refused by itself."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+
+from conan_engine.backends import cuda_is_usable
+from conan_engine.engine import Engine
+from conan_engine.errors import CheckpointError, InputError, TemplateError
+from conan_engine.result import Outputs, refuse_first
+from conan_engine.serving.known import known_request
+from conan_engine.templates import ROLES, Array, Templates, present
+from conan_engine.wire import Tensors
+
+CHECKPOINT_FILE = "model.safetensors"
+
+_ROLE_CODES = frozenset(range(len(ROLES)))
+
+
+class ServedModel:
+    def __init__(self, engine: Engine, max_rows: int) -> None:
+        self.engine, self.max_rows = engine, min(max_rows, engine.max_rows)
+
+    @classmethod
+    def load(cls, args: Mapping[str, str]) -> ServedModel:
+        """Loads and warms one instance. `args` is what Triton passes to `initialize`."""
+        config = json.loads(args["model_config"])
+        settings = {key: value["string_value"] for key, value in config["parameters"].items()}
+        if args["model_instance_kind"] == "GPU" and settings["backend"] != "cpu" and cuda_is_usable():
+            import_module("torch").cuda.set_device(int(args["model_instance_device_id"]))
+        path = Path(args["model_repository"], args["model_version"], CHECKPOINT_FILE)
+        check_row_norm = settings["check_row_norm"] != "false"
+        engine = Engine.load(path, settings["backend"], settings["precision"], check_row_norm=check_row_norm)
+        dim = engine.config.dim
+        if (declared := int(config["input"][0]["dims"][-1])) != dim:
+            raise CheckpointError(f"config.pbtxt declares dimension {declared}, but the checkpoint has {dim}")
+        # Not Triton's `model_warmup`: its files would have to follow every change of checkpoint.
+        templates, roles = known_request(dim, engine.config.row_norm)
+        engine.run(Templates.read(templates, None, roles, dim))
+        engine.run(Templates.read(templates[:1], None, roles[:1], dim))
+        return cls(engine, int(settings["max_rows"]))
+
+    def answer(self, requests: Sequence[Tensors]) -> list[Tensors | Exception]:
+        """For each request its outputs, or the error to send in their place. The good ones run as one batch."""
+        checked = [self._check(request) for request in requests]
+        good = [templates for templates in checked if isinstance(templates, Templates)]
+        answers = iter(self._run(good) if good else ())
+        return [next(answers) if isinstance(one, Templates) else one for one in checked]
+
+    def _check(self, request: Tensors) -> Templates | InputError:
+        rows, lengths, roles = request["embeddings"], request["lengths"].ravel(), request["role"].ravel()
+        counts, (batch, width, dim) = lengths.tolist(), rows.shape
+        if not batch:
+            return InputError("the request holds no templates")
+        # On a few templates, lists are several times quicker than the full check, which is left to name the fault.
+        fits = batch == len(counts) == len(roles) and min(counts) > 0 and max(counts) <= min(width, self.max_rows)
+        if fits and dim == self.engine.config.dim and _ROLE_CODES.issuperset(roles.tolist()):
+            return Templates(rows, lengths.astype(np.int64), roles.copy(), dim)
+        try:
+            return Templates.read(rows, lengths, roles, self.engine.config.dim, self.max_rows)
+        except InputError as error:
+            return error.with_traceback(None)  # its frames would keep views of the server's memory alive
+
+    def _run(self, requests: list[Templates]) -> list[Tensors | Exception]:
+        try:
+            outputs = self.engine.run(requests[0] if len(requests) == 1 else _joined(requests))
+        except Exception as error:
+            if len(requests) > 1:  # only the request at fault may fail
+                return [self._run([one])[0] for one in requests]
+            logging.getLogger(__name__).exception("a request failed")
+            return [error.with_traceback(None)]
+        fingerprints = np.full((len(outputs.status), 1), self.engine.fingerprint, np.int64)
+        answers, first, first_row = [], 0, 0
+        for templates in requests:
+            stop, stop_row = first + len(templates), first_row + sum(templates.lengths.tolist())
+            own = Outputs(outputs.vectors[first:stop], outputs.weights[first_row:stop_row], outputs.status[first:stop])
+            answers.append(_tensors(templates, own, fingerprints[first:stop]))
+            first, first_row = stop, stop_row
+        return answers
+
+
+def _joined(requests: list[Templates]) -> Templates:
+    """Views, so that the backend makes the only copy, in chunks of bounded size and without the padding."""
+    views = [rows[:length] for one in requests for rows, length in zip(one.source, one.lengths.tolist(), strict=True)]
+    lengths, roles = np.concatenate([one.lengths for one in requests]), np.concatenate([one.roles for one in requests])
+    return Templates(views, lengths, roles, requests[0].dim)
+
+
+def _tensors(templates: Templates, outputs: Outputs, fingerprints: Array) -> Tensors | Exception:
+    try:
+        refuse_first(outputs.status)
+    except TemplateError as error:
+        return error.with_traceback(None)
+    batch, width = len(templates), templates.source[0].shape[0]
+    if len(outputs.weights) == batch * width:
+        weights = outputs.weights.reshape(batch, width)
+    else:
+        weights = np.zeros((batch, width), np.float32)
+        weights[present(templates.lengths, width)] = outputs.weights
+    status = outputs.status.reshape(batch, 1)
+    return {"vectors": outputs.vectors, "weights": weights, "status": status, "fingerprint": fingerprints}
