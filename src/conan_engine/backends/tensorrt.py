@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import threading
 import weakref
 from collections.abc import Iterator
@@ -38,7 +39,11 @@ class Log(trt.ILogger):  # type: ignore[misc]
         self._lines: list[str] | None = None
 
     def log(self, severity: Any, message: str) -> None:
-        if (lines := self._lines) is not None and int(severity) <= int(trt.ILogger.WARNING):
+        if int(severity) > int(trt.ILogger.WARNING):
+            return
+        if (lines := self._lines) is None:
+            logging.getLogger(__name__).warning("%s: %s", LIBRARY, message)
+        else:
             lines.append(" ".join(message.split()))
 
     @contextmanager
