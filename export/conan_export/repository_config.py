@@ -50,6 +50,11 @@ def native_config(model: Config, backend: str, max_batch: int, max_rows: int) ->
     config.input[0].allow_ragged_batch = False  # these backends would flatten a ragged input to one axis
     for key in ("backend", "precision", "check_row_norm"):  # they are built into the graph
         del config.parameters[key]
+    if backend == "onnx":
+        # On a GPU, ONNX Runtime would otherwise multiply in TF32, with 10 bits of mantissa. CPU instances ignore this.
+        accelerators = config.optimization.execution_accelerators
+        accelerators.gpu_execution_accelerator.add(name="cuda", parameters={"use_tf32": "0"})
+        _set(config, {"enable_mem_pattern": "0"})  # it keeps a plan for every input shape that it has met
     return config
 
 

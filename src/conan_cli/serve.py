@@ -1,19 +1,15 @@
 """`conan-engine serve`."""
 
 import json
-import logging
-import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from conan_cli.foreground import interruptible, server_messages
 from conan_engine.errors import UnavailableError, needs_extra
 
-_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _ANY = "0 picks a free one."
 
 
@@ -33,7 +29,7 @@ def serve(
 ) -> None:
     """Run a model on a Triton server, until Ctrl-C or SIGTERM."""
     try:
-        with server_session():
+        with interruptible(), server_messages():
             with needs_extra("serve"):
                 from conan_engine.serving.server import Endpoints
                 from conan_export import serving
@@ -53,28 +49,3 @@ def serve(
                 raise UnavailableError(f"the Triton server ended by itself, with code {server.wait()}")
     except KeyboardInterrupt:
         print("stopped", file=sys.stderr)
-
-
-@contextmanager
-def server_session() -> Iterator[None]:
-    """Shows the server's warnings. The first request to stop raises `KeyboardInterrupt`, and later ones are ignored,
-    so that nothing cuts the cleaning short."""
-
-    def interrupt(*_: object) -> None:
-        for number in _STOPS:
-            signal.signal(number, signal.SIG_IGN)
-        raise KeyboardInterrupt
-
-    logger, handler = logging.getLogger("conan_engine.serving"), logging.StreamHandler()
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    before = {number: signal.getsignal(number) for number in _STOPS}
-    for number in _STOPS:
-        if (number, before[number]) != (signal.SIGHUP, signal.SIG_IGN):  # as under nohup
-            signal.signal(number, interrupt)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        for number, previous in before.items():
-            signal.signal(number, previous)
