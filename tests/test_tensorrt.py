@@ -101,10 +101,14 @@ def test_the_timing_cache_is_written_and_read_again(exporter, checkpoint, tmp_pa
         assert (tmp_path / "timing.cache").stat().st_size
 
 
-def test_another_file_is_not_overwritten_as_a_timing_cache(exporter, checkpoint, tmp_path):
+@pytest.mark.parametrize(("is_rtx", "message"), [(False, "is not a timing cache"), (True, "has no timing cache")])
+def test_another_file_is_not_overwritten_as_a_timing_cache(
+    exporter, checkpoint, tmp_path, monkeypatch, is_rtx, message
+):
+    monkeypatch.setattr(exporter, "IS_RTX", is_rtx)
     (notes := tmp_path / "notes.txt").write_text("my notes")
-    with pytest.raises(InputError, match="timing cache"):
-        exporter.export_plan(checkpoint, tmp_path / "model.plan", profile=PROFILE, timing_cache=notes)
+    with pytest.raises(InputError, match=message):
+        exporter.build_plan(build_model(fold(checkpoint)), "cached", PROFILE.shapes(DIM), notes)
     assert notes.read_text() == "my notes"
 
 

@@ -25,6 +25,7 @@ from conan_export.verification import Report, VerificationError, verify
 from conan_kernels.cuda import LARGEST_TILE
 
 _PROFILE_WARNING = "not self-consistent"
+_TAG_SIZE = 4  # the bytes with which every timing cache begins
 
 
 def export_plan(
@@ -92,7 +93,8 @@ def _require_timing_cache(builder: Any, path: Path) -> None:
         raise InputError("TensorRT-RTX times nothing as it builds, so it has no timing cache")
     if not path.resolve().parent.is_dir():
         raise InputError(f"can't write {path}: its folder doesn't exist")
-    if path.exists() and builder.create_builder_config().create_timing_cache(path.read_bytes()) is None:
+    tag = bytes(builder.create_builder_config().create_timing_cache(b"").serialize())[:_TAG_SIZE]
+    if path.exists() and path.read_bytes()[:_TAG_SIZE] not in (tag, b""):
         raise InputError(f"{path} is not a timing cache of {LIBRARY}: name another file")
 
 
