@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import oracle
-from conan_engine import Cause
+from conan_engine import Cause, Engine
 from support import BOUNDS, LFW_FAR, alternating_roles, faces, hard_templates, on_host
 
 VECTOR_BOUNDS = {**BOUNDS, "int8": 5e-2}
@@ -191,3 +191,27 @@ MALFORMED = {
     ),
 }
 """name -> (call(good rows) -> the arguments of `aggregate`, the cause for which template 1 is refused)"""
+
+
+BACKENDS = [
+    pytest.param(("cpu", "fp32"), id="cpu"),
+    pytest.param(("cpu", "int8"), id="cpu-int8"),
+    pytest.param(("onnx", "fp32"), id="onnx"),
+    pytest.param(("cuda", "fp32"), id="cuda", marks=pytest.mark.gpu),
+    pytest.param(("cuda", "fp16"), id="cuda-fp16", marks=pytest.mark.gpu),
+]
+"""(backend, precision)"""
+
+
+@cache
+def engine_for(path, backend, precision, check_row_norm=True):
+    """The checkpoint at `path` on a backend, exported first if that one runs a file of its own."""
+    if backend == "onnx":
+        pytest.importorskip("onnxruntime")
+        from conan_engine.checkpoint import Checkpoint
+        from conan_export.onnx import export_onnx
+
+        exported = path.with_name(f"{precision}-{check_row_norm}.onnx")
+        export_onnx(Checkpoint.load(path), exported, precision=precision, check_row_norm=check_row_norm)
+        path = exported
+    return Engine.load(path, backend, precision, check_row_norm=check_row_norm)

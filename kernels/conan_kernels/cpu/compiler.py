@@ -20,6 +20,8 @@ FEATURES = frozenset(feature[1:] for feature in _TARGET[2].split(",") if feature
 LANES = 16 if "avx512f" in FEATURES else 8 if "avx" in FEATURES else 4
 """The float32 values in one vector register."""
 REGISTERS = 32 if "avx512f" in FEATURES or _TARGET[0].startswith(("aarch64", "arm64")) else 16
+# LLVM leaves the dot product out of an Arm host's features, and infers it from the processor's name.
+HAS_ARM_DOT = "dotprod" in FEATURES or _TARGET[1].startswith(("neoverse", "ampere1", "apple-m", "grace"))
 
 # Kernels allocate nothing, so they go without reference counts, which threads would contend for.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import int64, void
 from numba.core import cgutils
 
-from conan_kernels.cpu.compiler import FEATURES, LANES, REGISTERS, primitive
+from conan_kernels.cpu.compiler import FEATURES, HAS_ARM_DOT, LANES, REGISTERS, primitive
 from conan_kernels.cpu.simd import (
     FLOAT,
     INT8,
@@ -48,7 +48,7 @@ def _emit_dot4(builder: Builder, codes: Value, weights: Value, sums: Value) -> V
     """Adds to each lane the dot product of its four bytes in `codes` and in `weights`."""
     if _HAS_VNNI:
         return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", WORDS, sums, codes, weights)
-    if "dotprod" in FEATURES:
+    if HAS_ARM_DOT:
         pair = [builder.bitcast(value, _BYTES) for value in (codes, weights)]
         return call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", WORDS, sums, *pair)
     shorts, wide = ir.VectorType(ir.IntType(16), 2 * LANES), ir.VectorType(INT32, 2 * LANES)
