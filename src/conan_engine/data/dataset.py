@@ -46,6 +46,12 @@ class Dataset:
             raise InputError("the data has no subject_id column, which training and evaluation need")
         return np.unique(self.subject_ids, return_inverse=True)[1]
 
+    def shared_people(self, other: Dataset) -> int:
+        """How many subject ids are in both."""
+        if self.subject_ids is None or other.subject_ids is None:
+            return 0
+        return len(np.intersect1d(self.subject_ids, other.subject_ids))
+
     def with_role(self, role: str) -> Integers:
         """The indices of the "probe" or "gallery" templates."""
         return np.flatnonzero(self.roles == ROLES.index(role))
