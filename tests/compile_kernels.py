@@ -16,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from conan_engine.backends.cuda.backend import GRAPH_SIZES, statistics_on
+from conan_engine.backends.cuda.backend import statistics_on
 from interpreter import InterpretedGpu, as_if_on_gpu, interpreted_engine
 from support import random_checkpoint
 
@@ -62,7 +62,7 @@ def main(capability, dim):
 
     triton.runtime.driver.set_active(Target(capability))
     JITFunction.__getitem__ = launcher
-    gpu, late = IdleGpu(processors=132), 0
+    gpu, late = IdleGpu(processors=132, major=capability // 10), 0
     models = [
         ("fp32", {"hidden": [2048, 2048]}),
         ("fp16", {"hidden": [2048, 2048]}),
@@ -72,7 +72,7 @@ def main(capability, dim):
         engine = interpreted_engine(random_checkpoint(dim=dim, **settings), precision, gpu)
         engine._backend.warm_up()
         warm = len(kernels)
-        for lengths in ([1], [7] * 3, [16] * 17, [2] * (GRAPH_SIZES[-1] + 1), [1, 3000, 16, 9001], [2] * 8193):
+        for lengths in ([1], [7] * 3, [16] * 17, [2] * 1000, [1, 3000, 16, 9001], [2] * 4097):
             templates = as_if_on_gpu([torch.empty(length, dim) for length in lengths])
             engine.run(templates)
             statistics_on(gpu, templates)

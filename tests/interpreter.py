@@ -9,15 +9,15 @@ from conan_engine.backends.cuda.backend import CudaBackend
 from conan_engine.engine import Engine
 from conan_engine.folding import fold
 from conan_engine.templates import Templates
-from conan_kernels.cuda.gpu import Gpu
+from conan_kernels.cuda.gpu import Gpu, chaining
 
 
 class InterpretedGpu(Gpu):
     """The interpreter's time goes by programs, not by their width, so a wider `warp` makes tests quicker."""
 
-    def __init__(self, warp=32, processors=1):
+    def __init__(self, warp=32, processors=1, major=8):
         self.device, self.warp, self.processors = torch.device("cpu"), warp, processors
-        self.graph_lock = threading.Lock()
+        self.graph_lock, self.chaining = threading.Lock(), chaining(major)
 
     def current(self):
         return nullcontext()
@@ -31,13 +31,15 @@ class InterpretedGpu(Gpu):
     def upload(self, array):
         return torch.tensor(array)
 
+    def download(self, tensor):
+        return tensor.numpy().copy()
+
+    def make_current(self):
+        pass
+
     def product(self, x, weight):
         assert x.dtype == weight.dtype == torch.float16
         return x.float() @ weight.float().T
-
-    def side_by_side(self, first, second):
-        second()
-        first()
 
     def capture(self, steps):
         return steps

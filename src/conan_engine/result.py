@@ -36,7 +36,7 @@ class Weights(Sequence[Array]):
         return f"<weights of {len(self)} templates>"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Result:
     """NumPy arrays, or CUDA tensors where the `cuda` backend was given CUDA tensors."""
 
@@ -45,7 +45,7 @@ class Result:
     fingerprint: int
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Outputs:
     """A refused template has a `status` other than 0, and nothing of use in `vectors` and `weights`."""
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -39,25 +39,28 @@ class Templates:
     roles: NDArray[np.int32]
     dim: int
     device: Any = None
+    longest: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.longest = self.lengths.item(self.lengths.argmax()) if len(self.lengths) else 0
 
     @classmethod
     def read(cls, templates: Any, lengths: Any, role: Role, dim: int | None, max_rows: int = MAX_ROWS) -> Templates:
         """Checks what a user passed. With `dim` None, the first template sets the dimension."""
         if hasattr(templates, "shape") and templates.dtype != object:
             source = _as_rows(templates)
-            counts = _lengths_of_array(source.shape, lengths)
-            dims, devices = [source.shape[-1]][: len(counts)], {_device(source)}
+            shape, device = source.shape, _device(source)
+            counts = _lengths_of_array(shape, lengths)
+            dims = [shape[-1]] if len(counts) else []
+        elif lengths is None:
+            source, counts, dims, device = _read_list(templates)
         else:
-            if lengths is not None:
-                raise InputError("lengths goes with one padded or packed array, not with a list of templates")
-            source, counts, dims, devices = _read_list(templates)
+            raise InputError("lengths goes with one padded or packed array, not with a list of templates")
         dim = dim or (dims[0] if dims else 0)
         if dims and (dims.count(dim) != len(dims) or not dim):
             index = next(i for i, found in enumerate(dims) if found != dim or not found)
             raise TemplateError(index, Cause.DIMENSION, f"{dims[index]}, not {dim or 'at least 1'}")
-        if len(devices) > 1:
-            raise InputError("the templates are on different devices")
-        read = cls(source, counts, _read_roles(role, len(counts)), dim, devices.pop() if devices else None)
+        read = cls(source, counts, _read_roles(role, len(counts)), dim, device)
         if read.longest > max_rows:
             index = int(np.argmax(counts > max_rows))
             raise TemplateError(index, Cause.TOO_LONG, f"{counts[index]:,} rows, and the limit is {max_rows:,}")
@@ -73,10 +76,6 @@ class Templates:
         np.add.accumulate(self.lengths, out=offsets[1:])
         return offsets
 
-    @cached_property
-    def longest(self) -> int:
-        return int(np.maximum.reduce(self.lengths, initial=0))
-
     def on_host(self) -> Templates:
         if self.device is None:
             return self
@@ -86,6 +85,9 @@ class Templates:
 
     def chunks(self, max_rows: int, max_templates: int) -> Iterator[tuple[int, Templates]]:
         """Consecutive runs within both budgets, each with its first index. A longer template comes alone."""
+        if 0 < len(self) <= max_templates and len(self) * self.longest <= max_rows:
+            yield 0, self
+            return
         first = 0
         while first < len(self):
             fitting = int(np.searchsorted(self.offsets, self.offsets[first] + max_rows, "right")) - 1
@@ -170,10 +172,10 @@ def _as_rows(rows: Any, name: str = "the array") -> Array:
     return rows
 
 
-def _read_list(templates: Any) -> tuple[list[Array], Integers, list[int], set[Any]]:
+def _read_list(templates: Any) -> tuple[list[Array], Integers, list[int], Any]:
     if isinstance(templates, str | bytes | dict) or not hasattr(templates, "__iter__"):
         raise InputError(f"templates must be a list of [N, D] arrays or one array, not {type(templates).__name__}")
-    source, devices = list(templates), set()
+    source, counts, dims, devices = list(templates), [], [], set()
     for index, rows in enumerate(source):
         if type(rows) is not np.ndarray or rows.dtype.kind != "f":
             rows = source[index] = _as_rows(rows, f"template {index}")
@@ -182,8 +184,12 @@ def _read_list(templates: Any) -> tuple[list[Array], Integers, list[int], set[An
             raise TemplateError(index, Cause.NO_ROWS)
         if len(shape) != 2:
             raise TemplateError(index, Cause.DIMENSION, f"its shape is {list(shape)}, not [N, D]")
+        counts.append(shape[0])
+        dims.append(shape[1])
         devices.add(_device(rows))
-    return source, np.array([len(rows) for rows in source], np.int64), [rows.shape[1] for rows in source], devices
+    if len(devices) > 1:
+        raise InputError("the templates are on different devices")
+    return source, np.array(counts, np.int64), dims, devices.pop() if devices else None
 
 
 def _lengths_of_array(shape: tuple[int, ...], lengths: Any) -> Integers:
@@ -196,7 +202,7 @@ def _lengths_of_array(shape: tuple[int, ...], lengths: Any) -> Integers:
     if is_padded and shape[0] and not shape[1]:
         raise TemplateError(0, Cause.NO_ROWS)
     if lengths is None:
-        return np.full(shape[0], shape[1], np.int64)
+        return np.array(shape[1], np.int64).repeat(shape[0])
     counts = _flat(lengths, "lengths")
     if counts.dtype.kind not in "iu" and counts.size:
         raise InputError(f"lengths must be integers, not {counts.dtype}")
@@ -220,7 +226,7 @@ def _read_roles(role: Role, count: int) -> NDArray[np.int32]:
         else:
             codes = np.array([_role_code(one) for one in given.tolist()], np.int32)
     elif (code := _role_code(role)) < len(ROLES):
-        return np.full(count, code, np.int32)
+        return np.array(code, np.int32).repeat(count)
     else:
         raise TemplateError(0, Cause.ROLE)
     if len(codes) != count:
@@ -232,6 +238,8 @@ def _read_roles(role: Role, count: int) -> NDArray[np.int32]:
 
 def _role_code(role: Any) -> int:
     """0, 1, or 2 for anything else. True is no role: it could as well mean 'is a probe'."""
+    if type(role) is str:
+        return _ROLE_CODES.get(role, 2)
     role = role.item() if getattr(role, "ndim", None) == 0 else role
     return _ROLE_CODES.get(role, 2) if isinstance(role, str | int) and not isinstance(role, bool) else 2
 

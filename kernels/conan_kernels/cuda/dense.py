@@ -11,6 +11,7 @@ times the width. Tensor cores truncate as they add, so the large terms are integ
 import triton
 import triton.language as tl
 
+from conan_kernels.cuda.chain import follow
 from conan_kernels.cuda.table import ROLE, number
 
 SCALED_BITS = tl.constexpr(11)
@@ -51,11 +52,13 @@ def stage_kernel(
     PARTS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """Grid (B,). AFTER_PRODUCT, it undoes the scales, adds the bias and activates.
 
     It then writes the next product's float16 operand [B, PARTS WIDTH] and its scale, or with PARTS = 0 float32.
     """
+    follow(CHAINED)
     line = tl.program_id(0).to(tl.int64)
     blocks: tl.tuple = ()
     largest = tl.zeros((BLOCK,), tl.float32)
@@ -99,8 +102,10 @@ def layer_kernel(
     OUTPUTS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """Grid (B, OUTPUTS / BLOCK_OUTPUTS). A layer in one launch, float32 in and out, for when launches cost the most."""
+    follow(CHAINED)
     line = tl.program_id(0)
     output = tl.program_id(1) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)[:, None]
     weight_ptr += tl.minimum(output, OUTPUTS - 1).to(tl.int64) * (PARTS * INPUTS)

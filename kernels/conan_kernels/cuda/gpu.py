@@ -11,6 +11,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 
+def chaining(major: int) -> dict[str, bool]:
+    """The keywords of a kernel that calls `chain.follow`, on this compute capability."""
+    return dict.fromkeys(("CHAINED", "launch_pdl"), major >= 9)
+
+
+def blocks(size: int, block: int) -> int:
+    """Triton-lang's own `cdiv` and `next_power_of_2` take microseconds."""
+    return -(-size // block)
+
+
+def power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
 class Gpu:
     """Work goes to torch's current stream."""
 
@@ -18,41 +32,38 @@ class Gpu:
 
     def __init__(self, index: int) -> None:
         self.device = torch.device("cuda", index)
-        self.processors = torch.cuda.get_device_properties(index).multi_processor_count
+        properties = torch.cuda.get_device_properties(index)
+        self.processors: int = properties.multi_processor_count
+        self.chaining = chaining(properties.major)
         self.graph_lock = Lock()
         """Hold it from filling a graph's inputs to reading its outputs: a GPU's graphs share cuBLAS's workspace."""
         self._index = index
-        self._capturing, self._branch = torch.cuda.Stream(index), torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
+        self._capturing = torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
 
     def current(self) -> AbstractContextManager[object]:
         return torch.cuda.device(self._index)
+
+    def make_current(self) -> None:
+        """For a new thread, which would otherwise open a context on the first GPU."""
+        torch.cuda.set_device(self._index)
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def pinned(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Host memory that the GPU reads and writes without holding up the host."""
-        return torch.empty(shape, dtype=dtype, pin_memory=True)
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         """For small arrays. Doesn't wait for the GPU."""
         return torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
 
+    def download(self, tensor: Tensor) -> NDArray[Any]:
+        return tensor.cpu().numpy()
+
     def product(self, x: Tensor, weight: Tensor) -> Tensor:
         """float16 [B, K] and [O, K] -> float32 [B, O], on cuBLAS."""
         return torch.mm(x, weight.T, out_dtype=torch.float32)
-
-    def side_by_side(self, first: Callable[[], None], second: Callable[[], None]) -> None:
-        """Independent launches. A graph being captured gets them as two branches."""
-        if not torch.cuda.is_current_stream_capturing():
-            first()
-            second()
-            return
-        self._branch.wait_stream(self._capturing)
-        with torch.cuda.stream(self._branch):
-            first()
-        second()
-        self._capturing.wait_stream(self._branch)
 
     def capture(self, steps: list[Callable[[], None]]) -> list[Callable[[], None]]:
         """Each step as a CUDA graph. They share their working memory, so the largest should come first."""

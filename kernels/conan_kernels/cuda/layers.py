@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from conan_kernels.cuda.dense import SCALED_BITS, layer_kernel, stage_kernel
-from conan_kernels.cuda.gpu import Gpu
+from conan_kernels.cuda.gpu import Gpu, blocks, power_of_two
 
 FEW = 2
 """Up to this many templates, a layer is one kernel of ours, which saves a launch. Beyond, cuBLAS is faster."""
@@ -59,11 +58,12 @@ class Layers:
         count, width = x.shape
         out = self._gpu.empty(count, parts * width, dtype=torch.float16) if parts else self._gpu.empty(count, width)
         layer = after or self._layers[0]  # before the first product, nothing of it is read
-        warps = min(next_power_of_2(cdiv(width, 512)), 4 if width <= 8192 else 16)
+        warps = min(power_of_two(blocks(width, 512)), 4 if width <= 8192 else 16)
         stage_kernel[count,](
             *(table, x, out, row_scales, layer.scales, layer.bias, layer.slope),
             *(after is not None, parts, width, 256 * warps),
             num_warps=warps,
+            **self._gpu.chaining,
         )
         return out
 
@@ -71,9 +71,10 @@ class Layers:
         (count, inputs), outputs = x.shape, len(layer.scales)
         out = self._gpu.empty(count, outputs)
         # About four programs for each processor.
-        block_outputs = min(next_power_of_2(cdiv(outputs, 4 * self._gpu.processors)), 4 * self._gpu.warp // 32)
-        layer_kernel[count, cdiv(outputs, block_outputs)](
+        block_outputs = min(power_of_two(blocks(outputs, 4 * self._gpu.processors)), 4 * self._gpu.warp // 32)
+        layer_kernel[count, blocks(outputs, block_outputs)](
             *(table, x, out, layer.weight, layer.scales, layer.bias, layer.slope),
-            *(self._parts, inputs, outputs, block_outputs, min(next_power_of_2(inputs), 1024)),
+            *(self._parts, inputs, outputs, block_outputs, min(power_of_two(inputs), 1024)),
+            **self._gpu.chaining,
         )
         return out

@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 
 from conan_kernels import status
+from conan_kernels.cuda.chain import follow
 from conan_kernels.cuda.sorting import INF
-from conan_kernels.cuda.table import FIRST, LENGTH, ROLE, ROWS, VECTOR, WEIGHTS, number, pointer
+from conan_kernels.cuda.table import FIRST, LENGTH, ROLE, ROWS, WEIGHTS, number, pointer
 
 PEAK = tl.constexpr(0)
 TOTAL = tl.constexpr(1)
@@ -29,20 +30,17 @@ CANCELLED = tl.constexpr(status.Cause.CANCELLED.value)
 
 
 @triton.jit
-def _rows_pointer(table_ptr: tl.tensor, line: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    rows_ptr = pointer(table_ptr, line, ROWS)
-    if DIM % 4 == 0:
-        rows_ptr = tl.multiple_of(rows_ptr, 16)
-    return rows_ptr
+def _unit(x: tl.tensor) -> tl.tuple:
+    """(x / max(norm, MIN_NORM), norm), with no overflow in the squares."""
+    size = tl.maximum(tl.max(tl.abs(x)), MIN_NORM)
+    x /= size
+    length = tl.sqrt_rn(tl.sum(x * x))
+    return x / tl.maximum(length, tl.div_rn(MIN_NORM, size)), length * size
 
 
 @triton.jit
-def _unit(x: tl.tensor, AXIS: tl.constexpr) -> tl.tuple:
-    """(x / max(norm, MIN_NORM), norm), with no overflow in the squares."""
-    size = tl.maximum(tl.max(tl.abs(x), AXIS), MIN_NORM)
-    x /= size
-    length = tl.sqrt_rn(tl.sum(x * x, AXIS))
-    return x / tl.maximum(length, tl.div_rn(MIN_NORM, size)), length * size
+def _row_sums(strips: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.sum(strips, 1, keep_dims=True), 2, keep_dims=True)
 
 
 @triton.jit
@@ -60,12 +58,14 @@ def attend_kernel(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """Grid (B, HEADS / BLOCK_HEADS). Attention pooling of the token and the rows: [HEADS, D] per template."""
+    follow(CHAINED)
     line = tl.program_id(0).to(tl.int64)
     length, role = number(table_ptr, line, LENGTH), number(table_ptr, line, ROLE)
     has_token = number(table_ptr, line, FIRST) == 0
-    rows_ptr = _rows_pointer(table_ptr, line, DIM)
+    rows_ptr = pointer(table_ptr, line, ROWS, 16 if DIM % 4 == 0 else 4)
     if (length > 0) & (length <= LONGEST):
         head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None, None]
         row = tl.arange(0, BLOCK_ROWS)[None, :, None]
@@ -102,24 +102,30 @@ def weigh_kernel(
     LONGEST: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    STRIP: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
-    """Grid (B,). Scores, softmax and weighted sum: [D] per template. Leaves the logits where the weights will be."""
+    """Grid (B,). Scores, softmax and weighted sum: [D] per template. Leaves the logits where the weights will be.
+
+    A row is read in strips. Strips as narrow as one warp's load make the warps share out the rows, not the columns.
+    """
+    follow(CHAINED)
     line = tl.program_id(0).to(tl.int64)
     length = number(table_ptr, line, LENGTH)
-    rows_ptr, logits_ptr = _rows_pointer(table_ptr, line, DIM), pointer(table_ptr, line, WEIGHTS)
+    rows_ptr, logits_ptr = pointer(table_ptr, line, ROWS, 16 if DIM % 4 == 0 else 4), pointer(table_ptr, line, WEIGHTS)
     if (length > 0) & (length <= LONGEST):
-        row = tl.arange(0, BLOCK_ROWS)[:, None]
-        column = tl.arange(0, BLOCK_DIM)[None, :]
-        context, _ = _unit(tl.load(context_ptr + line * DIM + column, column < DIM, 0.0), None)
-        peak = tl.full((1, 1), -INF, tl.float32)
+        row = tl.arange(0, BLOCK_ROWS)[:, None, None]
+        column = tl.arange(0, BLOCK_DIM // STRIP)[None, :, None] * STRIP + tl.arange(0, STRIP)[None, None, :]
+        context, _ = _unit(tl.load(context_ptr + line * DIM + column, column < DIM, 0.0))
+        peak = tl.full((1, 1, 1), -INF, tl.float32)
         total, mass, norms = tl.zeros_like(peak), tl.zeros_like(peak), tl.zeros_like(peak)
         pooled = tl.zeros_like(context)
         done = 0
         while done < length:
             present = done + row < length
             x = tl.load(rows_ptr + (done + row) * DIM + column, present & (column < DIM), 0.0)
-            norm = tl.sqrt(tl.sum(x * x, 1, keep_dims=True))
-            logits = tl.sum(x * context, 1, keep_dims=True) / (tl.maximum(norm, MIN_NORM) * temperature)
+            norm = tl.sqrt(_row_sums(x * x))
+            logits = _row_sums(x * context) / (tl.maximum(norm, MIN_NORM) * temperature)
             tl.store(logits_ptr + done + row, logits, present)
             logits = tl.where(present, logits, -INF)
             higher = tl.maximum(peak, tl.max(logits, 0, keep_dims=True))
@@ -133,7 +139,7 @@ def weigh_kernel(
             peak = higher
             done += BLOCK_ROWS
         tl.store(out_ptr + line * DIM + column, pooled / total, column < DIM)
-        slot = tl.arange(0, TALLY)[None, :]
+        slot = tl.arange(0, TALLY)[None, None, :]
         tally = tl.where(
             slot == PEAK, peak, tl.where(slot == TOTAL, total, tl.where(slot == MASS, mass / total, norms))
         )
@@ -147,17 +153,20 @@ def finish_kernel(
     pooled_ptr: tl.tensor,
     probed_ptr: tl.tensor,
     tally_ptr: tl.tensor,
+    vectors_ptr: tl.tensor,
     status_ptr: tl.tensor,
     low_norm: tl.tensor,
     high_norm: tl.tensor,
     statistics_stride: tl.tensor,
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """Grid (B,). Writes the unit vector and the status, and turns the logits into weights."""
+    follow(CHAINED)
     line = tl.program_id(0).to(tl.int64)
     length, role = number(table_ptr, line, LENGTH), number(table_ptr, line, ROLE)
-    vector_ptr, weights_ptr = pointer(table_ptr, line, VECTOR), pointer(table_ptr, line, WEIGHTS)
+    weights_ptr = pointer(table_ptr, line, WEIGHTS)
     column = tl.arange(0, BLOCK_DIM)
     six_ptr = statistics_ptr + line * statistics_stride + column
     largest, smallest = tl.load(six_ptr, column < DIM, 0.0), tl.load(six_ptr + DIM, column < DIM, 0.0)
@@ -169,7 +178,7 @@ def finish_kernel(
     mass, mean_norm = tl.load(tally_ptr + MASS), tl.load(tally_ptr + NORMS) / length
     if length > 0:
         magnitude = tl.max(tl.where(mean == mean, tl.maximum(tl.abs(largest), tl.abs(smallest)), INF))
-        vector, norm = _unit(tl.where(role == 0, probed, pooled), 0)
+        vector, norm = _unit(tl.where(role == 0, probed, pooled))
         survives = (tl.sqrt(tl.sum(pooled * pooled)) > mass * MIN_SURVIVAL) & (norm > MIN_NORM)
         cause = tl.where(survives, 0, CANCELLED)
         cause = tl.where(norm < INF, cause, OVERFLOW)
@@ -177,7 +186,7 @@ def finish_kernel(
         cause = tl.where(magnitude > MIN_MAGNITUDE, cause, VANISHING)
         cause = tl.where(magnitude > MAX_MAGNITUDE, MAGNITUDE, cause)
         tl.store(status_ptr + line, cause)
-        tl.store(vector_ptr + column, vector, column < DIM)
+        tl.store(vectors_ptr + line * DIM + column, vector, column < DIM)
         done = 0
         while done < length:
             row = done + tl.arange(0, BLOCK_DIM)

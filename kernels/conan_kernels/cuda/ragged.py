@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,16 +10,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from conan_kernels.cuda import LARGEST_TILE, multipass, pooling, table
-from conan_kernels.cuda.gpu import Gpu
+from conan_kernels.cuda.gpu import Gpu, blocks, power_of_two
 from conan_kernels.cuda.sorting import REGISTERS
 from conan_kernels.cuda.statistics import statistics_kernel
 
-ROWS, LENGTH, ROLE, WEIGHTS, VECTOR, FIRST, COLUMNS = (
-    constant.value
-    for constant in (table.ROWS, table.LENGTH, table.ROLE, table.WEIGHTS, table.VECTOR, table.FIRST, table.COLUMNS)
+ROWS, LENGTH, ROLE, WEIGHTS, FIRST, COLUMNS = (
+    constant.value for constant in (table.ROWS, table.LENGTH, table.ROLE, table.WEIGHTS, table.FIRST, table.COLUMNS)
 )
 PEAK, TOTAL, MASS, NORMS, TALLY = (
     constant.value for constant in (pooling.PEAK, pooling.TOTAL, pooling.MASS, pooling.NORMS, pooling.TALLY)
@@ -33,14 +32,17 @@ class Tile:
     heads: int
     rows: int
     warps: int
+    strip: int
 
     @classmethod
     def choose(cls, dim: int, few: bool) -> Tile:
         """With `few` templates the GPU is mostly idle, so each gets more threads and takes fewer steps."""
-        block = next_power_of_2(dim)
+        block = power_of_two(dim)
         if few:
-            return cls(heads=1, rows=min(max(16384 // block, 1), 32), warps=min(max(block // 64, 1), 8))
-        return cls(heads=4 if block <= 2048 else 1, rows=4, warps=min(max(block // 256, 1), 8))
+            return cls(
+                heads=1, rows=min(max(16384 // block, 1), 32), warps=min(max(block // 64, 1), 8), strip=min(block, 128)
+            )
+        return cls(heads=4 if block <= 2048 else 1, rows=4, warps=min(max(block // 256, 1), 8), strip=block)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +58,13 @@ class Ragged:
     def upload(cls, gpu: Gpu, dim: int, lines: Lines) -> Ragged:
         return cls(gpu, dim, gpu.upload(lines), lines if lines[:, LENGTH].max() > LARGEST_TILE else None)
 
+    @classmethod
+    def fetch(cls, gpu: Gpu, dim: int, pinned: Tensor) -> Ragged:
+        """A batch with no long template, whose lines are read from `pinned` when the GPU gets to them."""
+        fetched, size, block = gpu.empty(*pinned.shape, dtype=torch.int64), pinned.numel(), 4 * gpu.warp
+        table.copy_kernel[blocks(size, block),](pinned, fetched, size, block, **gpu.chaining)
+        return cls(gpu, dim, fetched)
+
     def __len__(self) -> int:
         return self.table.shape[0]
 
@@ -63,20 +72,23 @@ class Ragged:
         """Fills `out` [B, 6 D], whose lines may lie apart. A NaN leaves a NaN mean or an infinite maximum."""
         gpu, dim = self.gpu, self.dim
         # Enough programs to fill the GPU, but with many templates no more than those of 32 rows can use.
-        blocks = cdiv(dim, gpu.warp)
-        programs = min(max(blocks, 32 * gpu.processors // len(self)), blocks * LARGEST_TILE // REGISTERS.value)
-        statistics_kernel[len(self), programs](self.table, out, out.stride(0), dim, gpu.warp, num_warps=1)
+        least = blocks(dim, gpu.warp)
+        programs = min(max(least, 32 * gpu.processors // len(self)), least * LARGEST_TILE // REGISTERS.value)
+        statistics_kernel[len(self), programs](
+            self.table, out, out.stride(0), dim, gpu.warp, num_warps=1, **gpu.chaining
+        )
         for indices, lines in self._long():
             out[indices] = self._long_statistics(lines)
 
     def attend(self, tokens: Tensor, queries: Tensor, token_logits: Tensor, out: Tensor, tallies: Tensor) -> None:
         """Fills `out` [B, H D], whose lines may lie apart, and `tallies` [B, H, TALLY]."""
         heads, tile = queries.shape[1], self._tile()
-        together = np.gcd(heads, tile.heads).item()
+        together = math.gcd(heads, tile.heads)
         pooling.attend_kernel[len(self), heads // together](
             *(self.table, tokens, queries, token_logits, out, tallies, out.stride(0)),
-            *(self.dim, heads, LARGEST_TILE, together, tile.rows, next_power_of_2(self.dim)),
+            *(self.dim, heads, LARGEST_TILE, together, tile.rows, power_of_two(self.dim)),
             num_warps=tile.warps,
+            **self.gpu.chaining,
         )
         for indices, lines in self._long():
             segments, parts, part_tallies = self._segments(lines, heads)
@@ -100,14 +112,16 @@ class Ragged:
         pooled: Tensor,
         probed: Tensor,
         tallies: Tensor,
+        vectors: Tensor,
         status: Tensor,
         row_norm: tuple[float, float],
     ) -> None:
-        """Writes the vectors and weights where the table says, and `status` [B]."""
-        block = max(next_power_of_2(self.dim), 128)
+        """Writes `vectors` [B, D], `status` [B], and the weights where the table says."""
+        block = max(power_of_two(self.dim), 128)
         pooling.finish_kernel[len(self),](
-            *(self.table, six, pooled, probed, tallies, status, *row_norm, six.stride(0), self.dim, block),
+            *(self.table, six, pooled, probed, tallies, vectors, status, *row_norm, six.stride(0), self.dim, block),
             num_warps=min(block // 128, 4),
+            **self.gpu.chaining,
         )
 
     def _tile(self) -> Tile:
@@ -117,8 +131,9 @@ class Ragged:
         tile = self._tile()
         pooling.weigh_kernel[len(self),](
             *(self.table, context, out, tallies, temperature),
-            *(self.dim, unit_rows, LARGEST_TILE, tile.rows, next_power_of_2(self.dim)),
+            *(self.dim, unit_rows, LARGEST_TILE, tile.rows, power_of_two(self.dim), tile.strip),
             num_warps=tile.warps,
+            **self.gpu.chaining,
         )
 
     def _long(self) -> Iterator[tuple[Tensor, Lines]]:
@@ -137,9 +152,9 @@ class Ragged:
         source, target = gpu.upload(lines), gpu.upload(sorted_lines)
         longest, threads = int(lengths.max()), 4 * gpu.warp
         for step, (gap, mirror) in enumerate([(1, 0), *multipass.merge_passes(longest)]):
-            grid = (cdiv(longest, gap * REGISTERS.value) * gap, cdiv(dim, threads), len(lines))
+            grid = (blocks(longest, gap * REGISTERS.value) * gap, blocks(dim, threads), len(lines))
             multipass.sort_pass_kernel[grid](target if step else source, target, gap, mirror, step > 0, dim, threads)
-        grid = (cdiv(dim * multipass.LANES.value, gpu.warp), len(lines), 1)
+        grid = (blocks(dim * multipass.LANES.value, gpu.warp), len(lines), 1)
         multipass.sorted_statistics_kernel[grid](target, out, dim, gpu.warp, num_warps=1)
         return out
 

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from conan_kernels import cuda
+from conan_kernels.cuda.chain import follow
 from conan_kernels.cuda.sorting import (
     INF,
     REGISTERS,
@@ -27,6 +28,13 @@ def store_six(out_ptr: tl.tensor, six: tl.tuple, mask: tl.tensor, DIM: tl.conste
 
 
 @triton.jit
+def _share() -> tl.tuple:
+    """(template, which share of its columns). A template's programs start together, as they share cache lines."""
+    started = tl.program_id(1).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
+    return started // tl.num_programs(1), (started % tl.num_programs(1)).to(tl.int32)
+
+
+@triton.jit
 def _with_tile(
     rows_ptr: tl.tensor,
     length: tl.tensor,
@@ -43,7 +51,7 @@ def _with_tile(
     own = length - lane * HELD
     count = length.to(tl.float32)
     zero = tl.zeros((THREADS,), tl.float32)
-    first_column = tl.program_id(1) * (THREADS >> spread)
+    first_column = _share()[1] * (THREADS >> spread)
     while first_column < DIM:
         column = first_column + (thread >> spread)
         column_ptr = rows_ptr + (lane * HELD * DIM + tl.minimum(column, DIM - 1))
@@ -98,10 +106,16 @@ def _with_best_tile(
 
 @triton.jit(do_not_specialize=["out_stride"])
 def statistics_kernel(
-    table_ptr: tl.tensor, out_ptr: tl.tensor, out_stride: tl.tensor, DIM: tl.constexpr, THREADS: tl.constexpr
+    table_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    out_stride: tl.tensor,
+    DIM: tl.constexpr,
+    THREADS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
-    """Grid (B, any): the second axis shares out the columns. Skips longer templates. A NaN makes its mean NaN."""
-    line = tl.program_id(0).to(tl.int64)
+    """Grid (B, programs per template). Skips longer templates. A NaN makes its mean NaN."""
+    follow(CHAINED)
+    line = _share()[0]
     length = number(table_ptr, line, LENGTH)
     rows_ptr = pointer(table_ptr, line, ROWS)
     if (length > 0) & (length <= LARGEST_TILE):
@@ -118,6 +132,6 @@ def padded_statistics_kernel(
     THREADS: tl.constexpr,
 ) -> None:
     """The same for [B, width, D] and int32 lengths, which it clamps. The parameters are in a TensorRT plugin's order."""
-    line = tl.program_id(0).to(tl.int64)
+    line = _share()[0]
     length = tl.minimum(tl.maximum(tl.load(lengths_ptr + line), 1), tl.minimum(width, LARGEST_TILE))
     _with_best_tile(embeddings_ptr + line * width * DIM, length, out_ptr + line * 6 * DIM, DIM, THREADS)

@@ -25,20 +25,16 @@ class Network:
         self._mlp = Layers(gpu, [(layer.weight, layer.bias) for layer in folded.layers], config.negative_slope, half)
         self._probe = Layers(gpu, [(folded.probe_weight, np.tile(folded.probe_bias, (2, 1)))], 1.0, half=False)
 
-    def __call__(self, batch: Ragged, status: Tensor) -> None:
-        """Writes the vectors and weights where the batch's table says, and `status` [B]. Doesn't wait for the GPU."""
+    def __call__(self, batch: Ragged, vectors: Tensor, status: Tensor) -> None:
+        """Writes `vectors` [B, D], `status` [B], and the weights where the table says. Doesn't wait for the GPU."""
         gpu, config, count = self._gpu, self._config, len(batch)
         summary = gpu.empty(count, (self._heads + len(STATISTICS)) * config.dim)
         attended, six = summary[:, : self._heads * config.dim], summary[:, self._heads * config.dim :]
         if self._heads:
             tokens, queries, token_logits = self._attention
-            tallies = gpu.empty(count, self._heads, TALLY)
-            gpu.side_by_side(
-                lambda: batch.attend(tokens, queries, token_logits, attended, tallies), lambda: batch.statistics(six)
-            )
-        else:
-            batch.statistics(six)
+            batch.attend(tokens, queries, token_logits, attended, gpu.empty(count, self._heads, TALLY))
+        batch.statistics(six)
         if self._parts is not None:
             summary = summary.view(count, -1, config.dim).index_select(1, self._parts).flatten(1)
         pooled, tallies = batch.weigh(self._mlp(batch.table, summary), config.temperature, config.pool_unit_rows)
-        batch.finish(six, pooled, self._probe(batch.table, pooled), tallies, status, self._row_norm)
+        batch.finish(six, pooled, self._probe(batch.table, pooled), tallies, vectors, status, self._row_norm)

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from conan_engine.templates import Templates
 from conan_kernels.cuda.gpu import Gpu
-from conan_kernels.cuda.ragged import LENGTH, ROLE, ROWS, Lines
+from conan_kernels.cuda.ragged import LENGTH, ROLE, ROWS, WEIGHTS, Lines
 
-STAGED_BYTES = 16 << 20
+STAGED_BYTES = 8 << 20
 """The most that one copy to the GPU takes of pinned memory."""
 
 
@@ -31,21 +31,27 @@ def upload(gpu: Gpu, templates: Templates) -> Templates:
     return Templates(rows, templates.lengths, templates.roles, dim, gpu.device)
 
 
-def describe(templates: Templates, lines: Lines) -> object:
-    """Fills in the rows, lengths and roles of templates on the GPU. Keep what it returns until the last launch."""
-    source, row_bytes = templates.source, 4 * templates.dim
-    lines[:, LENGTH], lines[:, ROLE] = templates.lengths, templates.roles
-    if isinstance(source, list):
-        listed = [_readable(rows) for rows in source]
-        lines[:, ROWS] = [rows.data_ptr() for rows in listed]
-        return listed
-    if source.ndim == 2:
-        rows = _readable(source)
-        lines[:, ROWS] = rows.data_ptr() + templates.offsets[:-1] * row_bytes
+def describe(templates: Templates, lines: Lines, weights: int = 0) -> object:
+    """Fills the first lines for templates on the GPU, whose packed weights are to start at the address `weights`.
+
+    Keep what it returns until the last launch: it holds any converted rows.
+    """
+    source, count = templates.source, len(templates)
+    if count == 1:  # a tenth of a lone template's time would go into the array operations below
+        rows = _readable(source[0] if isinstance(source, list) else source)
+        lines[0] = (rows.data_ptr(), templates.longest, templates.roles[0], weights, 0)
         return rows
-    rows = source if _is_readable(source) else _readable(source[:, : templates.longest])
-    start, stride = rows.data_ptr(), rows.shape[1] * row_bytes
-    lines[:, ROWS] = np.arange(len(lines)) * stride + start
+    lines, starts = lines[:count], templates.offsets[:-1]
+    lines[:, LENGTH], lines[:, ROLE], lines[:, WEIGHTS] = templates.lengths, templates.roles, starts * 4 + weights
+    if isinstance(source, list):
+        converted = [_readable(rows) for rows in source]
+        lines[:, ROWS] = [rows.data_ptr() for rows in converted]
+        return converted
+    if source.ndim == 3:
+        source = source if _is_readable(source) else source[:, : templates.longest]
+        starts = np.arange(count) * source.shape[1]
+    rows = _readable(source)
+    lines[:, ROWS] = starts * (4 * templates.dim) + rows.data_ptr()
     return rows
 
 
