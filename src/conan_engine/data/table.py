@@ -90,7 +90,9 @@ def _collect(records: Iterator[tuple[int, list[str]]], places: dict[str, int]) -
     columns = {}
     for name, (_, seen, codes) in zip(places, growing, strict=True):
         for value, code in seen.items():
-            if len(value) > _LONGEST_CELL:
-                raise InputError(f"line {lines[codes.index(code)]}: {name} is longer than {_LONGEST_CELL} characters")
+            # NumPy text is as wide as its longest value, and drops trailing NULs, which would make two ids equal.
+            if len(value) > _LONGEST_CELL or "\0" in value:
+                fault = "holds a NUL character" if "\0" in value else f"is longer than {_LONGEST_CELL} characters"
+                raise InputError(f"line {lines[codes.index(code)]}: {name} {fault}")
         columns[name] = Column(np.array(list(seen), np.str_), np.asarray(codes, np.int64))
     return Table(columns, np.asarray(lines, np.int64))

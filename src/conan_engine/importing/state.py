@@ -46,8 +46,6 @@ def read_state(path: PathLike) -> dict[str, Tensor]:
             f"{path} holds something other than tensors and plain values, and loading that could run code: "
             "save it again with torch.save(model.state_dict(), path)"
         ) from None
-    except OSError:
-        raise
     except Exception as error:  # a damaged pickle fails in any number of ways
         raise CheckpointError(f"{path}: not a readable state dict ({type(error).__name__})") from None
     if not (state := dict(_tensors(loaded))):

@@ -33,7 +33,8 @@ class Batch:
     ) -> Batch:
         owners = np.repeat(np.arange(len(lengths)), lengths)
         starts, mask = np.cumsum(lengths) - lengths, present(lengths, int(lengths.max()))
-        arrays = (rows, owners, starts, mask, roles.astype(np.int64), statistics(rows, lengths=lengths))
+        on_device = torch.as_tensor(rows, device=device)
+        arrays = (on_device, owners, starts, mask, roles.astype(np.int64), statistics(on_device, lengths=lengths))
         return cls(*(torch.as_tensor(array, device=device) for array in arrays))
 
     def padded(self, logits: Tensor) -> Tensor:
