@@ -2,15 +2,13 @@
 
 import json
 import math
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from conan_engine.errors import InputError, needs_extra
-
-_LOCAL, _REMOTE = "With MODEL", "With --url"
+from conan_cli.aggregation import Backend, CheckRowNorm, Name, Precision, Source, TablePath, Timeout, Url
+from conan_engine.errors import InputError
 
 
 def evaluate(
@@ -21,50 +19,30 @@ def evaluate(
             help="A checkpoint, .onnx or .plan file; then X.npy, with its table X.csv beside it.",
         ),
     ],
-    url: Annotated[
-        str | None, typer.Option(help="A server in place of MODEL: host:port for gRPC, or http://host:port.")
-    ] = None,
-    table: Annotated[Path | None, typer.Option(help="The table, if it isn't beside the matrix.")] = None,
-    backend: Annotated[str, typer.Option(help="auto, cpu or cuda.", rich_help_panel=_LOCAL)] = "auto",
-    precision: Annotated[str | None, typer.Option(help="Of the MLP. Default: fp32.", rich_help_panel=_LOCAL)] = None,
-    check_row_norm: Annotated[
-        bool, typer.Option(help="Refuse rows that aren't scaled as in training.", rich_help_panel=_LOCAL)
-    ] = True,
-    name: Annotated[str, typer.Option(help="The served model's name.", rich_help_panel=_REMOTE)] = "conan",
-    timeout: Annotated[float, typer.Option(help="Seconds for each request.", rich_help_panel=_REMOTE)] = 60,
+    url: Url = None,
+    table: TablePath = None,
+    backend: Backend = "auto",
+    precision: Precision = None,
+    check_row_norm: CheckRowNorm = True,
+    name: Name = "conan",
+    timeout: Timeout = 60,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Score every probe against every gallery template: TAR@FAR and rank-1, beside mean pooling."""
     if len(paths) != (2 if url is None else 1):
         raise InputError("give either MODEL and DATA, or --url and DATA")
-    if url is not None and (backend, precision, check_row_norm) != ("auto", None, True):
-        raise InputError("--backend, --precision and --no-check-row-norm go with MODEL: a server has its own")
+    source = Source(paths[0] if url is None else None, url, backend, precision, check_row_norm, name, timeout)
 
     from rich.console import Console
-    from rich.progress import Progress
     from rich.table import Column, Table
 
-    from conan_engine.data import Aggregator, aggregate_dataset, load_dataset
+    from conan_engine.data import load_dataset
     from conan_engine.evaluation import FARS, AllPairs, mean_pooling
 
     dataset = load_dataset(paths[-1], table, need_subjects=True)
-    pairs, console = AllPairs(dataset), Console(stderr=True)
-    with ExitStack() as stack:
-        aggregator: Aggregator
-        if url is None:
-            with needs_extra("serve"):
-                from conan_engine import Engine
-
-            aggregator = Engine.load(paths[0], backend, precision, check_row_norm=check_row_norm)
-        else:
-            from conan_engine import Client
-
-            aggregator = stack.enter_context(Client(url, model=name, timeout=timeout))
-        bar = stack.enter_context(Progress(console=console, transient=True, disable=not console.is_terminal))
-        task = bar.add_task("Aggregating", total=len(dataset))
-        vectors, _, fingerprint = aggregate_dataset(aggregator, dataset, lambda done: bar.update(task, completed=done))
-        bar.add_task("Scoring", total=None)
-        methods = {"conan": pairs.score(vectors), "mean_pooling": pairs.score(mean_pooling(dataset))}
+    pairs = AllPairs(dataset)
+    vectors, _, fingerprint = source.aggregate(dataset)
+    methods = {"conan": pairs.score(vectors), "mean_pooling": pairs.score(mean_pooling(dataset))}
 
     labels = {far: f"1e{round(math.log10(far))}" for far in FARS}
     if as_json:
