@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from conan_kernels.cpu.compiler import LANES, kernel
-from conan_kernels.cpu.simd import Floats, at, floats_at, lane_max, lane_sum, load, splat, store, where_less
+from conan_kernels.cpu.simd import Pointer, at, floats_at, lane_max, lane_sum, load, splat, store, where_less
 from conan_kernels.cpu.tiles import PANEL, TILE_ROWS, add_int8_tile, add_tile, store_codes
 
 BLOCK = 512
@@ -25,7 +25,7 @@ def pack(weight: NDArray[np.float32]) -> NDArray[np.float32]:
 
 
 def pack_int8(weight: NDArray[np.float32], block: int) -> NDArray[np.float32]:
-    """[panels * PANEL, blocks * block] -> [panels, blocks, block / 4 + TRAILER, PANEL]: see `add_int8_tile`."""
+    """[panels * PANEL, blocks * block] -> [panels, blocks, block / 4 + TRAILER, PANEL], as words of four codes."""
     parts = weight.reshape(-1, PANEL, weight.shape[1] // block, block)
     steps = np.maximum(np.maximum(parts.max(-1), -parts.min(-1)) / 127, _LEAST_STEP)
     levels = parts / steps[..., None]
@@ -37,7 +37,7 @@ def pack_int8(weight: NDArray[np.float32], block: int) -> NDArray[np.float32]:
 
 
 @kernel
-def quantise(values: Floats, blocks: int, block: int, out: Floats) -> None:
+def quantise(values: Pointer, blocks: int, block: int, out: Pointer) -> None:
     """One template's [blocks, block] -> [blocks, block / 4 + TRAILER]. Each block spreads its own range over 8 bits."""
     for index in range(blocks):
         source, target = at(values, index * block), at(out, index * (block // 4 + TRAILER))
@@ -58,7 +58,7 @@ def quantise(values: Floats, blocks: int, block: int, out: Floats) -> None:
 
 
 @kernel
-def apply_panel(layer: Any, panel: int, state: Floats, stride: int, count: int, probes: int) -> None:
+def apply_panel(layer: Any, panel: int, state: Pointer, stride: int, count: int, probes: int) -> None:
     """Computes one panel of a layer for `count` templates, of which the first `probes` are probes."""
     out = at(state, layer.target + panel * PANEL)
     for row in range(count):

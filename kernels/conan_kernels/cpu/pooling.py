@@ -12,7 +12,7 @@ import numpy as np
 
 from conan_kernels.cpu.compiler import LANES, kernel
 from conan_kernels.cpu.simd import (
-    Floats,
+    Pointer,
     add_exactly,
     at,
     fma,
@@ -34,7 +34,7 @@ _NEGLIGIBLE = -60.0  # smaller exponents would lead to subnormal products, which
 
 
 @kernel
-def measure_rows(rows: Floats, count: int, dim: int, norms: Floats) -> float:
+def measure_rows(rows: Pointer, count: int, dim: int, norms: Pointer) -> float:
     """Writes each row's norm, and returns the largest magnitude, or NaN if there is one."""
     peak = splat(0)
     for i in range(count):
@@ -48,7 +48,7 @@ def measure_rows(rows: Floats, count: int, dim: int, norms: Floats) -> float:
 
 
 @kernel
-def scaled_norm(values: Floats, dim: int) -> float:
+def scaled_norm(values: Pointer, dim: int) -> float:
     """The norm of any finite values, whose squares may overflow. It isn't finite if one of them isn't."""
     peak = squares = splat(0)
     for column in range(0, dim, LANES):
@@ -61,13 +61,13 @@ def scaled_norm(values: Floats, dim: int) -> float:
 
 
 @kernel
-def scale_into(values: Floats, dim: int, factor: float, out: Floats) -> None:
+def scale_into(values: Pointer, dim: int, factor: float, out: Pointer) -> None:
     for column in range(0, dim, LANES):
         store(out, column, load(values, column) * splat(factor))
 
 
 @kernel
-def dot_rows(rows: Floats, count: int, dim: int, query: Floats, out: Floats) -> None:
+def dot_rows(rows: Pointer, count: int, dim: int, query: Pointer, out: Pointer) -> None:
     """`out` [count, rounded up to 4] = rows @ query."""
     last = count - 1
     for i in range(0, count, 4):
@@ -89,7 +89,7 @@ def decay(logit: float, top: float) -> float:
 
 
 @kernel
-def exponentiate(logits: Floats, count: int, scalars: Floats) -> None:
+def exponentiate(logits: Pointer, count: int, scalars: Pointer) -> None:
     """Turns `logits` into exp(logit - top), and writes TOP and MASS."""
     top, mass = logits[0], 0.0
     for i in range(count):
@@ -101,7 +101,7 @@ def exponentiate(logits: Floats, count: int, scalars: Floats) -> None:
 
 
 @kernel
-def sum_rows(rows: Floats, count: int, dim: int, factors: Floats, out: Floats) -> None:
+def sum_rows(rows: Pointer, count: int, dim: int, factors: Pointer, out: Pointer) -> None:
     """`out` [dim] = factors @ rows."""
     last = dim - LANES
     for start in range(0, count, _RUN):
@@ -124,7 +124,7 @@ def sum_rows(rows: Floats, count: int, dim: int, factors: Floats, out: Floats) -
 
 
 @kernel
-def merge_partials(partials: Floats, count: int, stride: int, dim: int, other_logit: float, out: Floats) -> float:
+def merge_partials(partials: Pointer, count: int, stride: int, dim: int, other_logit: float, out: Pointer) -> float:
     """Writes the softmax-weighted sum to `out` [dim], and replaces each MASS by the factor that its piece got.
 
     The softmax is over the rows and `other_logit`, whose weight is returned.

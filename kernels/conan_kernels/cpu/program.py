@@ -19,7 +19,7 @@ from conan_kernels.status import MIN_MAGNITUDE
 
 Floats = NDArray[np.float32]
 
-_KEPT_SCRATCH = 64 << 20
+_KEPT_SCRATCH = max(8 * THREADS, 64) << 20
 # Work is counted in multiply-adds. A thread is worth waking for each _WORK_PER_THREAD of it.
 _WORK_PER_THREAD = 2_000_000
 _WORK_PER_VALUE = 40

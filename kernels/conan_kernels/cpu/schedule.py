@@ -21,6 +21,7 @@ ALIGNMENT = 64
 
 _BAND = 32 * TILE_ROWS
 """The templates in one task of a dense layer."""
+_LONG = 16_384
 _HANDFUL = 8
 """The templates in one task of a step that has little to do for each."""
 
@@ -66,6 +67,10 @@ def prepare(
         pieces += (length + PIECE - 1) // PIECE
         probes += roles[template] == 0
         longest = max(longest, length)
+    if (
+        longest > _LONG
+    ):  # each thread has room to sort LANES columns, and all of that is to stay within the input's size
+        workers = min(workers, offsets[count] * model.dim // (longest * LANES))
     job.count, job.probes, job.pieces, job.workers = count, probes, pieces, workers
     job.rows, job.starts, job.offsets = rows.ctypes.data, starts.ctypes.data, offsets.ctypes.data
     job.roles, job.vectors = roles.ctypes.data, out.ctypes.data
@@ -102,6 +107,8 @@ def prepare(
 def work(jobs: Any, models: Any, steps: Any, worker: int) -> None:
     """Takes tasks until none is left. Worker 0 returns only when all are done."""
     job, model = jobs[0], models[0]
+    if worker >= job.workers:
+        return
     taken = int64(jobs.ctypes.data)
     done = taken + 8
     workspace = at(floats_at(job.workspaces), worker * job.workspace_size)

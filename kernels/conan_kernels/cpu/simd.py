@@ -1,12 +1,12 @@
 """A vector of LANES float32 values, for kernels. It is a generic LLVM vector, so one source serves every processor.
 
-Kernels see memory as pointers. `Floats` counts in float32 values, and an `Address` is a pointer held as an integer.
+Kernels see memory through a `Pointer`, whose offsets count float32 values. An *address* is one held as an integer.
 """
 
 from __future__ import annotations
 
 import operator
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import float32, int64, types, void
@@ -15,7 +15,11 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 
 from conan_kernels.cpu.compiler import LANES, kernel, primitive
 
-Floats = Vector = Value = Builder = Any
+Pointer: TypeAlias = Any
+Vector: TypeAlias = Any
+Value: TypeAlias = Any
+"""A value in LLVM IR. Functions that are named `emit_...` write IR with a `Builder`, and run while compiling."""
+Builder: TypeAlias = Any
 
 FLOAT, INT8, INT32, INT64 = ir.FloatType(), ir.IntType(8), ir.IntType(32), ir.IntType(64)
 VECTOR, WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT32, LANES)

@@ -17,7 +17,7 @@ from conan_kernels.cpu.simd import (
     INT64,
     VECTOR,
     Builder,
-    Floats,
+    Pointer,
     Value,
     at,
     emit_load,
@@ -119,7 +119,7 @@ def _finish(builder: Builder, rows: Value, count: Value) -> None:
 
 
 @kernel
-def _merge(rows: Floats, size: int, end: int) -> None:
+def _merge(rows: Pointer, size: int, end: int) -> None:
     """Joins the sorted halves of `size` rows. Row `end` holds infinity, and stands in for all later ones."""
     step = size >> 3
     for i in range(step):
@@ -140,7 +140,7 @@ def _merge(rows: Floats, size: int, end: int) -> None:
 
 
 @kernel
-def sort_columns(source: Floats, stride: int, count: int, target: Floats) -> None:
+def sort_columns(source: Pointer, stride: int, count: int, target: Pointer) -> None:
     """[count, LANES], whose rows are `stride` apart -> `target` [count + SPARE_ROWS, LANES], each column ascending."""
     end = (count + BLOCK - 1) & -BLOCK
     if count > BLOCK:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from conan_kernels.cpu.compiler import LANES, kernel
-from conan_kernels.cpu.simd import Floats, add_exactly, at, fma, load, splat, store, where_less
+from conan_kernels.cpu.simd import Pointer, add_exactly, at, fma, load, splat, store, where_less
 from conan_kernels.cpu.sorting import sort_columns
 
 _RUN = 16
@@ -14,7 +14,7 @@ _RUN = 16
 
 @kernel
 def describe_columns(
-    rows: Floats, count: int, dim: int, first: int, stop: int, out: Floats, places: Any, scratch: Floats
+    rows: Pointer, count: int, dim: int, first: int, stop: int, out: Pointer, places: Any, scratch: Pointer
 ) -> None:
     """Statistic s of columns first..stop of `rows` [count, dim] goes to `out[places[s] + column]`."""
     zero, one, share = splat(0), splat(1), splat(1 / count)

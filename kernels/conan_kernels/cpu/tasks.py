@@ -19,7 +19,7 @@ from conan_kernels.cpu.pooling import (
     scaled_norm,
     sum_rows,
 )
-from conan_kernels.cpu.simd import Floats, at, floats_at, fma, ints_at, load, longs_at, splat, store
+from conan_kernels.cpu.simd import Pointer, at, floats_at, fma, ints_at, load, longs_at, splat, store
 from conan_kernels.cpu.statistics import describe_columns
 from conan_kernels.cpu.threads import count_up
 from conan_kernels.status import MAX_MAGNITUDE, MIN_NORM, MIN_SURVIVAL, Cause
@@ -29,7 +29,9 @@ _OVERFLOW, _CANCELLED = int(Cause.OVERFLOW), int(Cause.CANCELLED)
 
 
 @kernel
-def _locate(job: Any, model: Any, piece: int, worker: int) -> tuple[int, int, int, int, Floats, Floats, Floats, Floats]:
+def _locate(
+    job: Any, model: Any, piece: int, worker: int
+) -> tuple[int, int, int, int, Pointer, Pointer, Pointer, Pointer]:
     """The piece's template, its place among that one's pieces, their number, and the template's length and memory."""
     template = longs_at(job.owners)[piece]
     first = longs_at(job.first_pieces)[template]
@@ -55,7 +57,7 @@ def _refuse(job: Any, template: int, cause: int) -> None:
 
 
 @kernel
-def summarise(job: Any, model: Any, piece: int, worker: int, workspace: Floats) -> None:
+def summarise(job: Any, model: Any, piece: int, worker: int, workspace: Pointer) -> None:
     """Attention over the piece's rows, and the statistics of its share of the columns. Row norms wait in `weights`."""
     template, index, pieces, length, rows, state, partials, weights = _locate(job, model, piece, worker)
     dim, heads, role = model.dim, model.heads, ints_at(job.roles)[template]
@@ -101,7 +103,7 @@ def summarise(job: Any, model: Any, piece: int, worker: int, workspace: Floats) 
 
 
 @kernel
-def weigh(job: Any, model: Any, step: Any, piece: int, worker: int, workspace: Floats) -> None:
+def weigh(job: Any, model: Any, step: Any, piece: int, worker: int, workspace: Pointer) -> None:
     """From the context at `step.source` to the weights, and their sum of the rows at `step.target`."""
     template, index, pieces, length, rows, state, partials, weights = _locate(job, model, piece, worker)
     dim = model.dim

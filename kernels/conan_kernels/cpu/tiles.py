@@ -5,7 +5,7 @@ A template's sums run in the same order in a tile of any height, so its result n
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -41,6 +41,7 @@ LOWEST_CODE = 0 if _HAS_VNNI else -128
 """Activations take the 256 codes from here up: x86's dot product wants them unsigned."""
 
 _COLUMNS = range(0, PANEL, LANES)
+_READ_INTO_LEVEL_2 = INT32(0), INT32(2), INT32(1)
 _BYTES = ir.VectorType(INT8, 4 * LANES)
 
 
@@ -65,77 +66,77 @@ def _emit_dot4(builder: Builder, codes: Value, weights: Value, sums: Value) -> V
     return sums
 
 
-def _emit_tiles(
-    builder: Builder, kind: Any, multiply_add: Callable[..., Value], *arguments: Value
-) -> Iterator[tuple[Value, int, Value]]:
-    """Emits the loop for each height, and after it yields each (row's offset, column, sums) for the caller to store."""
-    height, stride, inputs, weights, depth, ahead = arguments
-    for rows in range(1, TILE_ROWS + 1):
-        with builder.if_then(builder.icmp_signed("==", height, INT64(rows))):
-            offsets = [builder.mul(stride, INT64(row)) for row in range(rows)]
-            sums = [[cgutils.alloca_once_value(builder, kind(None)) for _ in _COLUMNS] for _ in offsets]
-            with cgutils.for_range(builder, depth) as loop:
-                line = emit_at(builder, ahead, builder.mul(loop.index, INT64(LANES)))
-                call(builder, "llvm.prefetch.p0", ir.VoidType(), line, INT32(0), INT32(2), INT32(1))
-                step = emit_at(builder, weights, builder.mul(loop.index, INT64(PANEL)))
-                factors = [emit_load(builder, step, column, kind) for column in _COLUMNS]
-                for offset, row_sums in zip(offsets, sums, strict=True):
-                    value = emit_splat(
-                        builder, emit_load(builder, inputs, builder.add(offset, loop.index), kind.element)
-                    )
-                    for factor, slot in zip(factors, row_sums, strict=True):
-                        builder.store(multiply_add(builder, value, factor, builder.load(slot)), slot)
-            for offset, row_sums in zip(offsets, sums, strict=True):
-                for column, slot in zip(_COLUMNS, row_sums, strict=True):
-                    yield offset, column, builder.load(slot)
+def _tile(kind: Any, multiply_add: Callable[..., Value], add_sums: Callable[..., Value]) -> Callable[..., Any]:
+    @primitive(void(int64, int64, floats, floats, int64, floats, floats))
+    def tile(
+        builder: Builder,
+        height: Value,
+        stride: Value,
+        inputs: Value,
+        weights: Value,
+        depth: Value,
+        ahead: Value,
+        out: Value,
+    ) -> None:
+        """`out` [height, PANEL] += `inputs` [height, depth] @ `weights` [depth, PANEL], with rows `stride` apart.
+
+        Meanwhile `depth` vectors at `ahead` are fetched into the cache.
+        """
+        for rows in range(1, TILE_ROWS + 1):
+            with builder.if_then(builder.icmp_signed("==", height, INT64(rows))):
+                offsets = [builder.mul(stride, INT64(row)) for row in range(rows)]
+                sources = [emit_at(builder, inputs, offset) for offset in offsets]
+                sums = _emit_products(builder, kind, multiply_add, sources, weights, depth, ahead)
+                after_weights = emit_at(builder, weights, builder.mul(depth, INT64(PANEL)))
+                for offset, source, row_sums in zip(offsets, sources, sums, strict=True):
+                    row, after_inputs = emit_at(builder, out, offset), emit_at(builder, source, depth)
+                    for column, value in zip(_COLUMNS, row_sums, strict=True):
+                        trailers = after_inputs, emit_at(builder, after_weights, column)
+                        total = add_sums(builder, emit_load(builder, row, column), value, *trailers)
+                        emit_store(builder, row, column, total)
+
+    return tile
 
 
-@primitive(void(int64, int64, floats, floats, int64, floats, floats))
-def add_tile(
+def _emit_products(
     builder: Builder,
-    height: Value,
-    stride: Value,
-    inputs: Value,
+    kind: Any,
+    multiply_add: Callable[..., Value],
+    sources: list[Value],
     weights: Value,
     depth: Value,
     ahead: Value,
-    out: Value,
-) -> None:
-    """`out` [height, PANEL] += `inputs` [height, depth] @ `weights` [depth, PANEL], with rows `stride` apart.
+) -> list[list[Value]]:
+    """The loop over `depth`. Gives the sums of each source, a vector for each of _COLUMNS."""
+    slots = [[cgutils.alloca_once_value(builder, kind(None)) for _ in _COLUMNS] for _ in sources]
+    with cgutils.for_range(builder, depth) as loop:
+        line = emit_at(builder, ahead, builder.mul(loop.index, INT64(LANES)))
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, *_READ_INTO_LEVEL_2)
+        step = emit_at(builder, weights, builder.mul(loop.index, INT64(PANEL)))
+        factors = [emit_load(builder, step, column, kind) for column in _COLUMNS]
+        for source, row_slots in zip(sources, slots, strict=True):
+            value = emit_splat(builder, emit_load(builder, source, loop.index, kind.element))
+            for factor, slot in zip(factors, row_slots, strict=True):
+                builder.store(multiply_add(builder, value, factor, builder.load(slot)), slot)
+    return [[builder.load(slot) for slot in row_slots] for row_slots in slots]
 
-    Meanwhile `depth` vectors at `ahead` are fetched into the cache.
+
+def _emit_add_scaled(builder: Builder, total: Value, sums: Value, of_inputs: Value, of_weights: Value) -> Value:
+    """Adds sums of products of codes to `total`, by the trailers that follow each block of codes.
+
+    A template's trailer has its step, minus the step times its mean code, and its true mean. The weights' has a PANEL
+    each of steps, sums of codes, and true sums. So the inputs' mean meets the true weights, and only what varies about
+    it meets the rounded ones.
     """
-    for offset, column, sums in _emit_tiles(builder, VECTOR, emit_fma, height, stride, inputs, weights, depth, ahead):
-        row = emit_at(builder, out, offset)
-        emit_store(builder, row, column, builder.fadd(emit_load(builder, row, column), sums))
+    step, shift, mean = (emit_splat(builder, emit_load(builder, of_inputs, i, FLOAT)) for i in range(3))
+    steps, code_sums, true_sums = (emit_load(builder, of_weights, i * PANEL) for i in range(3))
+    varying = emit_fma(builder, builder.sitofp(sums, VECTOR), step, builder.fmul(shift, code_sums))
+    return emit_fma(builder, varying, steps, emit_fma(builder, mean, true_sums, total))
 
 
-@primitive(void(int64, int64, floats, floats, int64, floats, floats))
-def add_int8_tile(
-    builder: Builder,
-    height: Value,
-    stride: Value,
-    inputs: Value,
-    weights: Value,
-    depth: Value,
-    ahead: Value,
-    out: Value,
-) -> None:
-    """As `add_tile`, where each of the `depth` words holds four codes.
-
-    Each row's codes are followed by their step, minus the step times their mean, and the mean of the true inputs. The
-    weights are followed by a PANEL each of steps, sums of codes, and sums of the true weights. So the inputs' mean
-    meets the true weights, and only what varies about it meets the rounded ones.
-    """
-    for offset, column, sums in _emit_tiles(builder, WORDS, _emit_dot4, height, stride, inputs, weights, depth, ahead):
-        row = emit_at(builder, out, offset)
-        of_row = emit_at(builder, inputs, builder.add(offset, depth))
-        of_panel = emit_at(builder, weights, builder.mul(depth, INT64(PANEL)))
-        step, shift, mean = (emit_splat(builder, emit_load(builder, of_row, i, FLOAT)) for i in range(3))
-        steps, code_sums, true_sums = (emit_load(builder, of_panel, i * PANEL + column) for i in range(3))
-        varying = emit_fma(builder, builder.sitofp(sums, VECTOR), step, builder.fmul(shift, code_sums))
-        total = emit_fma(builder, mean, true_sums, emit_load(builder, row, column))
-        emit_store(builder, row, column, emit_fma(builder, varying, steps, total))
+add_tile = _tile(VECTOR, emit_fma, lambda builder, total, sums, *_: builder.fadd(total, sums))
+add_int8_tile = _tile(WORDS, _emit_dot4, _emit_add_scaled)
+"""Each of its `depth` words holds four codes."""
 
 
 @primitive(vector(floats, int64, vector))

@@ -105,7 +105,9 @@ def _run(program: Program, templates: Templates, vectors_each: int) -> tuple[Flo
     for first, chunk in templates.chunks(max(_CHUNK_VALUES // width, 1), _CHUNK_TEMPLATES):
         stop = first + len(chunk)
         outputs = out[first:stop], weights[offsets[first] : offsets[stop]], status[first:stop]
-        program.run(*_rows(chunk, width), chunk.offsets, np.ascontiguousarray(chunk.roles), *outputs)
+        rows, starts = _rows(chunk, width)
+        program.run(rows, starts, chunk.offsets, np.ascontiguousarray(chunk.roles), *outputs)
+        del rows  # it may be a copy, and the next chunk's would lie beside it
     return out, weights, status
 
 
