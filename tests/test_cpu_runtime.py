@@ -173,3 +173,11 @@ def test_memory_doesnt_grow_with_the_number_of_templates(model_file):
         return peak - result.vectors.nbytes - result.weights.packed.nbytes
 
     assert beyond_the_result(4000) + 64 * 20_000 >= beyond_the_result(20_000)
+
+
+def test_the_example_in_the_docs(model_file, monkeypatch):
+    example = (TESTS.parent / "docs" / "python.md").read_text().split("```python")[1].split("```")[0]
+    monkeypatch.chdir(model_file(dim=128)[0].parent)
+    names = {}
+    exec(example, names)
+    assert -1 <= names["score"] <= 1 and names["six"].shape == (2, 6, 128)

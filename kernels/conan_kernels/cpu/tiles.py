@@ -56,9 +56,6 @@ def _emit_dot4(builder: Builder, codes: Value, weights: Value, sums: Value) -> V
     for shift in (0, 8):  # the high and then the low byte of each 16 bits
         pair = [builder.shl(builder.bitcast(value, shorts), shorts(shift)) for value in (codes, weights)]
         pair = [builder.ashr(value, shorts(8)) for value in pair]
-        if LANES == 8 and "avx2" in FEATURES:
-            sums = builder.add(sums, call(builder, "llvm.x86.avx2.pmadd.wd", WORDS, *pair))
-            continue
         products = builder.mul(*(builder.sext(value, wide) for value in pair))
         for first in (0, 1):
             lanes = WORDS(list(range(first, 2 * LANES, 2)))
