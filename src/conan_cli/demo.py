@@ -39,6 +39,7 @@ def _run(folder: Path, seed: int) -> dict[str, Any]:
     _stage("Finding a Triton server")
     with needs_extra("all"):
         import numpy as np
+        import torch
 
         from conan_engine import Client, Engine
         from conan_engine.data import aggregate_dataset, load_dataset
@@ -57,6 +58,7 @@ def _run(folder: Path, seed: int) -> dict[str, Any]:
     data, test = (load_dataset(folder / f"{split}.npy", need_subjects=True) for split in _PEOPLE)
 
     _stage("Training")
+    torch.set_num_threads(1)  # a model this small gains nothing from more, which on a busy machine wait for each other
     checkpoint = train(data, preset="compact", seed=seed, epochs=_EPOCHS, learning_rate=1e-3, device="cpu")
 
     _stage("Exporting an ONNX file and a Triton repository (the first run compiles the CPU kernels)")

@@ -1,12 +1,13 @@
 """Runs a Triton server until it ends or standard input does, then removes all that it leaves behind.
 
-    python guard.py GRACE_SECONDS SHARED_MEMORY_PREFIX SCRATCH_FOLDER COMMAND...
+    python guard.py '[GRACE_SECONDS, "SHARED_MEMORY_PREFIX", ["SCRATCH_FOLDER", ...]]' COMMAND...
 
 It is a process of its own because its parent can't clean up after a SIGKILL, whereas the pipe between them closes
 however the parent ends. It imports only the standard library, and exits with the server's code.
 """
 
 import contextlib
+import json
 import os
 import select
 import shutil
@@ -17,7 +18,8 @@ import threading
 from pathlib import Path
 
 
-def main(grace: str, prefix: str, scratch: str, *command: str) -> int:
+def main(settings: str, *command: str) -> int:
+    grace, prefix, folders = json.loads(settings)
     woken, wake = os.pipe()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: os.write(wake, b"."))
@@ -36,7 +38,7 @@ def main(grace: str, prefix: str, scratch: str, *command: str) -> int:
         ready, _, _ = select.select([sys.stdin, woken], [], [])
         if sys.stdin not in ready or os.read(0, 1) != b"!":  # "!" is for a server with no request to finish
             os.kill(server.pid, signal.SIGTERM)
-            ended.wait(float(grace))
+            ended.wait(grace)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGKILL)  # the models' processes ignore SIGTERM
         code = server.wait()
@@ -44,7 +46,8 @@ def main(grace: str, prefix: str, scratch: str, *command: str) -> int:
     finally:
         for region in Path("/dev/shm").glob(f"{prefix}*"):
             region.unlink(missing_ok=True)
-        shutil.rmtree(scratch, ignore_errors=True)
+        for folder in folders:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":

@@ -39,11 +39,16 @@ class Installation:
     from_wheel: bool
 
     @property
+    def folders(self) -> dict[str, Path]:
+        """The options that name a folder."""
+        return {"backend-directory": self.program.parents[1] / "backends"} if self.from_wheel else {}
+
+    @property
     def arguments(self) -> list[str]:
         """What this server needs beyond the settings that all share."""
         if self.from_wheel:
             # Its GPU metrics rest on a DCGM library that is older than many drivers.
-            return [f"--backend-directory={self.program.parents[1] / 'backends'}", "--allow-gpu-metrics=false"]
+            return ["--allow-gpu-metrics=false"]
         # Newer servers cap an HTTP request at 64 MiB, which is half of the longest template. Older ones lack the flag.
         usage = subprocess.run([self.program, "--help"], capture_output=True, text=True, check=False)
         return [f"--http-max-input-size={1 << 30}"] if "--http-max-input-size" in usage.stdout + usage.stderr else []

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import errno
 import ipaddress
+import json
 import logging
+import os
 import re
 import secrets
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 from collections import deque
 from collections.abc import Iterator
@@ -20,18 +23,18 @@ from pathlib import Path
 from conan_engine.errors import InputError, UnavailableError
 from conan_engine.files import PathLike
 from conan_engine.serving import guard
-from conan_engine.serving.install import Installation, find_server
+from conan_engine.serving.install import Installation, find_server, server_on_path
 from conan_engine.wire import MODEL_NAME
 
 DRAIN_SECONDS = 5
 """How long a stopping server waits for its requests, and also for idle HTTP connections."""
 
 _LISTENING = "Started Metrics Service"  # the last of the three to start, and all come after the models
+_NO_PYTHON = r"((?:error while loading shared libraries|Fatal Python error): .*)"  # after which Triton waits forever
 _COMPLAINTS = (
-    r"(error while loading shared libraries: .*)",
+    _NO_PYTHON,
     r"failed to load '.*?' version \d+: (?:[A-Za-z ]+: )?(?:TritonModelException: )?(.*)",
     r'^E\d{4} .*?\] "?(.*)',
-    r"(.*\S.*)",
 )
 
 
@@ -52,7 +55,12 @@ class Endpoints:
             raise InputError(f"the host must be an IPv4 address such as 127.0.0.1, not {self.host!r}") from None
 
     def claim(self) -> Endpoints:
-        """The same with every port chosen, after checking that each is free."""
+        """The same with every port chosen, after checking that the host is allowed and each port free."""
+        if not self.address.is_loopback and not server_on_path():
+            raise InputError(
+                "the server in NVIDIA's wheel has published remote-code-execution faults, so it listens on loopback "
+                f"only: to listen on {self.host}, run in NVIDIA's current tritonserver container"
+            )
         ports = {"HTTP": self.http, "gRPC": self.grpc, "metrics": self.metrics}
         with ExitStack() as held:
             for name, port in sorted(ports.items(), key=lambda item: not item[1]):
@@ -71,14 +79,13 @@ class Endpoints:
 class Server:
     """A running server. `run_server` makes one."""
 
-    def __init__(self, process: subprocess.Popen[str], endpoints: Endpoints, prefix: str) -> None:
+    def __init__(self, process: subprocess.Popen[str], endpoints: Endpoints) -> None:
         host = "127.0.0.1" if endpoints.address.is_unspecified else endpoints.host
         self.grpc_url = f"{host}:{endpoints.grpc}"
         self.http_url = f"http://{host}:{endpoints.http}"
         self.metrics_url = f"http://{host}:{endpoints.metrics}/metrics"
         self.model = MODEL_NAME
         self.fingerprint: int | None = None  # known once the model has answered
-        self.shared_memory_prefix = prefix
         self.log: deque[str] = deque(maxlen=1000)
         self.process = process  # the guard, whose child is the server
         self._listening = False
@@ -98,12 +105,12 @@ class Server:
         self.process.wait()
         self._reader.join(DRAIN_SECONDS)
 
-    def _await_start(self, timeout: float) -> None:
+    def await_start(self, timeout: float) -> str | None:
+        """None once the server listens, or else why it doesn't."""
         # The log, not the health endpoint: on a port that was taken meanwhile, another server would answer.
         if not self._settled.wait(timeout):
-            raise UnavailableError(f"the Triton server didn't start within {timeout:g} s")
-        if not self._listening:
-            raise UnavailableError(f"the Triton server didn't start: {self._complaint()}")
+            return f"its models were still loading after {timeout:g} s"
+        return None if self._listening else self._complaint()
 
     def _read_log(self) -> None:
         assert self.process.stdout is not None
@@ -114,16 +121,17 @@ class Server:
                 logging.getLogger(__name__).log(logging.WARNING if is_news else logging.DEBUG, "%s", line)
                 if _LISTENING in line:
                     self._listening = True
+                if self._listening or re.search(_NO_PYTHON, line):
                     self._settled.set()
         self._settled.set()
 
     def _complaint(self) -> str:
         """The most telling line of the log, without its traceback."""
+        lines = list(self.log)
         for pattern in _COMPLAINTS:
-            for line in reversed(self.log) if pattern is _COMPLAINTS[-1] else self.log:
-                if found := re.search(pattern, line):
-                    return found[1].partition("\\n")[0].rstrip('"')
-        return f"it ended with code {self.process.wait()}"
+            if found := next(filter(None, (re.search(pattern, line) for line in lines)), None):
+                return found[1].partition("\\n")[0].rstrip('"')
+        return lines[-1] if lines else f"it ended with code {self.process.wait()}"
 
 
 @contextmanager
@@ -139,35 +147,42 @@ def run_server(
 
     `shared_memory` lets clients register regions. The folder `scratch` is removed with the server.
     """
+    installation, repository = find_server(), Path(repository).absolute()
     endpoints = (endpoints or Endpoints()).claim()
-    installation = find_server()
-    if installation.from_wheel and not endpoints.address.is_loopback:
-        raise InputError(
-            "the server in NVIDIA's wheel has published remote-code-execution faults, so it listens on loopback only: "
-            f"to listen on {endpoints.host}, run in NVIDIA's current tritonserver container"
-        )
+    if odd := [one.parent.name for one in repository.glob("*/config.pbtxt") if not _is_plain(one.parent.name)]:
+        raise InputError(f"a model's name may hold only letters, digits, '.', '_' and '-', unlike {odd[0]!r}")
     prefix = f"conan-{secrets.token_hex(6)}-"
-    command = _command(installation, Path(repository).absolute(), endpoints, prefix, shared_memory)
-    process = subprocess.Popen(
-        [sys.executable, "-I", "-S", guard.__file__, str(DRAIN_SECONDS + 5), prefix, str(scratch or ""), *command],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        env=installation.environment,
-        errors="replace",
-        start_new_session=True,  # Ctrl-C reaches this process alone, which stops the server in good order
-    )
-    server = Server(process, endpoints, prefix)
-    try:
-        server._await_start(start_timeout)
-        yield server
-    finally:
-        server.stop()
+    # Older servers put paths into a shell command without quoting them, so Triton is given only links of plain name.
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=None if _is_plain(tempfile.gettempdir()) else "/tmp") as links:
+        command = _command(installation, endpoints, prefix, shared_memory)
+        for option, target in {"model-repository": repository, **installation.folders}.items():
+            Path(links, option).symlink_to(target)
+            command.append(f"--{option}={links}/{option}")
+        settings = json.dumps([DRAIN_SECONDS + 5, prefix, [links, *([os.fspath(scratch)] if scratch else [])]])
+        process = subprocess.Popen(
+            [sys.executable, "-I", "-S", guard.__file__, settings, *command],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=installation.environment,
+            errors="replace",
+            start_new_session=True,  # Ctrl-C reaches this process alone, which stops the server in good order
+        )
+        server = Server(process, endpoints)
+        try:
+            if complaint := server.await_start(start_timeout):
+                complaint = complaint.replace(f"{links}/model-repository", str(repository))
+                raise UnavailableError(f"the Triton server didn't start: {complaint}")
+            yield server
+        finally:
+            server.stop()
 
 
-def _command(
-    installation: Installation, repository: Path, endpoints: Endpoints, prefix: str, shared_memory: bool
-) -> list[str]:
+def _is_plain(text: str) -> bool:
+    return bool(re.fullmatch(r"[\w./-]+", text))
+
+
+def _command(installation: Installation, endpoints: Endpoints, prefix: str, shared_memory: bool) -> list[str]:
     closed = "model-repository,trace,logging" + ("" if shared_memory else ",shared-memory")
     # Triton closes an API only by asking for a header. No header can hold a line break, so not even a user who
     # reads the process list can send this one.
@@ -175,7 +190,6 @@ def _command(
     ports = {"http": endpoints.http, "grpc": endpoints.grpc, "metrics": endpoints.metrics}
     return [
         str(installation.program),
-        f"--model-repository={repository}",
         "--model-control-mode=none",
         "--disable-auto-complete-config",
         f"--exit-timeout-secs={DRAIN_SECONDS}",

@@ -1,0 +1,149 @@
+"""One real Triton server for the whole session, with a model for each purpose. Use `pytest_plugins = ["servers"]`.
+
+PYTEST_DONT_REWRITE, as test modules import it before pytest does.
+"""
+
+import shutil
+import socket
+import tempfile
+import time
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import tritonclient.grpc
+import tritonclient.http
+
+from cases import STRICT
+from conan_engine import Client
+from conan_engine.serving.server import Server
+from conan_export.repository import write_repository
+from conan_export.repository_config import read_config, write_config
+from conan_export.serving import serve
+from support import random_checkpoint
+
+SMALL = {"dim": 128, "hidden": [64, 64]}
+PROTOCOLS = ("grpc", "http")
+GATHERED = 12
+"""The models named `gathering…` run nothing until this many templates are waiting."""
+SLOW, CRASH, MISSHAPEN, RESTLESS, REPLACED = 101, 102, 103, 104, 105
+"""The faults of triton_models/faulty.py."""
+
+
+@dataclass
+class Fleet:
+    server: Server
+    repository: Path
+    checkpoints: dict
+
+    def url(self, protocol):
+        return getattr(self.server, f"{protocol}_url")
+
+    def client(self, protocol, model="conan", **options):
+        return Client(self.url(protocol), model=model, **options)
+
+    def raw(self, protocol):
+        """NVIDIA's own client."""
+        return getattr(tritonclient, protocol).InferenceServerClient(self.url(protocol).removeprefix("http://"))
+
+    def infer(self, protocol, model, embeddings, lengths, role):
+        """One request through NVIDIA's own client, exactly as given."""
+        columns = [np.array(values, np.int32).reshape(-1, 1) for values in (lengths, role)]
+        inputs = []
+        for name, array in zip(("embeddings", "lengths", "role"), (embeddings, *columns), strict=True):
+            kind = tritonclient.utils.np_to_triton_dtype(array.dtype)
+            inputs.append(getattr(tritonclient, protocol).InferInput(name, array.shape, kind))
+            inputs[-1].set_data_from_numpy(array)
+        with self.raw(protocol) as client:
+            return client.infer(model, inputs)
+
+    def executions(self, model):
+        """How many batches the model has run."""
+        with self.raw("grpc") as client:
+            return client.get_inference_statistics(model).model_stats[0].execution_count
+
+
+def add_model(repository, name, checkpoint, *, code=None, gathering=False, backend="cpu", **options):
+    """Exports a model, and changes only its name and what the arguments ask for."""
+    with tempfile.TemporaryDirectory() as scratch:
+        write_repository(checkpoint, Path(scratch, "exported"), backend=backend, **options)
+        folder = Path(shutil.move(Path(scratch, "exported", "conan"), repository / name))
+    config = read_config(folder)
+    config.name = name
+    if code:
+        config.backend, config.default_model_filename = "python", ""
+        shutil.copy(Path(__file__).with_name("triton_models") / code, folder / "1" / "model.py")
+    if gathering:
+        config.dynamic_batching.preferred_batch_size.append(GATHERED)
+        config.dynamic_batching.max_queue_delay_microseconds = 20_000_000
+    write_config(config, folder)
+
+
+@pytest.fixture(scope="session")
+def fleet(tmp_path_factory):
+    repository, strict = tmp_path_factory.mktemp("repository"), {**SMALL, **STRICT}
+    models = {
+        "conan": ({}, {}),
+        "d128": (SMALL, {"backend": "auto"}),
+        "d192": ({**SMALL, "dim": 192}, {}),
+        "strict": (strict, {"max_rows": 1000}),
+        "gathering": ({**SMALL, "row_norm": STRICT["row_norm"]}, {"gathering": True, "code": "faulty.py"}),
+        "faulty": (SMALL, {"code": "faulty.py"}),
+    }
+    if find_spec("onnxruntime"):
+        models["native"] = (SMALL, {"backend": "onnx", "code": "graph.py", "max_rows": 5000})
+        models["native-strict"] = (strict, {"backend": "onnx", "code": "graph.py"})
+    checkpoints = {name: random_checkpoint(**settings) for name, (settings, _) in models.items()}
+    for name, (_, options) in models.items():
+        add_model(repository, name, checkpoints[name], **options)
+    with serve(repository) as server:
+        yield Fleet(server, repository, checkpoints)
+
+
+@pytest.fixture(params=PROTOCOLS)
+def protocol(request):
+    return request.param
+
+
+def unused_port():
+    """A loopback socket that holds its port and accepts nothing: connecting to it is refused."""
+    holder = socket.socket()
+    holder.bind(("127.0.0.1", 0))
+    return holder
+
+
+class Footprint:
+    """The descendants of a process, and their files in /dev/shm, as they are now."""
+
+    def __init__(self, pid):
+        self.processes = psutil.Process(pid).children(recursive=True)
+        self.prefixes = set()
+        for process in self.processes:
+            try:
+                self.prefixes |= {part.split("=")[-1] for part in process.cmdline() if "shm-region-prefix" in part}
+            except psutil.NoSuchProcess:
+                continue
+
+    def regions(self):
+        return [path for prefix in self.prefixes for path in Path("/dev/shm").glob(f"{prefix}*")]
+
+    def alive(self):
+        return [process for process in self.processes if _is_alive(process)]
+
+
+def _is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return found

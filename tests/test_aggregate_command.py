@@ -1,0 +1,71 @@
+import csv
+import json
+
+import numpy as np
+import pytest
+
+import cases
+from servers import unused_port
+from support import command, faces
+
+pytest_plugins = ["servers"]
+
+IDS = ["007", "NA", 'é, "x"']
+ROLES = ["probe", "gallery", "probe"]
+OWNERS = np.array([0, 1, 0, 2, 2, 0, 1])
+
+
+@pytest.fixture
+def data(tmp_path):
+    np.save(tmp_path / "x.npy", faces(np.random.default_rng(0), len(OWNERS), 128))
+    with (tmp_path / "x.csv").open("w", newline="", encoding="utf-8") as table:
+        csv.writer(table).writerows([("template_id", "role"), *((IDS[i], ROLES[i]) for i in OWNERS)])
+    return tmp_path / "x.npy"
+
+
+def source(fleet, where):
+    if where == "local":
+        return "--model", fleet.repository / "d128/1/model.safetensors"
+    return "--url", fleet.url(where), "--name", "d128"
+
+
+@pytest.mark.parametrize("where", ["local", "grpc", "http"])
+def test_the_output(fleet, data, where):
+    checkpoint, out = fleet.checkpoints["d128"], data.with_name("result")
+    done = command("aggregate", data, *source(fleet, where), "-o", out, "--json")
+    assert done.stderr == ""
+    assert json.loads(done.stdout) == {
+        "output": str(out),
+        "templates": 3,
+        "rows": 7,
+        "fingerprint": checkpoint.fingerprint,
+    }
+    saved, templates = np.load(out, allow_pickle=False), [np.load(data)[i == OWNERS] for i in range(3)]
+    assert saved["template_id"].tolist() == IDS and saved["fingerprint"] == checkpoint.fingerprint
+    for i, (vector, weights) in enumerate(cases.oracle_answers(checkpoint, templates, ROLES)):
+        np.testing.assert_allclose(saved["vectors"][i], vector, atol=1e-5)
+        np.testing.assert_allclose(saved["weights"][i == OWNERS], weights, atol=1e-5)
+
+
+@pytest.mark.parametrize("where", ["local", "grpc"])
+def test_a_refusal_names_the_id_and_keeps_the_old_output(fleet, data, where):
+    np.load(data, mmap_mode="r+")[6, 0] = np.nan
+    (out := data.with_name("out.npz")).write_text("old")
+    done = command("aggregate", data, *source(fleet, where), "-o", out)
+    assert (done.returncode, done.stderr) == (1, "error: template 'NA' holds NaN, infinity or a magnitude above 1e6\n")
+    assert out.read_text() == "old" and len(list(data.parent.iterdir())) == 3
+
+
+def test_mistakes_get_one_line(data):
+    out = data.with_name("out.npz")
+    with unused_port() as holder:
+        url = f"127.0.0.1:{holder.getsockname()[1]}"
+        for arguments, words in (
+            (["-o", out], "either --model or --url"),
+            (["-o", out, "--url", url, "--precision", "fp16"], "go with --model"),
+            (["-o", data, "--url", url], "would overwrite"),
+            (["-o", out, "--url", url], "no gRPC server"),
+        ):
+            done = command("aggregate", data, *arguments)
+            assert done.returncode == 1 and done.stderr.count("\n") == 1 and words in done.stderr
+    assert not out.exists()

@@ -1,0 +1,26 @@
+"""Stands in for Triton's onnxruntime backend: joins a batch of equal shapes, runs model.onnx, and notes each batch."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+from conan_engine.serving.messages import read_request, write_response
+from conan_engine.wire import INPUTS, OUTPUTS
+
+
+class TritonPythonModel:
+    def initialize(self, args):
+        self.folder = Path(args["model_repository"])
+        self.session = onnxruntime.InferenceSession(self.folder / "1" / "model.onnx")
+
+    def execute(self, requests):
+        inputs, names = [read_request(request) for request in requests], [port.name for port in OUTPUTS]
+        joined = {port.name: np.concatenate([one[port.name] for one in inputs]) for port in INPUTS}
+        outputs = dict(zip(names, self.session.run(names, joined), strict=True))
+        with (self.folder / "batches.jsonl").open("a") as notes:
+            print(json.dumps([*joined["embeddings"].shape[:2], int(outputs["status"].max())]), file=notes)
+        stops = np.cumsum([len(one["role"]) for one in inputs])[:-1]
+        parts = zip(*(np.split(outputs[name], stops) for name in names), strict=True)
+        return [write_response(dict(zip(names, part, strict=True))) for part in parts]
