@@ -156,11 +156,12 @@ def test_paths_with_spaces_and_quotes_stay_text(model_file, tmp_path, monkeypatc
     assert "unlike 'my model'" in mistake(odd / "out")
 
 
-@wheel_only
-def test_a_python_that_triton_cannot_start_is_reported(model_file, monkeypatch):
-    monkeypatch.setenv("PYTHONHOME", "/absent")
-    with pytest.raises(UnavailableError, match="Fatal Python error"), serve(model_file(**SMALL)[0]):
-        pytest.fail("it was served")
+def test_a_python_that_triton_cannot_start_is_reported(model_file, tmp_path):
+    write_repository(model_file(**SMALL)[1], tmp_path / "out", backend="cpu")
+    stub = tmp_path / "out/conan/triton_python_backend_stub"  # Triton prefers a model's own
+    stub.write_text("#!/bin/sh\necho 'stub: error while loading shared libraries: libpython3.so' >&2\nexit 127\n")
+    stub.chmod(0o755)
+    assert mistake(tmp_path / "out").endswith("didn't start: error while loading shared libraries: libpython3.so\n")
 
 
 @pytest.mark.gpu

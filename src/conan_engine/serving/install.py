@@ -56,11 +56,10 @@ class Installation:
     @property
     def environment(self) -> dict[str, str]:
         """The python backend embeds the Python that it finds first on PATH, and loads it as a shared library."""
-        first = {"PATH": str(Path(sys.executable).parent)}
-        if self.from_wheel:
-            first["LD_LIBRARY_PATH"] = sysconfig.get_config_var("LIBDIR")
-        paths = {name: os.pathsep.join(filter(None, [path, os.environ.get(name)])) for name, path in first.items()}
-        return {**os.environ, **paths}
+        paths = {"PATH": [str(Path(sys.executable).parent), os.environ.get("PATH")]}
+        if self.from_wheel:  # last, so that it shadows none of the user's own, such as a GPU driver's
+            paths["LD_LIBRARY_PATH"] = [os.environ.get("LD_LIBRARY_PATH"), sysconfig.get_config_var("LIBDIR")]
+        return {**os.environ, **{name: os.pathsep.join(filter(None, parts)) for name, parts in paths.items()}}
 
 
 def server_on_path() -> Path | None:
