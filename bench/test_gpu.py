@@ -1,4 +1,4 @@
-"""The CUDA backend beside its peers and the GPU's limits. Times are wall-clock, from the call to the finished result."""
+"""The CUDA backend beside its peers and the GPU's limits. Times are wall-clock, from call to finished result."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -35,7 +35,7 @@ def engines(preset_file):
     return {precision: Engine.load(preset_file("paper")[0], "cuda", precision) for precision in PRECISIONS}
 
 
-@pytest.mark.parametrize(("count", "length"), [(4096, 32), (256, 256), (1, 65_536)])
+@pytest.mark.parametrize(("count", "length"), [(8192, 32), (256, 256), (1, 65_536)])
 @pytest.mark.parametrize("name", ["engine fp32", "six torch calls", "memory copy"])
 def test_statistics(measure, name, count, length):
     rows, _ = batch(count, length)
@@ -47,7 +47,7 @@ def test_statistics(measure, name, count, length):
     measure(f"statistics, {count} x {length} rows", name, count, call)
 
 
-@pytest.mark.parametrize("count", [1, 8, 64, 512, 4096, 20_000])
+@pytest.mark.parametrize("count", [1, 8, 64, 512, 8192, 20_000])
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_engine(measure, engines, precision, count):
     rows, roles = batch(count)
@@ -57,7 +57,7 @@ def test_engine(measure, engines, precision, count):
     )
 
 
-@pytest.mark.parametrize("count", [1, 4096])
+@pytest.mark.parametrize("count", [1, 8192])
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_compiled_pytorch(measure, engines, preset_file, precision, count):
     rows, roles = batch(count)
@@ -67,7 +67,7 @@ def test_compiled_pytorch(measure, engines, preset_file, precision, count):
     assert (vectors - engines["fp32"].aggregate(rows, role=roles).vectors).norm(dim=1).max() < 2e-3
 
 
-@pytest.mark.parametrize("count", [1, 4096])
+@pytest.mark.parametrize("count", [1, 8192])
 def test_batched_pytorch(measure, preset_file, count):
     (rows, roles), peer = batch(count), peers.Batched(preset_file("paper")[1], "cuda")
     call = waiting(lambda: peer(rows.flatten(0, 1), np.full(count, 32), roles))
@@ -87,7 +87,7 @@ def test_mixed_lengths(measure, engines, preset_file, mixed, name):
     measure(f"paper, {len(lengths)} of mixed lengths", name, len(lengths), call)
 
 
-@pytest.mark.parametrize("count", [1, 4096])
+@pytest.mark.parametrize("count", [1, 8192])
 def test_host_arrays(measure, engines, count):
     rows, roles = batch(count)
     host = rows.cpu().numpy()
@@ -142,7 +142,7 @@ def servers(preset_file):
 
 def test_soak(benchmark, engines):
     """Changing shapes for 20 s. The memory in use must not grow, and every answer must stay the same."""
-    rng, pool = np.random.default_rng(0), batch(4096)[0].flatten(0, 1)
+    rng, pool = np.random.default_rng(0), batch(8192)[0].flatten(0, 1)
     host = pool[:20_000].cpu().numpy()
     known = engines["fp32"].aggregate(pool[None, :32], role="probe").vectors[0]
 

@@ -70,13 +70,11 @@ def main(capability, dim):
     ]
     for precision, settings in models:
         engine = interpreted_engine(random_checkpoint(dim=dim, **settings), precision, gpu)
-        engine._backend.warm_up()
         warm = len(kernels)
-        for lengths in ([1], [7] * 3, [16] * 17, [2] * 1000, [1, 3000, 16, 9001], [2] * 4097):
-            templates = as_if_on_gpu([torch.empty(length, dim) for length in lengths])
-            engine.run(templates)
-            statistics_on(gpu, templates)
+        for lengths in ([1], [7] * 3, [16] * 17, [2] * 1000, [1, 3000, 16, 9001, 65_537], [1 << 17], [2] * 8193):
+            engine.run(as_if_on_gpu([torch.empty(length, dim) for length in lengths]))
         late += len(kernels) - warm
+        statistics_on(gpu, as_if_on_gpu([torch.empty(length, dim) for length in (1, 3000)]))
     print(json.dumps({"kernels": [resources(kernel) for kernel in kernels.values()], "compiled_after_warm_up": late}))
 
 

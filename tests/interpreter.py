@@ -28,9 +28,6 @@ class InterpretedGpu(Gpu):
 
     pinned = empty
 
-    def upload(self, array):
-        return torch.tensor(array)
-
     def download(self, tensor):
         return tensor.numpy().copy()
 

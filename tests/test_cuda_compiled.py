@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 KERNELS = {
-    f"{name}_kernel"
-    for name in ("copy", "statistics", "sort_pass", "sorted_statistics", "attend", "stage", "layer", "weigh", "finish")
+    *(f"{name}_kernel" for name in ("table", "statistics", "attend", "stage", "layer", "weigh", "finish")),
+    *(f"{name}_kernel" for name in ("sort_pass", "sorted_statistics", "cut", "join")),
 }
 
 

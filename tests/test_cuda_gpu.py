@@ -86,7 +86,7 @@ def test_every_batch_size_gives_the_same(model):
     templates, roles = cases.case(SHORT, 128)
     expected = torch.tensor(np.array([vector for vector, _ in cases.expected(checkpoint, SHORT)]), device="cuda")
     templates, rng = on_gpu(templates), np.random.default_rng(0)
-    for count in (4097, 1, 3, 2, 9, 133, 65, 1025, 8, 4096, 10_000):
+    for count in (4097, 1, 3, 2, 9, 133, 65, 1025, 8, 4096, 8192, 20_000):
         chosen = rng.integers(0, len(templates), count).tolist()
         result = engine.aggregate([templates[i] for i in chosen], role=[roles[i] for i in chosen])
         assert (result.vectors - expected[chosen]).norm(dim=1).max() <= 1e-5, count

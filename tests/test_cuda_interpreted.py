@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 import cases
 import oracle
 from conan_engine import Cause
-from conan_engine.backends.cuda import backend, graphs, placement
+from conan_engine.backends.cuda import backend, batches, graphs, placement
 from conan_engine.result import refuse_first
-from conan_kernels.cuda import multipass, ragged, statistics
+from conan_kernels.cuda import multipass, ragged
 from interpreter import InterpretedGpu, as_if_on_gpu, interpreted_engine
 from support import alternating_roles, assert_statistics_match, faces, hard_templates, random_checkpoint
 
@@ -46,9 +46,10 @@ def people(lengths, dim=32):
 @pytest.fixture
 def short_tiles(monkeypatch):
     """Templates count as long from 65 rows on, as the real 1,025 takes the interpreter ten seconds."""
-    for module in (ragged, backend):
+    for module in (ragged, backend, batches, graphs):
         monkeypatch.setattr(module, "LARGEST_TILE", 64)
-    monkeypatch.setattr(statistics, "LARGEST_TILE", type(statistics.LARGEST_TILE)(64))
+    monkeypatch.setattr(batches, "LONG_ROWS", 256)
+    monkeypatch.setattr(ragged, "SEGMENT", 32)
 
 
 def test_statistics_around_every_tile_in_one_launch():
@@ -136,7 +137,7 @@ def test_engine_past_the_largest_tile():
 
 def test_engine_on_long_templates_of_several_buckets(short_tiles):
     checkpoint = random_checkpoint(dim=8, hidden=[16], pool_unit_rows=True)
-    check(interpreted_engine(checkpoint, gpu=InterpretedGpu(256)), checkpoint, people([200, 3, 65, 130], 8))
+    check(interpreted_engine(checkpoint, gpu=InterpretedGpu(256)), checkpoint, people([200, 3, 65, 270, 128], 8))
 
 
 def _shifted(tensor):
@@ -159,7 +160,8 @@ def test_tensors_on_the_device_in_every_layout(store):
 
 
 def test_calls_are_cut_into_batches(monkeypatch):
-    monkeypatch.setattr(backend, "SIZES", graphs.SIZES[:2])
+    monkeypatch.setattr(batches, "SIZES", (1, 2))
+    monkeypatch.setattr(batches, "LONG_ROWS", 2048)
     monkeypatch.setattr(backend, "HOST_THREADS", 1)  # the interpreter isn't thread-safe
     monkeypatch.setattr(placement, "STAGED_BYTES", 10 * 32 * 4)
     checkpoint, templates = random_checkpoint(**SMALL), people([3, 1, 2, 25, 4])

@@ -222,7 +222,11 @@ def _read_roles(role: Role, count: int) -> NDArray[np.int32]:
     elif getattr(role, "ndim", 0) or isinstance(role, range):
         given = _flat(role, "role")
         if given.dtype.kind in "iu":
-            codes = np.where((given == 0) | (given == 1), given, 2).astype(np.int32)
+            # Only 0 and 1 have no other bit set, so one pass clears the usual case.
+            known = np.bitwise_or.reduce(given) in (0, 1)
+            codes = (given if known else np.where((given == 0) | (given == 1), given, 2)).astype(np.int32)
+            if known and len(codes) == count:
+                return codes
         else:
             codes = np.array([_role_code(one) for one in given.tolist()], np.int32)
     elif (code := _role_code(role)) < len(ROLES):

@@ -54,10 +54,6 @@ class Gpu:
         """Host memory that the GPU reads and writes without holding up the host."""
         return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
-    def upload(self, array: NDArray[Any]) -> Tensor:
-        """For small arrays. Doesn't wait for the GPU."""
-        return torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
-
     def download(self, tensor: Tensor) -> NDArray[Any]:
         return tensor.cpu().numpy()
 

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from conan_kernels.cuda.chain import follow
 from conan_kernels.cuda.sorting import INF, REGISTERS, count_equal, mode_of_lanes, scan_runs, sort_registers, sum_lanes
 from conan_kernels.cuda.statistics import store_six
 from conan_kernels.cuda.table import LENGTH, ROWS, number, pointer
@@ -24,28 +25,31 @@ def merge_passes(longest: int) -> list[tuple[int, int]]:
     return passes
 
 
-@triton.jit(do_not_specialize=["gap", "mirror"])
+@triton.jit(do_not_specialize=["capacity", "gap", "mirror"])
 def sort_pass_kernel(
-    source_table_ptr: tl.tensor,
-    target_table_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    scratch_ptr: tl.tensor,
+    capacity: tl.tensor,
     gap: tl.tensor,
     mirror: tl.tensor,
     MERGING: tl.constexpr,
     DIM: tl.constexpr,
     THREADS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
-    """Grid (rows / 32, D / THREADS, B). Sorts 32 rows that lie `gap` apart.
+    """Grid (rows / 32, D / THREADS, B). Sorts 32 rows that lie `gap` apart, into scratch [B, capacity, D].
 
     Every comparison ascends (a merge starts by mirroring its upper half), so the +inf past the length is never stored.
     """
-    line = tl.program_id(2)
-    length = number(source_table_ptr, line, LENGTH)
+    follow(CHAINED)
+    line = tl.program_id(2).to(tl.int64)
+    length = number(table_ptr, line, LENGTH)
     column = tl.program_id(1) * THREADS + tl.arange(0, THREADS)
     offset = tl.program_id(0) % gap
     lower = (tl.program_id(0) // gap * gap * REGISTERS + offset).to(tl.int64)
     upper = lower + mirror * (gap - 1 - 2 * offset)
-    source_ptr = pointer(source_table_ptr, line, ROWS) + column
-    target_ptr = pointer(target_table_ptr, line, ROWS) + column
+    target_ptr = scratch_ptr + line * capacity * DIM + column
+    source_ptr = target_ptr if MERGING else pointer(table_ptr, line, ROWS) + column
     if lower < length:
         x: tl.tuple = ()
         for i in tl.static_range(REGISTERS):
@@ -61,16 +65,26 @@ def sort_pass_kernel(
             tl.store(target_ptr + row * DIM, x[i], (row < length) & (column < DIM))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["capacity", "out_stride"])
 def sorted_statistics_kernel(
-    table_ptr: tl.tensor, out_ptr: tl.tensor, DIM: tl.constexpr, THREADS: tl.constexpr
+    table_ptr: tl.tensor,
+    scratch_ptr: tl.tensor,
+    capacity: tl.tensor,
+    out_ptr: tl.tensor,
+    out_stride: tl.tensor,
+    DIM: tl.constexpr,
+    THREADS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """Grid (D LANES / THREADS, B), for sorted rows. A column's lanes each walk a stretch of it."""
+    follow(CHAINED)
     line = tl.program_id(1).to(tl.int64)
     length = number(table_ptr, line, LENGTH).to(tl.int64)
+    if length == 0:
+        return
     thread = tl.program_id(0) * THREADS + tl.arange(0, THREADS)
     column, lane = thread // LANES, thread % LANES
-    column_ptr = pointer(table_ptr, line, ROWS) + tl.minimum(column, DIM - 1)
+    column_ptr = scratch_ptr + line * capacity * DIM + tl.minimum(column, DIM - 1)
     stretch = tl.cdiv(length, LANES * REGISTERS) * REGISTERS
     first = tl.load(column_ptr + lane * stretch * DIM, lane * stretch < length, INF)
     # The mean is within a standard deviation of the median, so moments about the median barely cancel.
@@ -101,4 +115,4 @@ def sorted_statistics_kernel(
     variance = (sum_lanes(squares, LANES) / length - shift * shift).to(tl.float32)
     largest = tl.load(column_ptr + (length - 1) * DIM)
     six = (largest, first, (median + shift).to(tl.float32), variance, mode_of_lanes(first, head, state, LANES), median)
-    store_six(out_ptr + line * 6 * DIM + column, six, (lane == 0) & (column < DIM), DIM)
+    store_six(out_ptr + line * out_stride + column, six, (lane == 0) & (column < DIM), DIM)

@@ -14,7 +14,7 @@ REGISTERS = tl.constexpr(32)
 
 @triton.constexpr_function
 def _network(size: int, bitonic: bool, side: int) -> tuple[int, ...]:
-    """The lower (side 0) or upper places of the comparisons that sort a bitonic sequence, or any (Batcher's network)."""
+    """The lower (side 0) or upper places of the comparisons that sort a bitonic sequence, or (by Batcher) any."""
     gaps = [size >> shift for shift in range(1, size.bit_length())]
     if bitonic:
         return tuple([i + side * gap for gap in gaps for i in range(size) if not i & gap])
@@ -109,7 +109,7 @@ def count_equal(x: tl.tuple, value: tl.tensor, count: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def mode_of_lanes(first: tl.tensor, head: tl.tensor, state: tl.tuple, lanes: tl.tensor) -> tl.tensor:
-    """Joins each thread's `scan_runs` state, first value and first run's length. A group's first thread has the mode."""
+    """The mode, from each thread's `scan_runs`, first value and first run's length. A group's first thread gets it."""
     last, tail, most, mode = state
     gap = 1
     while gap < lanes:

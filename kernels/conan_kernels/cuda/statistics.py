@@ -28,8 +28,8 @@ def store_six(out_ptr: tl.tensor, six: tl.tuple, mask: tl.tensor, DIM: tl.conste
 
 
 @triton.jit
-def _share() -> tl.tuple:
-    """(template, which share of its columns). A template's programs start together, as they share cache lines."""
+def share() -> tl.tuple:
+    """(template, which of its programs). A template's programs start together, as they share cache lines."""
     started = tl.program_id(1).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
     return started // tl.num_programs(1), (started % tl.num_programs(1)).to(tl.int32)
 
@@ -39,19 +39,21 @@ def _with_tile(
     rows_ptr: tl.tensor,
     length: tl.tensor,
     out_ptr: tl.tensor,
+    part: tl.tensor,
+    parts: tl.tensor,
     spread: tl.tensor,
     HELD: tl.constexpr,
     DIM: tl.constexpr,
     THREADS: tl.constexpr,
 ) -> None:
-    """A column takes 2 ** spread threads, of HELD rows each."""
+    """One of `parts` shares of the columns. A column takes 2 ** spread threads, of HELD rows each."""
     thread = tl.arange(0, THREADS)
     lanes = 1 << spread
     lane = thread & (lanes - 1)
     own = length - lane * HELD
     count = length.to(tl.float32)
     zero = tl.zeros((THREADS,), tl.float32)
-    first_column = _share()[1] * (THREADS >> spread)
+    first_column = part * (THREADS >> spread)
     while first_column < DIM:
         column = first_column + (thread >> spread)
         column_ptr = rows_ptr + (lane * HELD * DIM + tl.minimum(column, DIM - 1))
@@ -85,23 +87,29 @@ def _with_tile(
             mode = mode_of_lanes(x[0], count_equal(x, x[0], zero), state, lanes)
         six = (largest, x[0], rough + shift, variance, mode, median)
         store_six(out_ptr + column, six, (lane == 0) & (column < DIM), DIM)
-        first_column += tl.num_programs(1) * (THREADS >> spread)
+        first_column += parts * (THREADS >> spread)
 
 
 @triton.jit
-def _with_best_tile(
-    rows_ptr: tl.tensor, length: tl.tensor, out_ptr: tl.tensor, DIM: tl.constexpr, THREADS: tl.constexpr
+def with_best_tile(
+    rows_ptr: tl.tensor,
+    length: tl.tensor,
+    out_ptr: tl.tensor,
+    part: tl.tensor,
+    parts: tl.tensor,
+    DIM: tl.constexpr,
+    THREADS: tl.constexpr,
 ) -> None:
     """Each program takes the smallest tile that holds its template, so a long one costs its batch-mates nothing."""
     if length <= 8:
-        _with_tile(rows_ptr, length, out_ptr, 0, 8, DIM, THREADS)
+        _with_tile(rows_ptr, length, out_ptr, part, parts, 0, 8, DIM, THREADS)
     elif length <= 16:
-        _with_tile(rows_ptr, length, out_ptr, 0, 16, DIM, THREADS)
+        _with_tile(rows_ptr, length, out_ptr, part, parts, 0, 16, DIM, THREADS)
     else:
         spread = 0
         while (length - 1) >> spread >= REGISTERS:
             spread += 1
-        _with_tile(rows_ptr, length, out_ptr, spread, REGISTERS, DIM, THREADS)
+        _with_tile(rows_ptr, length, out_ptr, part, parts, spread, REGISTERS, DIM, THREADS)
 
 
 @triton.jit(do_not_specialize=["out_stride"])
@@ -113,13 +121,13 @@ def statistics_kernel(
     THREADS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """Grid (B, programs per template). Skips longer templates. A NaN makes its mean NaN."""
+    """Grid (B, programs per template). A NaN makes its mean NaN."""
     follow(CHAINED)
-    line = _share()[0]
+    line, part = share()
     length = number(table_ptr, line, LENGTH)
     rows_ptr = pointer(table_ptr, line, ROWS)
-    if (length > 0) & (length <= LARGEST_TILE):
-        _with_best_tile(rows_ptr, length, out_ptr + line * out_stride, DIM, THREADS)
+    if length > 0:
+        with_best_tile(rows_ptr, length, out_ptr + line * out_stride, part, tl.num_programs(1), DIM, THREADS)
 
 
 @triton.jit
@@ -131,7 +139,9 @@ def padded_statistics_kernel(
     DIM: tl.constexpr,
     THREADS: tl.constexpr,
 ) -> None:
-    """The same for [B, width, D] and int32 lengths, which it clamps. The parameters are in a TensorRT plugin's order."""
-    line = _share()[0]
+    """The same for [B, width, D] and int32 lengths, which it clamps. Its parameters are in TensorRT's order."""
+    line, part = share()
     length = tl.minimum(tl.maximum(tl.load(lengths_ptr + line), 1), tl.minimum(width, LARGEST_TILE))
-    _with_best_tile(embeddings_ptr + line * width * DIM, length, out_ptr + line * 6 * DIM, DIM, THREADS)
+    with_best_tile(
+        embeddings_ptr + line * width * DIM, length, out_ptr + line * 6 * DIM, part, tl.num_programs(1), DIM, THREADS
+    )

@@ -7,14 +7,13 @@ Rows are contiguous float32, on a 16-byte boundary where 4 divides D. A line of 
 import triton
 import triton.language as tl
 
-from conan_kernels.cuda.chain import follow
-
 ROWS = tl.constexpr(0)  # the address of the first row
 LENGTH = tl.constexpr(1)
 ROLE = tl.constexpr(2)
 WEIGHTS = tl.constexpr(3)  # the address for the weights
-FIRST = tl.constexpr(4)  # for a segment of a long template, the index of its first row; otherwise 0
-COLUMNS = tl.constexpr(5)
+VECTOR = tl.constexpr(4)  # the address for the vector
+FIRST = tl.constexpr(5)  # for a segment of a long template, the index of its first row; otherwise 0
+COLUMNS = tl.constexpr(6)
 
 
 @triton.jit
@@ -25,13 +24,3 @@ def number(table_ptr: tl.tensor, line: tl.tensor, COLUMN: tl.constexpr) -> tl.te
 @triton.jit
 def pointer(table_ptr: tl.tensor, line: tl.tensor, COLUMN: tl.constexpr, ALIGNMENT: tl.constexpr = 4) -> tl.tensor:
     return tl.multiple_of(tl.load(table_ptr + line * COLUMNS + COLUMN).to(tl.pointer_type(tl.float32)), ALIGNMENT)
-
-
-@triton.jit(do_not_specialize=["size"])
-def copy_kernel(
-    source_ptr: tl.tensor, target_ptr: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr, CHAINED: tl.constexpr
-) -> None:
-    """Fetches a table from pinned memory. A graph of kernels alone starts sooner than one that holds a copy."""
-    follow(CHAINED)
-    place = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(target_ptr + place, tl.load(source_ptr + place, place < size), place < size)

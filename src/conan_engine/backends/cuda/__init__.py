@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from conan_engine.backends import cuda_obstacle
 from conan_engine.backends.cuda.backend import CudaBackend, statistics_on
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.errors import InputError, UnavailableError
@@ -18,12 +19,10 @@ def load(path: Path, precision: str | None, check_row_norm: bool) -> CudaBackend
     precision = precision or "fp32"
     if precision not in ("fp32", "fp16"):
         raise InputError(f"the cuda backend runs in fp32 or fp16, not {precision}")
-    if not torch.cuda.is_available():
-        raise UnavailableError("the cuda backend finds no GPU; `conan-engine doctor` says what is missing")
+    if obstacle := cuda_obstacle():
+        raise UnavailableError(f"the cuda backend can't run here: {obstacle}")
     folded = fold(Checkpoint.load(path), merge_values=True, check_row_norm=check_row_norm)
-    backend = CudaBackend(gpu(torch.cuda.current_device()), folded, precision)
-    backend.warm_up()
-    return backend
+    return CudaBackend(gpu(torch.cuda.current_device()), folded, precision)
 
 
 def statistics(templates: Templates) -> tuple[torch.Tensor, NDArray[np.int32]]:

@@ -8,7 +8,7 @@ from conan_engine.folding import Folded
 from conan_kernels import STATISTICS
 from conan_kernels.cuda.gpu import Gpu
 from conan_kernels.cuda.layers import Layers
-from conan_kernels.cuda.ragged import TALLY, Ragged
+from conan_kernels.cuda.ragged import Ragged
 
 
 class Network:
@@ -25,16 +25,16 @@ class Network:
         self._mlp = Layers(gpu, [(layer.weight, layer.bias) for layer in folded.layers], config.negative_slope, half)
         self._probe = Layers(gpu, [(folded.probe_weight, np.tile(folded.probe_bias, (2, 1)))], 1.0, half=False)
 
-    def __call__(self, batch: Ragged, vectors: Tensor, status: Tensor) -> None:
-        """Writes `vectors` [B, D], `status` [B], and the weights where the table says. Doesn't wait for the GPU."""
-        gpu, config, count = self._gpu, self._config, len(batch)
-        summary = gpu.empty(count, (self._heads + len(STATISTICS)) * config.dim)
-        attended, six = summary[:, : self._heads * config.dim], summary[:, self._heads * config.dim :]
+    def __call__(self, batch: Ragged, status: Tensor) -> None:
+        """Writes `status` [B], and the vectors and weights where the table says. Doesn't wait for the GPU."""
+        config, count = self._config, len(batch)
         if self._heads:
-            tokens, queries, token_logits = self._attention
-            batch.attend(tokens, queries, token_logits, attended, gpu.empty(count, self._heads, TALLY))
-        batch.statistics(six)
+            summary = batch.summarise(*self._attention)
+        else:
+            summary = self._gpu.empty(count, len(STATISTICS) * config.dim)
+            batch.statistics(summary)
+        six = summary[:, self._heads * config.dim :]
         if self._parts is not None:
             summary = summary.view(count, -1, config.dim).index_select(1, self._parts).flatten(1)
         pooled, tallies = batch.weigh(self._mlp(batch.table, summary), config.temperature, config.pool_unit_rows)
-        batch.finish(six, pooled, self._probe(batch.table, pooled), tallies, vectors, status, self._row_norm)
+        batch.finish(six, pooled, self._probe(batch.table, pooled), tallies, status, self._row_norm)

@@ -1,12 +1,14 @@
 """Where the kernels find a call's rows: in place if they are on the GPU, and else through pinned memory."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from conan_engine.templates import Templates
+from conan_engine.templates import Integers, Templates
 from conan_kernels.cuda.gpu import Gpu
-from conan_kernels.cuda.ragged import LENGTH, ROLE, ROWS, WEIGHTS, Lines
+from conan_kernels.cuda.order import Order
 
 STAGED_BYTES = 8 << 20
 """The most that one copy to the GPU takes of pinned memory."""
@@ -31,28 +33,35 @@ def upload(gpu: Gpu, templates: Templates) -> Templates:
     return Templates(rows, templates.lengths, templates.roles, dim, gpu.device)
 
 
-def describe(templates: Templates, lines: Lines, weights: int = 0) -> object:
-    """Fills the first lines for templates on the GPU, whose packed weights are to start at the address `weights`.
+class Placement:
+    """Where the rows of templates on the GPU are. It holds any converted rows, so keep it until the GPU is done."""
 
-    Keep what it returns until the last launch: it holds any converted rows.
-    """
-    source, count = templates.source, len(templates)
-    if count == 1:  # a tenth of a lone template's time would go into the array operations below
-        rows = _readable(source[0] if isinstance(source, list) else source)
-        lines[0] = (rows.data_ptr(), templates.longest, templates.roles[0], weights, 0)
-        return rows
-    lines, starts = lines[:count], templates.offsets[:-1]
-    lines[:, LENGTH], lines[:, ROLE], lines[:, WEIGHTS] = templates.lengths, templates.roles, starts * 4 + weights
-    if isinstance(source, list):
-        converted = [_readable(rows) for rows in source]
-        lines[:, ROWS] = [rows.data_ptr() for rows in converted]
-        return converted
-    if source.ndim == 3:
-        source = source if _is_readable(source) else source[:, : templates.longest]
-        starts = np.arange(count) * source.shape[1]
-    rows = _readable(source)
-    lines[:, ROWS] = starts * (4 * templates.dim) + rows.data_ptr()
-    return rows
+    def __init__(self, templates: Templates) -> None:
+        self._templates, self._indices = templates, np.arange(len(templates))
+        source, row_bytes = templates.source, 4 * templates.dim
+        if isinstance(source, list):
+            self._rows: Any = [readable(rows) for rows in source]
+            self._start, self._places, self._step = 0, np.array([rows.data_ptr() for rows in self._rows]), 1
+        elif source.ndim == 2:
+            self._rows = readable(source)
+            self._start, self._places, self._step = self._rows.data_ptr(), templates.offsets[:-1], row_bytes
+        else:
+            self._rows = source if _is_readable(source) else readable(source[:, : templates.longest])
+            self._start, self._places, self._step = (
+                self._rows.data_ptr(),
+                self._indices,
+                self._rows.shape[1] * row_bytes,
+            )
+
+    def write(self, order: Order, chosen: Integers | slice, vectors: int = 0, weights: int = 0) -> int:
+        """Orders the `chosen` templates, and says how many they are. The addresses are those of all the templates."""
+        templates, indices = self._templates, self._indices[chosen]
+        count = len(indices)
+        order.header[:] = (count, self._start, self._step, vectors, weights)
+        columns = order.columns[:, :count]
+        columns[0], columns[1], columns[2] = indices, self._places[chosen], templates.offsets[:-1][chosen]
+        columns[3], columns[4] = templates.lengths[chosen], templates.roles[chosen]
+        return count
 
 
 def _is_readable(rows: Tensor) -> bool:
@@ -60,7 +69,7 @@ def _is_readable(rows: Tensor) -> bool:
     return rows.dtype is torch.float32 and rows.is_contiguous() and aligned and not rows.is_neg()
 
 
-def _readable(rows: Tensor) -> Tensor:
+def readable(rows: Tensor) -> Tensor:
     if _is_readable(rows):
         return rows
     return rows.detach().to(torch.float32, memory_format=torch.contiguous_format, copy=True)
