@@ -4,6 +4,14 @@ import sys
 
 import typer
 
+from conan_cli.aggregate import aggregate
+from conan_cli.demo import demo
+from conan_cli.doctor import doctor
+from conan_cli.evaluate import evaluate
+from conan_cli.export import export
+from conan_cli.import_weights import import_weights
+from conan_cli.serve import serve
+from conan_cli.train import train
 from conan_engine.errors import ConanError
 
 app = typer.Typer(
@@ -12,6 +20,14 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # its tracebacks can print local variables, and so embeddings
 )
+app.command()(demo)
+app.command()(train)
+app.command("import")(import_weights)
+app.command()(evaluate)
+app.command()(export)
+app.command()(serve)
+app.command()(aggregate)
+app.command()(doctor)
 
 
 def main() -> None:

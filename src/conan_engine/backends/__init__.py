@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import shutil
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -35,15 +38,28 @@ class Backend(Protocol):
         ...
 
 
+@cache
 def backend_module(name: str) -> ModuleType:
     with needs_extra(EXTRAS[name]):
         return import_module(f"{__name__}.{name}")
 
 
-def cuda_is_usable() -> bool:
+def cuda_obstacle() -> str | None:
+    """Why the `cuda` backend can't run here, and what to do about it; None if it can."""
     # The driver's device files come first, so that a machine with no GPU never pays for importing torch.
     if not any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg")):
-        return False
+        return "no NVIDIA GPU is visible: install its driver, or give the container one with --gpus"
     if not (find_spec("torch") and find_spec("triton")):
-        return False
-    return bool(import_module("torch").cuda.is_available())
+        return "torch or Triton-lang is missing: install conan-engine with its 'gpu' extra"
+    torch = import_module("torch")
+    if not torch.cuda.is_available():
+        return f"torch {torch.__version__} sees no GPU: install a CUDA build of torch that suits the driver"
+    if torch.cuda.get_device_capability() < (8, 0):
+        return "the GPU is older than Ampere (compute capability 8.0)"
+    if not any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "clang")):
+        return "Triton-lang builds its launcher with a C compiler: install gcc and Python's headers"
+    return None
+
+
+def cuda_is_usable() -> bool:
+    return cuda_obstacle() is None
