@@ -29,7 +29,7 @@ SMALL = {"dim": 128, "hidden": [64, 64]}
 PROTOCOLS = ("grpc", "http")
 GATHERED = 12
 """The models named `gathering…` run nothing until this many templates are waiting."""
-SLOW, CRASH, MISSHAPEN, RESTLESS, REPLACED = 101, 102, 103, 104, 105
+SLOW, CRASH, MISSHAPEN, RESTLESS, REPLACED, NEWER = range(101, 107)
 """The faults of triton_models/faulty.py."""
 
 

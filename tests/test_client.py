@@ -16,7 +16,7 @@ from conan_engine import Cause, Client, ConanError, Engine, InputError, Template
 from conan_engine.client import DeadlineError, Limits, ServerError, UnreachableError, grpc
 from conan_engine.client.call import REQUEST_BYTES, Call
 from conan_engine.templates import Templates
-from servers import CRASH, MISSHAPEN, REPLACED, RESTLESS, SLOW, unused_port
+from servers import CRASH, MISSHAPEN, NEWER, REPLACED, RESTLESS, SLOW, unused_port
 from support import alternating_roles, assert_matches_oracle, faces
 
 pytest_plugins = ["servers"]
@@ -124,7 +124,12 @@ def test_a_call_starts_again_when_the_model_changes(fleet):
 
 @pytest.mark.parametrize(
     ("fault", "words"),
-    [(RESTLESS, "different checkpoints"), (CRASH, "failed with OSError"), (MISSHAPEN, "doesn't fit the request")],
+    [
+        (RESTLESS, "different checkpoints"),
+        (CRASH, "failed with OSError"),
+        (MISSHAPEN, "doesn't fit the request"),
+        (NEWER, "newer client"),
+    ],
 )
 def test_a_faulty_server_gives_an_error_and_no_result(fleet, protocol, fault, words):
     with fleet.client(protocol, "faulty") as client, pytest.raises(ServerError, match=words):

@@ -43,7 +43,7 @@ def test_it_beats_mean_pooling_and_leaves_nothing(tmp_path):
     assert_clean(footprint, tmp_path)
 
 
-@pytest.mark.parametrize("stage", ["Finding", "Training", "Starting"])
+@pytest.mark.parametrize("stage", ["Finding", "Training", "Starting", "Shutting"])
 def test_ctrl_c_leaves_nothing(tmp_path, stage):
     with demo(tmp_path) as process:
         reach(process, stage)

@@ -61,6 +61,11 @@ class Group:
 
     def collect(self, answer: Tensors, templates: Templates, outputs: Outputs) -> None:
         """Puts the answer to `inputs` in the caller's order."""
+        if len(self.indices) == len(templates) and len(outputs.weights) == answer["weights"].size:
+            # The whole call, with no padding: a lone template, usually, for which the indexing below is the main cost.
+            outputs.vectors[:], outputs.status[:] = answer["vectors"], answer["status"][:, 0]
+            outputs.weights[:] = answer["weights"].reshape(-1)
+            return
         outputs.vectors[self.indices] = answer["vectors"]
         outputs.status[self.indices] = answer["status"][:, 0]
         mask = present(templates.lengths[self.indices], self.width)

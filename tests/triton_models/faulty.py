@@ -7,7 +7,7 @@ from pathlib import Path
 from conan_engine.serving.messages import read_request, write_response
 from conan_engine.serving.model import ServedModel
 
-SLOW, CRASH, MISSHAPEN, RESTLESS, REPLACED = 101, 102, 103, 104, 105
+SLOW, CRASH, MISSHAPEN, RESTLESS, REPLACED, NEWER = range(101, 107)
 
 
 class TritonPythonModel:
@@ -33,6 +33,8 @@ class TritonPythonModel:
                 time.sleep(1)
             elif fault == MISSHAPEN:
                 answer["weights"] = answer["weights"][:, 1:].copy()
+            elif fault == NEWER:
+                answer["status"][:] = 99
             elif fault == RESTLESS:
                 answer["fingerprint"][:] = next(self.requests)
             elif fault == REPLACED and not next(self.replaced):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from conan_engine.client.errors import ServerError
 from conan_engine.client.limits import Limits
 from conan_engine.client.transport import Request
 from conan_engine.errors import TemplateError
@@ -61,6 +62,8 @@ class Call:
             refuse_first(answer["status"][:, 0])
         except TemplateError as refusal:
             return self._refuse(group, refusal)
+        except ValueError:
+            raise ServerError("the server refused a template for a cause that only a newer client knows") from None
         group.collect(answer, self._templates, self._outputs)
 
     def result(self) -> Result:

@@ -102,7 +102,10 @@ class Server:
         assert self.process.stdin is not None
         with suppress(BrokenPipeError, ValueError), self.process.stdin as pipe:
             pipe.write("." if self._listening else "!")  # closing alone won't do if this process has forked
-        self.process.wait()
+        try:
+            self.process.wait()
+        finally:  # one Ctrl-C just now mustn't let this process end before the server does
+            self.process.wait()
         self._reader.join(DRAIN_SECONDS)
 
     def await_start(self, timeout: float) -> str | None:
