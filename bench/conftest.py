@@ -1,5 +1,6 @@
 """The benchmarks' models and data, and a closing table that sets each row beside the fp32 engine."""
 
+import os
 import time
 from collections import defaultdict
 from functools import cache
@@ -9,6 +10,8 @@ import pytest
 
 from conan_engine.config import PRESETS
 from support import random_checkpoint
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 ENGINE = "engine fp32"
 _TIMINGS = pytest.StashKey[dict]()

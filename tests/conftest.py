@@ -11,6 +11,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 HAS_GPU = cuda_is_usable()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"

@@ -2,6 +2,9 @@
 
 import dataclasses
 import json
+import os
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -288,3 +291,17 @@ def test_a_wrong_graph_never_replaces_the_file(checkpoint, tmp_path, monkeypatch
     with pytest.raises(VerificationError):
         export_onnx(checkpoint, target)
     assert target.read_text() == "before" and list(tmp_path.iterdir()) == [target]
+
+
+def test_onnx_runtime_is_loaded_with_its_telemetry_off():
+    watch = (
+        "import os, sys\n"
+        "def hook(event, args):\n"
+        "    if event == 'import' and args[0].startswith('onnxruntime'):\n"
+        "        print(os.environ.get('ORT_DISABLE_TELEMETRY'), flush=True)\n"
+        "        os._exit(0)\n"
+        "sys.addaudithook(hook)\n"
+        "import conan_export.onnx, conan_engine.backends.onnx"
+    )
+    environment = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
+    assert subprocess.check_output([sys.executable, "-c", watch], env=environment, text=True) == "1\n"

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import hashlib
+import os
+from importlib import import_module
 from pathlib import Path
-
-import onnxruntime
 
 from conan_engine import wire
 from conan_engine.backends.exported import ExportedBackend, Label
 from conan_engine.errors import CheckpointError
+
+# From its import on, ONNX Runtime otherwise reports usage to its maker.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+onnxruntime = import_module("onnxruntime")
 
 DIGEST_KEY = "sha256"
 DIGEST_SIZE = 64
