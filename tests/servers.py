@@ -8,14 +8,14 @@ import socket
 import tempfile
 import time
 from dataclasses import dataclass
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
-import tritonclient.grpc
-import tritonclient.http
+import tritonclient.utils
 
 from cases import STRICT
 from conan_engine import Client
@@ -33,6 +33,10 @@ SLOW, CRASH, MISSHAPEN, RESTLESS, REPLACED, NEWER = range(101, 107)
 """The faults of triton_models/faulty.py."""
 
 
+def nvidia(protocol):
+    return import_module(f"tritonclient.{protocol}")
+
+
 @dataclass
 class Fleet:
     server: Server
@@ -47,7 +51,7 @@ class Fleet:
 
     def raw(self, protocol):
         """NVIDIA's own client."""
-        return getattr(tritonclient, protocol).InferenceServerClient(self.url(protocol).removeprefix("http://"))
+        return nvidia(protocol).InferenceServerClient(self.url(protocol).removeprefix("http://"))
 
     def infer(self, protocol, model, embeddings, lengths, role):
         """One request through NVIDIA's own client, exactly as given."""
@@ -55,7 +59,7 @@ class Fleet:
         inputs = []
         for name, array in zip(("embeddings", "lengths", "role"), (embeddings, *columns), strict=True):
             kind = tritonclient.utils.np_to_triton_dtype(array.dtype)
-            inputs.append(getattr(tritonclient, protocol).InferInput(name, array.shape, kind))
+            inputs.append(nvidia(protocol).InferInput(name, array.shape, kind))
             inputs[-1].set_data_from_numpy(array)
         with self.raw(protocol) as client:
             return client.infer(model, inputs)

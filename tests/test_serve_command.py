@@ -23,7 +23,7 @@ from conan_engine.serving import install
 from conan_export.repository import write_repository
 from conan_export.serving import serve
 from servers import SLOW, SMALL, Footprint, add_model, eventually
-from support import assert_matches_oracle, command, faces
+from support import assert_matches_oracle, command, faces, random_checkpoint
 
 ANY_PORTS = ("--http-port", "0", "--grpc-port", "0", "--metrics-port", "0")
 wheel_only = pytest.mark.skipif(bool(install.server_on_path()), reason="a tritonserver is on PATH")
@@ -177,6 +177,18 @@ def test_the_cuda_backend_has_one_instance_on_each_gpu(model_file, precision):
         assert len(stubs) == torch.cuda.device_count()
 
 
+def test_a_model_imports_from_where_serve_does(tmp_path, monkeypatch):
+    """As with PYTHONPATH, or after `pip install --user`."""
+    (tmp_path / "elsewhere.py").write_text("")
+    monkeypatch.syspath_prepend(tmp_path)
+    (repository := tmp_path / "repository").mkdir()
+    add_model(repository, "conan", random_checkpoint(**SMALL))
+    with (repository / "conan" / "1" / "model.py").open("a") as code:
+        code.write("import elsewhere\n")
+    with serve(repository) as server:
+        assert server.fingerprint == random_checkpoint(**SMALL).fingerprint
+
+
 @pytest.fixture
 def wheel(tmp_path, monkeypatch):
     """An empty cache, and a tiny wheel of the pinned one's name and layout as all that pip can find."""
@@ -195,6 +207,7 @@ def wheel(tmp_path, monkeypatch):
         stub = f"python_backend_stubs/3.{sys.version_info.minor}/triton_python_backend_stub"
         for name in ("bin/tritonserver", "backends/python/libtriton_python.so", stub):
             archive.writestr(f"{home}/{name}", name)
+        archive.writestr(f"{home}/backends/python/triton_python_backend_utils.py", "")
     return path
 
 

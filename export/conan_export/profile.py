@@ -42,8 +42,4 @@ class Profile:
     def shapes(self, dim: int) -> dict[str, list[Shape]]:
         """Each input's smallest, typical and largest shape."""
         corners = ((1, 1), self.typical, (self.max_batch, self.max_rows))
-        return {port.name: [shape_of(port, batch, rows, dim) for batch, rows in corners] for port in wire.INPUTS}
-
-
-def shape_of(port: wire.Port, batch: int, rows: int, dim: int) -> Shape:
-    return (batch, *(size if isinstance(size, int) else {"N": rows, "D": dim}[size] for size in port.shape))
+        return {port.name: [port.sized(batch, rows, dim) for batch, rows in corners] for port in wire.INPUTS}

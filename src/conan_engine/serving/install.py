@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import fcntl
 import hashlib
+import json
 import logging
 import os
 import platform
@@ -31,6 +32,9 @@ _GLIBC = (2, 35)
 _PYTHONS = ("3.11", "3.12", "3.13")
 _HOME = "pytriton/tritonserver"
 _STUB = "triton_python_backend_stub"
+_PATH_VARIABLE = "CONAN_PYTHON_PATH"
+_PRELUDE = f"import json, os, sys; sys.path[:0] = json.loads(os.environ.get({_PATH_VARIABLE!r}, '[]'))\n"
+"""The server's Python runs isolated, blind to PYTHONPATH and `pip install --user`. This gives it our own path."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,7 @@ class Installation:
         paths = {"PATH": [str(Path(sys.executable).parent), os.environ.get("PATH")]}
         if self.from_wheel:  # last, so that it shadows none of the user's own, such as a GPU driver's
             paths["LD_LIBRARY_PATH"] = [os.environ.get("LD_LIBRARY_PATH"), sysconfig.get_config_var("LIBDIR")]
+            paths[_PATH_VARIABLE] = [json.dumps([str(Path(entry).absolute()) for entry in sys.path])]
         return {**os.environ, **{name: os.pathsep.join(filter(None, parts)) for name, parts in paths.items()}}
 
 
@@ -87,7 +92,7 @@ def find_server() -> Installation:
         raise UnavailableError(f"no tritonserver is on PATH, and NVIDIA's wheel won't do: {obstacle}")
     digest = SHA256[platform.machine()]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "conan-engine").absolute()
-    folder = cache / f"triton-{digest[:12]}-python{sysconfig.get_python_version()}"
+    folder = cache / f"server-{digest[:12]}-python{sysconfig.get_python_version()}"
     if not folder.is_dir():
         cache.mkdir(parents=True, exist_ok=True)
         with (cache / "triton.lock").open("w") as lock:
@@ -116,6 +121,8 @@ def _install(folder: Path, digest: str) -> None:
         (home / "python_backend_stubs" / sysconfig.get_python_version() / _STUB).rename(stub)
         for program in (stub, home / "bin" / "tritonserver"):
             program.chmod(0o755)
+        first_import = stub.with_name("triton_python_backend_utils.py")
+        first_import.write_text(_PRELUDE + first_import.read_text())
         draft.rename(folder)
 
 
