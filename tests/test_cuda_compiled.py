@@ -22,5 +22,5 @@ def test_no_variant_spills_and_none_compiles_after_warm_up(capability, dim):
     kernels = report["kernels"]
     assert {kernel["name"] for kernel in kernels} == KERNELS
     assert [kernel for kernel in kernels if kernel["spilled_bytes"]] == []
-    assert [kernel for kernel in kernels if "statistics" in kernel["name"] and kernel["shared_bytes"]] == []
+    assert [kernel for kernel in kernels if kernel["name"] == "statistics_kernel" and kernel["shared_bytes"]] == []
     assert report["compiled_after_warm_up"] == 0

@@ -8,7 +8,8 @@ from conan_kernels.cuda.sorting import INF, REGISTERS, count_equal, mode_of_lane
 from conan_kernels.cuda.statistics import store_six
 from conan_kernels.cuda.table import LENGTH, ROWS, number, pointer
 
-LANES = tl.constexpr(32)
+LANES = tl.constexpr(64)
+STRIP = tl.constexpr(8)  # columns that one program reads: a 32-byte sector of each row
 
 
 def merge_passes(longest: int) -> list[tuple[int, int]]:
@@ -73,24 +74,23 @@ def sorted_statistics_kernel(
     out_ptr: tl.tensor,
     out_stride: tl.tensor,
     DIM: tl.constexpr,
-    THREADS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """Grid (D LANES / THREADS, B), for sorted rows. A column's lanes each walk a stretch of it."""
+    """Grid (D / STRIP, B), for sorted rows. A column's lanes each walk a stretch of it."""
     follow(CHAINED)
     line = tl.program_id(1).to(tl.int64)
     length = number(table_ptr, line, LENGTH).to(tl.int64)
     if length == 0:
         return
-    thread = tl.program_id(0) * THREADS + tl.arange(0, THREADS)
-    column, lane = thread // LANES, thread % LANES
+    thread = tl.arange(0, LANES * STRIP)
+    column, lane = tl.program_id(0) * STRIP + thread % STRIP, thread // STRIP
     column_ptr = scratch_ptr + line * capacity * DIM + tl.minimum(column, DIM - 1)
     stretch = tl.cdiv(length, LANES * REGISTERS) * REGISTERS
     first = tl.load(column_ptr + lane * stretch * DIM, lane * stretch < length, INF)
     # The mean is within a standard deviation of the median, so moments about the median barely cancel.
     median = tl.load(column_ptr + (length - 1) // 2 * DIM)
 
-    zero = tl.zeros((THREADS,), tl.float32)
+    zero = tl.zeros(thread.shape, tl.float32)
     shift, squares = zero.to(tl.float64), zero.to(tl.float64)
     head = zero
     state = (first, zero, zero, first)
@@ -111,8 +111,15 @@ def sorted_statistics_kernel(
         head = count_equal(x, first, head)
         done += REGISTERS
 
-    shift = sum_lanes(shift, LANES) / length
-    variance = (sum_lanes(squares, LANES) / length - shift * shift).to(tl.float32)
+    shift = sum_lanes(shift, LANES, STRIP) / length
+    variance = (sum_lanes(squares, LANES, STRIP) / length - shift * shift).to(tl.float32)
     largest = tl.load(column_ptr + (length - 1) * DIM)
-    six = (largest, first, (median + shift).to(tl.float32), variance, mode_of_lanes(first, head, state, LANES), median)
+    six = (
+        largest,
+        first,
+        (median + shift).to(tl.float32),
+        variance,
+        mode_of_lanes(first, head, state, LANES, STRIP),
+        median,
+    )
     store_six(out_ptr + line * out_stride + column, six, (lane == 0) & (column < DIM), DIM)

@@ -65,8 +65,8 @@ class Ragged:
             multipass.sort_pass_kernel[groups, blocks(dim, threads), len(self)](
                 *rows, gap, mirror, step > 0, dim, threads, **gpu.chaining
             )
-        multipass.sorted_statistics_kernel[blocks(dim * multipass.LANES.value, gpu.warp), len(self)](
-            *rows, out, out.stride(0), dim, gpu.warp, num_warps=1, **gpu.chaining
+        multipass.sorted_statistics_kernel[blocks(dim, multipass.STRIP.value), len(self)](
+            *rows, out, out.stride(0), dim, num_warps=16, **gpu.chaining
         )
 
     def summarise(self, tokens: Tensor, queries: Tensor, token_logits: Tensor) -> Tensor:

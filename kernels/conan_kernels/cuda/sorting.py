@@ -67,10 +67,10 @@ def merge_lanes(x: tl.tuple, lanes: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def sum_lanes(value: tl.tensor, lanes: tl.tensor) -> tl.tensor:
-    """Every thread gets the sum over its group."""
-    gap = 1
-    while gap < lanes:
+def sum_lanes(value: tl.tensor, lanes: tl.tensor, APART: tl.constexpr = 1) -> tl.tensor:
+    """Every thread gets the sum over its group, whose threads lie APART."""
+    gap = APART
+    while gap < lanes * APART:
         value += tl.gather(value, tl.arange(0, value.shape[0]) ^ gap, 0)
         gap *= 2
     return value
@@ -108,11 +108,13 @@ def count_equal(x: tl.tuple, value: tl.tensor, count: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def mode_of_lanes(first: tl.tensor, head: tl.tensor, state: tl.tuple, lanes: tl.tensor) -> tl.tensor:
+def mode_of_lanes(
+    first: tl.tensor, head: tl.tensor, state: tl.tuple, lanes: tl.tensor, APART: tl.constexpr = 1
+) -> tl.tensor:
     """The mode, from each thread's `scan_runs`, first value and first run's length. A group's first thread gets it."""
     last, tail, most, mode = state
-    gap = 1
-    while gap < lanes:
+    gap = APART
+    while gap < lanes * APART:
         right = tl.arange(0, first.shape[0]) ^ gap
         right_first, right_head = tl.gather(first, right, 0), tl.gather(head, right, 0)
         right_last, right_tail = tl.gather(last, right, 0), tl.gather(tail, right, 0)
