@@ -1,11 +1,9 @@
 """A data file through a model file or a server: the options and the work that commands share."""
 
-from __future__ import annotations
-
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -15,39 +13,44 @@ if TYPE_CHECKING:
     from conan_engine.data import Aggregator, Dataset
     from conan_engine.folding import Floats
 
-_LOCAL, _REMOTE = "With a model file", "With --url"
+_LOCAL, _REMOTE = "With a model file", "With a server"
 
-Url = Annotated[str | None, typer.Option(help="A server: host:port for gRPC, or http://host:port.")]
-TablePath = Annotated[Path | None, typer.Option(help="The table, if it isn't beside the matrix.")]
-Backend = Annotated[str, typer.Option(help="auto, cpu or cuda.", rich_help_panel=_LOCAL)]
-Precision = Annotated[str | None, typer.Option(help="Of the MLP. Default: fp32.", rich_help_panel=_LOCAL)]
-CheckRowNorm = Annotated[
-    bool, typer.Option(help="Refuse rows that aren't scaled as in training.", rich_help_panel=_LOCAL)
+Model = Annotated[
+    Path | None, typer.Option(help="A checkpoint, .onnx or .plan file to run here.", rich_help_panel=_LOCAL)
 ]
-Name = Annotated[str, typer.Option(help="The served model's name.", rich_help_panel=_REMOTE)]
-Timeout = Annotated[float, typer.Option(help="Seconds for each request.", rich_help_panel=_REMOTE)]
+GalleryPooling = Annotated[
+    Literal["flat", "media"],
+    typer.Option(help="Pool a gallery template's rows at once, or per medium and then across media."),
+]
 
 
 @dataclass(frozen=True)
 class Source:
-    """Where vectors come from: `model`, or if that is None, the server at `url`."""
+    """Where vectors come from: a model file that the command names, or the server at `url`."""
 
-    model: Path | None
-    url: str | None
-    backend: str
-    precision: str | None
-    check_row_norm: bool
-    name: str
-    timeout: float
+    backend: Annotated[str, typer.Option(help="auto, cpu or cuda.", rich_help_panel=_LOCAL)] = "auto"
+    precision: Annotated[
+        str | None, typer.Option(help="Of the MLP: fp32 (the default), fp16 or int8.", rich_help_panel=_LOCAL)
+    ] = None
+    check_row_norm: Annotated[
+        bool, typer.Option(help="Refuse rows that aren't scaled as in training.", rich_help_panel=_LOCAL)
+    ] = True
+    url: Annotated[
+        str | None, typer.Option(help="host:port for gRPC, or http://host:port.", rich_help_panel=_REMOTE)
+    ] = None
+    name: Annotated[str, typer.Option(help="The served model's name.", rich_help_panel=_REMOTE)] = "conan"
+    timeout: Annotated[float, typer.Option(help="Seconds for each request.", rich_help_panel=_REMOTE)] = 60
 
-    def __post_init__(self) -> None:
-        if self.model is None and (self.backend, self.precision, self.check_row_norm) != ("auto", None, True):
-            raise InputError(
-                "--backend, --precision and --no-check-row-norm go with a model file: a server has its own"
-            )
+    def is_given(self, model: Path | None) -> bool:
+        """Whether there is a model file or a server. Options that don't go together are refused."""
+        if model is not None and self.url is not None:
+            raise InputError("give either a model file or --url, not both")
+        if model is None and (self.backend, self.precision, self.check_row_norm) != ("auto", None, True):
+            raise InputError("--backend, --precision and --no-check-row-norm go with a model file")
+        return model is not None or self.url is not None
 
-    def aggregate(self, dataset: Dataset) -> tuple[Floats, Floats, int]:
-        """`aggregate_dataset`, with a progress bar on a terminal."""
+    def aggregate(self, model: Path | None, dataset: "Dataset", **options: Any) -> tuple["Floats", "Floats", int]:
+        """`aggregate_dataset` with these `options`, and a progress bar on a terminal."""
         from rich.console import Console
         from rich.progress import Progress
 
@@ -55,17 +58,17 @@ class Source:
 
         console = Console(stderr=True)
         with ExitStack() as stack:
-            aggregator = self._open(stack)
+            aggregator = self._open(model, stack)
             bar = stack.enter_context(Progress(console=console, transient=True, disable=not console.is_terminal))
             task = bar.add_task("Aggregating", total=len(dataset))
-            return aggregate_dataset(aggregator, dataset, lambda done: bar.update(task, completed=done))
+            return aggregate_dataset(aggregator, dataset, lambda done: bar.update(task, completed=done), **options)
 
-    def _open(self, stack: ExitStack) -> Aggregator:
-        if self.model is None:
+    def _open(self, model: Path | None, stack: ExitStack) -> "Aggregator":
+        if model is None:
             from conan_engine import Client
 
             return stack.enter_context(Client(str(self.url), model=self.name, timeout=self.timeout))
         with needs_extra("serve"):
             from conan_engine import Engine
 
-        return Engine.load(self.model, self.backend, self.precision, check_row_norm=self.check_row_norm)
+        return Engine.load(model, self.backend, self.precision, check_row_norm=self.check_row_norm)

@@ -1,65 +1,116 @@
 """`conan-engine evaluate`."""
 
 import json
-import math
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from conan_cli.aggregation import Backend, CheckRowNorm, Name, Precision, Source, TablePath, Timeout, Url
-from conan_engine.errors import InputError
+from conan_cli.aggregation import GalleryPooling, Source
+from conan_cli.checkpoint_options import AsJson, check_output
+from conan_cli.data_options import DATA_HELP, DataOptions
+from conan_cli.figures import print_figures
+from conan_cli.option_groups import with_groups
+from conan_engine.errors import InputError, needs_extra
+
+if TYPE_CHECKING:
+    from conan_engine.data import Dataset
+
+_LABELS = {"conan": "CoNAN", "mean_pooling": "mean pooling", "media_pooling": "IJB media mean"}
+_MODEL_SUFFIXES = (".safetensors", ".onnx", ".plan", ".engine")
 
 
+@with_groups
 def evaluate(
     paths: Annotated[
-        list[Path],
-        typer.Argument(
-            metavar="[MODEL] DATA",
-            help="A checkpoint, .onnx or .plan file; then X.npy, with its table X.csv beside it.",
-        ),
+        list[Path], typer.Argument(metavar="[MODEL] DATA", help=f"A checkpoint, .onnx or .plan file. {DATA_HELP}")
     ],
-    url: Url = None,
-    table: TablePath = None,
-    backend: Backend = "auto",
-    precision: Precision = None,
-    check_row_norm: CheckRowNorm = True,
-    name: Name = "conan",
-    timeout: Timeout = 60,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    pairs: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Score these pairs, not every probe against the gallery.")
+    ] = None,
+    vectors: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="Also score these vectors of DATA's templates. Repeat it.")
+    ] = None,
+    gallery_pooling: GalleryPooling = "flat",
+    bootstrap: Annotated[int, typer.Option(min=0, max=100_000, help="Draws for the intervals. 0 gives none.")] = 1000,
+    seed: Annotated[int, typer.Option(min=0, help="For the draws.")] = 0,
+    report: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write one HTML page.")] = None,
+    image_root: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Where the table's image paths start. Default: beside it.")
+    ] = None,
+    as_json: AsJson = False,
+    *,
+    source: Source,
+    reading: DataOptions,
 ) -> None:
-    """Score every probe against every gallery template: TAR@FAR and rank-1, beside mean pooling."""
-    if len(paths) != (2 if url is None else 1):
-        raise InputError("give either MODEL and DATA, or --url and DATA")
-    source = Source(paths[0] if url is None else None, url, backend, precision, check_row_norm, name, timeout)
+    """Measure TAR@FAR, rank-k and FNIR@FPIR, with intervals, beside mean pooling."""
+    if len(paths) > 2:
+        raise InputError("give MODEL and DATA, or DATA alone")
+    model, data = paths[0] if len(paths) == 2 else None, paths[-1]
+    has_model = source.is_given(model)
+    if report:
+        others = [file for path in vectors or [] for file in DataOptions().inputs(path)]
+        check_output(report, model, pairs, *others, *reading.inputs(data))
+        with needs_extra("report"):
+            from conan_engine.report import Report, Weighted
 
-    from rich.console import Console
-    from rich.table import Column, Table
+    from conan_engine.evaluation import AllPairs, PairList
 
-    from conan_engine.data import load_dataset
-    from conan_engine.evaluation import FARS, AllPairs, mean_pooling
+    try:
+        # A pair list needs no subjects, and only a model asks for roles.
+        default_role = "probe" if pairs and not has_model else None
+        dataset = reading.load(data, need_subjects=not pairs, default_role=default_role, images=bool(report))
+    except InputError as error:
+        if len(paths) == 1 and not has_model and data.suffix.lower() in _MODEL_SUFFIXES:
+            raise InputError(f"{error}; to score a model, give MODEL and DATA") from None
+        raise
+    dataset = dataset.with_faces()
+    protocol = PairList.read(pairs, dataset, reading.settings().columns) if pairs else AllPairs(dataset)
+    methods, fingerprint, weights = _without_model(data, dataset, vectors or []), dataset.fingerprint, None
+    if has_model:
+        made, weights, fingerprint = source.aggregate(
+            model, dataset, by_media=gallery_pooling == "media", keep_misses=True
+        )
+        methods = {"conan": made, **methods}
+    results = {name: protocol.score(made, draws=bootstrap, seed=seed) for name, made in methods.items()}
 
-    dataset = load_dataset(paths[-1], table, need_subjects=True)
-    pairs = AllPairs(dataset)
-    vectors, _, fingerprint = source.aggregate(dataset)
-    methods = {"conan": pairs.score(vectors), "mean_pooling": pairs.score(mean_pooling(dataset))}
-
-    labels = {far: f"1e{round(math.log10(far))}" for far in FARS}
+    labelled = {_LABELS.get(name, name): metrics for name, metrics in results.items()}
+    counts = f"{protocol.mated_pairs:,} mated and {protocol.non_mated_pairs:,} non-mated pairs"
+    notes = [counts + ("." if fingerprint is None else f"; fingerprint {fingerprint}."), *protocol.notes]
+    notes += [
+        f"{label}: templates with no usable face, which count as misses: {metrics.misses:,}."
+        for label, metrics in labelled.items()
+        if metrics.misses
+    ]
+    if report:
+        root = image_root or (reading.table or data).parent
+        weighted = None if weights is None else Weighted(dataset, weights, root)
+        inputs = {"Data": data, "Model": model, "Pairs": pairs or "every probe against every gallery template"}
+        facts = {name: str(value) for name, value in inputs.items() if value}
+        Report(labelled, facts | ({"Gallery pooling": gallery_pooling} if has_model else {}), notes, weighted).write(
+            report
+        )
     if as_json:
-        counts = {"probes": len(pairs.probes), "mated_probes": pairs.mated_probes, "gallery": len(pairs.gallery)}
-        counts |= {"mated_pairs": pairs.mated_pairs, "non_mated_pairs": pairs.non_mated_pairs}
-        figures = {
-            method: {"tar_at_far": {labels[far]: tar for far, tar in found.tar_at_far.items()}, "rank_1": found.rank_1}
-            for method, found in methods.items()
-        }
-        print(json.dumps({"fingerprint": fingerprint, **counts, **figures}))
-        return
-    headers = [*(f"TAR@{label}" for label in labels.values()), "rank-1"]
-    shown = Table("%", *(Column(header, justify="right") for header in headers), box=None, pad_edge=False)
-    for method, found in zip(("CoNAN", "mean pooling"), methods.values(), strict=True):
-        shares = (*found.tar_at_far.values(), found.rank_1)
-        shown.add_row(method, *("-" if share is None else f"{100 * share:.1f}" for share in shares))
-    Console().print(shown)
-    print(f"{pairs.mated_pairs:,} mated and {pairs.non_mated_pairs:,} non-mated pairs; fingerprint {fingerprint}")
-    if None in methods["conan"].tar_at_far.values():
-        print("-: too few non-mated pairs to measure this FAR")
+        figures = {name: metrics.to_json() for name, metrics in results.items()}
+        made_by = None if fingerprint is None else str(fingerprint)
+        print(json.dumps({"fingerprint": made_by, **protocol.counts, "notes": protocol.notes, "methods": figures}))
+    else:
+        print_figures(labelled)
+        print(*notes, sep="\n")
+
+
+def _without_model(data: Path, dataset: "Dataset", files: list[Path]) -> dict[str, Any]:
+    """Vectors by method: the baselines or DATA's own, and those in `files`."""
+    from conan_engine.data import load_dataset
+    from conan_engine.evaluation import mean_pooling, media_pooling
+    from conan_engine.evaluation.vectors import vectors_for, vectors_of
+
+    if dataset.lengths.max() <= 1:
+        methods = {str(data): vectors_of(dataset)}
+    else:
+        methods = {"mean_pooling": mean_pooling(dataset)}
+        if dataset.media is not None or dataset.scores is not None:
+            methods["media_pooling"] = media_pooling(dataset)
+    for path in files:
+        methods[str(path)] = vectors_for(dataset, load_dataset(path, default_role="probe", media=False), path)
+    return methods

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from conan_engine.data.dataset import Dataset
-from conan_engine.errors import TemplateError, UnavailableError
+from conan_engine.errors import Cause, InputError, TemplateError, UnavailableError
 from conan_engine.result import Result
-from conan_engine.templates import Role
+from conan_engine.templates import ROLES, Role
 
 _ATTEMPTS = 3
+_NO_FACE = (Cause.NO_ROWS, Cause.VANISHING, Cause.CANCELLED)
+
+_Floats = NDArray[np.float32]
 
 
 class Aggregator(Protocol):
@@ -22,28 +26,88 @@ class Aggregator(Protocol):
 
 
 def aggregate_dataset(
-    aggregator: Aggregator, dataset: Dataset, progress: Callable[[int], object] | None = None
-) -> tuple[NDArray[np.float32], NDArray[np.float32], int]:
+    aggregator: Aggregator,
+    dataset: Dataset,
+    progress: Callable[[int], object] | None = None,
+    *,
+    by_media: bool = False,
+    keep_misses: bool = False,
+    out: _Floats | None = None,
+) -> tuple[_Floats, _Floats, int]:
     """Vectors [T, D], weights [rows] in the file's row order, and the one fingerprint that they all have.
 
     `progress` is told how many templates are done so far. If a server changes its model meanwhile, work starts again.
+    `by_media` pools a gallery template per medium, and then across its media. With `keep_misses`, a template with no
+    usable face gets zeros and isn't refused. `out` takes the vectors.
     """
-    vectors = np.empty((len(dataset), dataset.dim), np.float32)
+    if dataset.fingerprint is not None:
+        raise InputError("the data holds vectors that are aggregated already, not an extractor's rows")
+    if by_media and dataset.media is None:
+        raise InputError("pooling per medium needs a media_id column")
+    if not keep_misses and not dataset.lengths.all():
+        raise TemplateError(str(dataset.template_ids[dataset.lengths.argmin()]), Cause.NO_ROWS)
+    vectors = np.empty((len(dataset), dataset.dim), np.float32) if out is None else out
     weights = np.zeros(len(dataset.matrix), np.float32)
     for _ in range(_ATTEMPTS):
-        fingerprints = set()
+        run = _Run(aggregator, keep_misses)
         for span, chunk in dataset.chunks():
-            with named_by_id(chunk):
-                result = aggregator.aggregate(chunk.rows(), role=chunk.roles, lengths=chunk.lengths)
-            fingerprints.add(result.fingerprint)
-            if len(fingerprints) > 1:
+            vectors[span], weights[chunk.places] = run.by_media(chunk) if by_media else run.flat(chunk)
+            if len(run.fingerprints) > 1:
                 break
-            vectors[span], weights[chunk.places] = result.vectors, result.weights.packed
             if progress:
                 progress(span.stop)
         else:
-            return vectors, weights, fingerprints.pop()
+            if not run.fingerprints:
+                raise InputError("no template has a usable face")
+            return vectors, weights, run.fingerprints.pop()
     raise UnavailableError(f"the server changed its model during each of {_ATTEMPTS} attempts")
+
+
+class _Run:
+    """Each method gives a chunk's vectors [T, D], and its weights in the order of its `places`."""
+
+    def __init__(self, aggregator: Aggregator, keep_misses: bool) -> None:
+        self._aggregator, self._keep_misses = aggregator, keep_misses
+        self.fingerprints: set[int] = set()
+
+    def flat(self, chunk: Dataset) -> tuple[_Floats, _Floats]:
+        vectors, weights = np.zeros((len(chunk), chunk.dim), np.float32), np.zeros(len(chunk.places), np.float32)
+        is_usable = chunk.lengths > 0
+        while len(indices := np.flatnonzero(is_usable)):
+            part = chunk.select(indices)
+            with named_by_id(part):
+                try:
+                    result = self._aggregator.aggregate(part.rows(), role=part.roles, lengths=part.lengths)
+                except TemplateError as error:
+                    if not (self._keep_misses and error.cause in _NO_FACE):
+                        raise
+                    is_usable[indices[int(error.template)]] = False
+                    continue
+            self.fingerprints.add(result.fingerprint)
+            vectors[indices], weights[is_usable[chunk.owners]] = result.vectors, result.weights.packed
+            break
+        return vectors, weights
+
+    def by_media(self, chunk: Dataset) -> tuple[_Floats, _Floats]:
+        """A row's weight is its weight in its medium, times that medium's weight."""
+        assert chunk.media is not None
+        is_gallery = chunk.roles == ROLES.index("gallery")
+        keys = np.column_stack([chunk.owners, np.where(is_gallery[chunk.owners], chunk.media[chunk.places], 0)])
+        found, medium_of, sizes = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
+        owners, order = found[:, 0], np.argsort(medium_of, kind="stable")
+        media = Dataset(chunk.matrix, chunk.places[order], sizes, chunk.template_ids[owners], chunk.roles[owners])
+        inner, inner_weights = self.flat(media)
+
+        # The model expects rows on the extractor's scale, so a medium's unit vector gets its rows' mean norm.
+        norms = np.bincount(media.owners, np.linalg.norm(media.rows().astype(np.float32), axis=1), len(media)) / sizes
+        again = np.flatnonzero(is_gallery[owners] & inner.any(1))
+        counts = np.bincount(owners[again], minlength=len(chunk))
+        vectors, outer = self.flat(replace(chunk, matrix=inner * norms[:, None], places=again, lengths=counts))
+        vectors[owners[~is_gallery[owners]]] = inner[~is_gallery[owners]]
+        shares, weights = np.ones(len(media), np.float32), np.empty_like(inner_weights)
+        shares[again] = outer
+        weights[order] = inner_weights * shares[media.owners]
+        return vectors, weights
 
 
 @contextmanager
@@ -52,4 +116,8 @@ def named_by_id(dataset: Dataset) -> Iterator[None]:
     try:
         yield
     except TemplateError as error:
-        raise error.named(str(dataset.template_ids[int(error.template)])) from None
+        named = error.named(str(dataset.template_ids[int(error.template)]))
+        if error.cause == Cause.DIMENSION and error.detail == f"{dataset.dim}, not {dataset.dim / 2:g}":
+            hint = "if a row is a face's embedding and then its mirror image's, give --flip mean, sum or first"
+            named = TemplateError(named.template, named.cause, f"{error.detail}; {hint}")
+        raise named from None

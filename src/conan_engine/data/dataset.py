@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from conan_engine.data.table import Column
 from conan_engine.errors import InputError
 from conan_engine.templates import ROLES, Integers
+from conan_kernels.status import MIN_MAGNITUDE
 
 _CHUNK_VALUES = 1 << 24
 
@@ -22,10 +24,14 @@ class Dataset:
 
     matrix: NDArray[np.floating[Any]]  # [rows, D]
     places: Integers  # [sum(lengths)]: the rows of template 0 in `matrix`, then those of template 1, ...
-    lengths: Integers  # [T]
+    lengths: Integers  # [T]; 0 where the extractor found no face
     template_ids: NDArray[np.str_]  # [T]
     roles: NDArray[np.int32]  # [T]
     subject_ids: NDArray[np.str_] | None = None  # [T]
+    media: Integers | None = None  # [rows]: each row's photo or video, as a number that no other template has
+    scores: NDArray[np.float32] | None = None  # [rows]: the detector's confidence
+    images: Column | None = None  # [rows]: image paths
+    fingerprint: int | None = None  # where the rows are vectors that a checkpoint made
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -38,6 +44,11 @@ class Dataset:
     def offsets(self) -> Integers:
         """[T + 1]: where each template starts in `places`."""
         return np.concatenate([[0], np.cumsum(self.lengths)])
+
+    @cached_property
+    def owners(self) -> Integers:
+        """[sum(lengths)]: the template of each of `places`."""
+        return np.repeat(np.arange(len(self)), self.lengths)
 
     @cached_property
     def people(self) -> Integers:
@@ -62,7 +73,25 @@ class Dataset:
         shifts = self.offsets[indices] - (np.cumsum(lengths) - lengths)
         places = self.places[np.arange(lengths.sum()) + np.repeat(shifts, lengths)]
         subject_ids = None if self.subject_ids is None else self.subject_ids[indices]
-        return Dataset(self.matrix, places, lengths, self.template_ids[indices], self.roles[indices], subject_ids)
+        ids, roles = self.template_ids[indices], self.roles[indices]
+        return replace(self, places=places, lengths=lengths, template_ids=ids, roles=roles, subject_ids=subject_ids)
+
+    def with_faces(self) -> Dataset:
+        """Without the rows that mark a missing face: one that is all NaN, and those of a template that is all zero.
+
+        Every template stays, some with no rows. This reads the whole file.
+        """
+        kept = []
+        for _, chunk in self.chunks(_CHUNK_VALUES // 4):
+            rows = chunk.rows()
+            is_face = ~np.isnan(rows).all(1)
+            has_signal = is_face & ~(np.abs(rows) <= MIN_MAGNITUDE).all(1)
+            kept.append(is_face & np.isin(chunk.owners, chunk.owners[has_signal]))
+        keep = np.concatenate(kept)
+        return replace(self, places=self.places[keep], lengths=np.bincount(self.owners[keep], minlength=len(self)))
+
+    def without_empty(self) -> Dataset:
+        return self if self.lengths.all() else self.select(np.flatnonzero(self.lengths))
 
     def rows(self) -> NDArray[np.floating[Any]]:
         """Reads the rows, packed: [sum(lengths), D], in the file's own type."""

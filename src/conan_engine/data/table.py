@@ -1,14 +1,14 @@
-"""Text tables, as programs and spreadsheets save them. Every cell stays text."""
+"""Tables, whatever file they come from. Every cell stays text."""
 
 from __future__ import annotations
 
-import csv
 import re
 from array import array
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,83 +16,118 @@ from numpy.typing import NDArray
 from conan_engine.errors import InputError
 from conan_engine.templates import Integers
 
-_SEPARATORS = ",;\t|"
-_HEADER_WITHIN = 50
+Batch = tuple[Iterable[int], Sequence[Iterable[str]]]
+"""Some rows: their line numbers, and their cells column by column."""
+
 _LONGEST_CELL = 1000
+_ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?[Ee]\+\d\d")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The columns to read. `renamed` has the file's own name for some. `bare` knows a first line that is no header:
+    it gives the names of that line's cells, or None."""
+
+    required: Sequence[str]
+    optional: Sequence[str] = ()
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    bare: Callable[[list[str]], Sequence[str] | None] = lambda cells: None
+
+    def missing(self, header: Sequence[str]) -> list[str]:
+        """The file's names for the columns that it must have, and lacks. A column that the user named is one."""
+        found = set(map(_spelled, header))
+        needed = [self._own(name) for name in (*self.required, *(n for n in self.optional if n in self.renamed))]
+        return [name for name in needed if _spelled(name) not in found]
+
+    def places(self, header: Sequence[str]) -> dict[str, int]:
+        """Where each column is in `header`."""
+        if missing := self.missing(header):
+            raise InputError(f"no column is named {' or '.join(missing)} (--column gives another name)")
+        found, places = list(map(_spelled, header)), {}
+        for name in (*self.required, *self.optional):
+            own = _spelled(self._own(name))
+            if found.count(own) > 1:
+                raise InputError(f"two columns are named {self._own(name)}")
+            if own in found:
+                places[name] = found.index(own)
+        return places
+
+    def _own(self, name: str) -> str:
+        return self.renamed.get(name, name)
+
+
+def _spelled(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", name.casefold())
 
 
 @dataclass(frozen=True, eq=False)
 class Column:
     """Row i holds `values[codes[i]]`. The values are distinct, in order of first appearance."""
 
-    values: NDArray[np.str_]
-    codes: Integers
+    values: list[str]
+    codes: NDArray[np.int32]
 
     def __getitem__(self, row: int) -> str:
-        return str(self.values[self.codes[row]])
+        return self.values[int(self.codes[row])]
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
+    source: str
     columns: dict[str, Column]
-    lines: Integers  # each row's line in the file, for messages
+    lines: Integers  # each row's place in the file, for messages
+    unit: str = "line"
+
+    @classmethod
+    def collect(cls, source: object, names: Sequence[str], batches: Iterable[Batch], unit: str = "line") -> Table:
+        # A row costs a few integers however long its cells are, and no Python code runs per row.
+        lines = array("q")
+        growing = [(defaultdict[str, int](count().__next__), array("i")) for _ in names]
+        for numbers, columns in batches:
+            lines.extend(numbers)
+            for (seen, codes), cells in zip(growing, columns, strict=True):
+                codes.extend(map(seen.__getitem__, map(str.strip, cells)))
+        made = (Column(list(seen), np.asarray(codes, np.int32)) for seen, codes in growing)
+        return cls(str(source), dict(zip(names, made, strict=True)), np.asarray(lines, np.int64), unit)
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def where(self, row: int) -> str:
+        return f"{self.unit} {self.lines[row]}"
+
+    def refuse(self, row: int, fault: str) -> NoReturn:
+        raise InputError(f"{self.source}: {self.where(row)}: {fault}")
+
+    def ids(self, name: str, may_be_empty: bool = False) -> NDArray[np.str_]:
+        """The column's distinct values, once they are known to be usable as ids."""
+        column = self.columns[name]
+        for code, value in enumerate(column.values):
+            if (value or not may_be_empty) and (fault := _fault_of_id(value)):
+                self.refuse(int(np.argmax(column.codes == code)), f"{name} {fault}")
+        return np.array(column.values, np.str_)
+
+    def decode(self, name: str, read: Callable[[str], Any], rule: str, dtype: type = np.int32) -> NDArray[Any]:
+        """[rows]: `read` of each cell. Where it raises KeyError or ValueError, the cell breaks `rule`."""
+        column = self.columns[name]
+        decoded: NDArray[Any] = np.empty(len(column.values), dtype)
+        for code, value in enumerate(column.values):
+            try:
+                decoded[code] = read(value)
+            except (KeyError, ValueError):
+                fault = f"{rule}, not {value[:80]!r}" if value else "is empty"
+                self.refuse(int(np.argmax(column.codes == code)), f"{name} {fault}")
+        return decoded[column.codes]
 
 
-def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> Table:
-    """The named columns. The header is the first line that names the required ones, and it sets the separator."""
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            header_line, separator, header = _find_header(file, required)
-            wanted = [name for name in (*required, *optional) if name in header]
-            if repeated := [name for name in wanted if header.count(name) > 1]:
-                raise InputError(f"two columns are named {repeated[0]}")
-            records = _records(file, separator, header_line, len(header))
-            return _collect(records, {name: header.index(name) for name in wanted})
-    except UnicodeDecodeError:
-        raise InputError("it isn't UTF-8 text: save it as CSV in UTF-8") from None
-
-
-def _find_header(file: Iterator[str], required: Sequence[str]) -> tuple[int, str, list[str]]:
-    """Its line number, the separator and the column names, spelled as `template_id` is."""
-    missing = list(required)
-    for number, line in enumerate(islice(file, _HEADER_WITHIN), 1):
-        for separator in _SEPARATORS:
-            cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True), [])
-            names = [re.sub(r"[\s_-]+", "_", cell.strip().casefold()) for cell in cells]
-            missing = min(missing, [name for name in required if name not in names], key=len)
-            if not missing:
-                return number, separator, names
-    raise InputError(f"no column is named {' or '.join(missing)}: the header must name {', '.join(required)}")
-
-
-def _records(file: Iterator[str], separator: str, header_line: int, width: int) -> Iterator[tuple[int, list[str]]]:
-    """Line numbers and cells, without the empty lines."""
-    reader = csv.reader(file, delimiter=separator, skipinitialspace=True)
-    try:
-        for cells in reader:
-            line = header_line + reader.line_num
-            if len(cells) > width and "".join(cells[width:]).strip():
-                raise InputError(f"line {line} has {len(cells)} cells, but the header has {width}")
-            if "".join(cells).strip():
-                yield line, cells + [""] * (width - len(cells))
-    except csv.Error as error:
-        raise InputError(f"line {header_line + reader.line_num}: {error}") from None
-
-
-def _collect(records: Iterator[tuple[int, list[str]]], places: dict[str, int]) -> Table:
-    # A row costs a few integers, however long its ids are.
-    lines = array("q")
-    growing = [(place, dict[str, int](), array("q")) for place in places.values()]
-    for line, cells in records:
-        lines.append(line)
-        for place, seen, codes in growing:
-            codes.append(seen.setdefault(cells[place].strip(), len(seen)))
-    columns = {}
-    for name, (_, seen, codes) in zip(places, growing, strict=True):
-        for value, code in seen.items():
-            # NumPy text is as wide as its longest value, and drops trailing NULs, which would make two ids equal.
-            if len(value) > _LONGEST_CELL or "\0" in value:
-                fault = "holds a NUL character" if "\0" in value else f"is longer than {_LONGEST_CELL} characters"
-                raise InputError(f"line {lines[codes.index(code)]}: {name} {fault}")
-        columns[name] = Column(np.array(list(seen), np.str_), np.asarray(codes, np.int64))
-    return Table(columns, np.asarray(lines, np.int64))
+def _fault_of_id(value: str) -> str | None:
+    if not value:
+        return "is empty"
+    # NumPy text is as wide as its longest value, and drops trailing NULs, which would make two ids equal.
+    if len(value) > _LONGEST_CELL:
+        return f"is longer than {_LONGEST_CELL} characters"
+    if "\0" in value:
+        return "holds a NUL character"
+    if "+" in value and _ROUNDED_NUMBER.fullmatch(value):
+        return f"is {value}, a long number that was rounded and may now equal another: save the column as text"
+    return None

@@ -3,23 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from conan_engine.data import Dataset
 from conan_engine.errors import InputError
-from conan_engine.evaluation.metrics import FARS, Metrics, Roc
+from conan_engine.evaluation.bootstrap import NOBODY, Bootstrap
+from conan_engine.evaluation.metrics import FARS, FPIRS, RANKS, Figure, Metrics
+from conan_engine.evaluation.roc import Roc, Scores
+from conan_engine.evaluation.vectors import directions
+from conan_engine.templates import Integers
+
+_CMC_RANKS = 100
+_NEVER = np.iinfo(np.int64).max
 
 
 class AllPairs:
     """Checks at once that the dataset has something to measure. Scores are made a tile at a time."""
 
     def __init__(self, dataset: Dataset, tile: int = 2048) -> None:
-        self._people, self._tile = dataset.people, tile
+        self._ids, self._people, self._tile = dataset.template_ids, dataset.people, tile
         self.probes, self.gallery = dataset.with_role("probe"), dataset.with_role("gallery")
         mates = np.bincount(self._people[self.gallery], minlength=len(dataset))[self._people[self.probes]]
-        self.mated_probes = int(np.count_nonzero(mates))
+        self._has_mate = mates > 0
+        self.mated_probes = int(self._has_mate.sum())
         self.mated_pairs = int(mates.sum())
         self.non_mated_pairs = len(self.probes) * len(self.gallery) - self.mated_pairs
         if not self.mated_pairs:
@@ -27,30 +37,85 @@ class AllPairs:
         if not self.non_mated_pairs:
             raise InputError("all templates are of one subject, so there is no false match to measure")
 
-    def score(self, vectors: NDArray[np.float32], fars: Sequence[float] = FARS) -> Metrics:
-        """`vectors` [T, D] are of unit length, in the dataset's order.
+    @property
+    def counts(self) -> dict[str, int]:
+        searches = {"probes": len(self.probes), "mated_probes": self.mated_probes, "gallery": len(self.gallery)}
+        return searches | {"mated_pairs": self.mated_pairs, "non_mated_pairs": self.non_mated_pairs}
 
-        Rank-1 is over the probes whose subject is in the gallery. A tie with another subject is a miss.
+    @property
+    def notes(self) -> list[str]:
+        if self._has_mate.all():
+            return ["Every probe has a mate, so FPIR is from searches with the probe's own subject left out."]
+        return []
+
+    def score(
+        self,
+        vectors: NDArray[Any],
+        fars: Sequence[float] = FARS,
+        *,
+        ranks: Sequence[int] = RANKS,
+        fpirs: Sequence[float] = FPIRS,
+        draws: int = 0,
+        seed: int = 0,
+    ) -> Metrics:
+        """`vectors` [T, any width] are in the dataset's order. `draws` is the size of the bootstrap.
+
+        A probe's rank is 1 and the number of other subjects' templates that score at least as high as its best mate.
         """
-        if not np.isfinite(vectors).all():
-            raise InputError("the vectors hold NaN or infinity")
-        mated = []
+        units, is_miss = directions(vectors, self._ids)
+        bootstrap, people = Bootstrap(int(self._people.max()) + 1, draws, seed), self._people[self.probes]
+        mated, owners = [], []
         best_mate, best_other = np.full((2, len(self.probes)), -np.inf, np.float32)
-        for span, scores, is_mated in self._tiles(vectors):
+        for span, _, scores, is_mated in self._tiles(units, is_miss):
             mated.append(scores[is_mated])
-            for best, among in ((best_mate, is_mated), (best_other, ~is_mated)):
-                best[span] = np.maximum(best[span], scores.max(1, where=among, initial=-np.inf))
-        non_mated = (scores[~is_mated] for _, scores, is_mated in self._tiles(vectors))
-        roc = Roc.from_scores(np.concatenate(mated), non_mated)
-        return Metrics({far: roc.tar(far) for far in fars}, int((best_mate > best_other).sum()) / self.mated_probes)
+            owners.append(np.repeat(people[span], is_mated.sum(1)))
+            best_mate[span] = np.maximum(best_mate[span], scores.max(1, where=is_mated, initial=-np.inf))
 
-    def _tiles(self, vectors: NDArray[np.float32]) -> Iterator[tuple[slice, NDArray[np.float32], NDArray[np.bool_]]]:
-        """A span of the probes, their scores against a part of the gallery, and which of those pairs are mated."""
+        roc, place = Roc(np.concatenate(mated), np.concatenate(owners), bootstrap), np.ones(len(people), np.int64)
+        for span, others, scores, is_mated in self._tiles(units, is_miss):
+            roc.add(scores[~is_mated], partial(_people_at, people[span], others, is_mated))
+            scores[is_mated] = -np.inf
+            best_other[span] = np.maximum(best_other[span], scores.max(1))
+            place[span] += (scores >= best_mate[span, None]).sum(1)
+        place[np.isinf(best_mate)] = _NEVER
+
+        has_mate = self._has_mate
+        strangers = has_mate if has_mate.all() else ~has_mate
+        searches = Roc(np.where(place == 1, best_mate, -np.inf)[has_mate], people[has_mate], bootstrap)
+        searches.add(best_other[strangers], lambda at: np.stack([people[strangers][at], np.full(len(at), NOBODY)]))
+        found = np.sort(place[has_mate])
+        return Metrics(
+            roc.figures(fars),
+            roc.curve(),
+            int(is_miss.sum()),
+            _rank_figures(place[has_mate], people[has_mate], ranks, bootstrap),
+            {fpir: figure.complement() for fpir, figure in searches.figures(fpirs).items()},
+            np.searchsorted(found, np.arange(1, min(len(self.gallery), _CMC_RANKS) + 1), "right") / len(found),
+        )
+
+    def _tiles(
+        self, units: NDArray[np.float32], is_miss: NDArray[np.bool_]
+    ) -> Iterator[tuple[slice, Integers, Scores, NDArray[np.bool_]]]:
+        """A span of the probes, the people of a part of the gallery, their scores, and which pairs are mated."""
         for first in range(0, len(self.probes), self._tile):
             span = slice(first, first + self._tile)
             probes = self.probes[span]
             # Rounded from float64, so that equal vectors tie wherever they lie in the product.
-            left = vectors[probes].astype(np.float64)
+            left = units[probes].astype(np.float64)
             for gallery in np.split(self.gallery, range(self._tile, len(self.gallery), self._tile)):
-                scores = (left @ vectors[gallery].astype(np.float64).T).astype(np.float32)
-                yield span, scores, self._people[probes, None] == self._people[gallery]
+                scores = (left @ units[gallery].astype(np.float64).T).astype(np.float32)
+                scores[is_miss[probes]] = scores[:, is_miss[gallery]] = -np.inf
+                yield span, self._people[gallery], scores, self._people[probes, None] == self._people[gallery]
+
+
+def _people_at(probes: Integers, gallery: Integers, is_mated: NDArray[np.bool_], places: Integers) -> Integers:
+    rows, columns = np.divmod(np.flatnonzero(~is_mated)[places], len(gallery))
+    return np.stack([probes[rows], gallery[columns]])
+
+
+def _rank_figures(place: Integers, people: Integers, ranks: Sequence[int], bootstrap: Bootstrap) -> dict[int, Figure]:
+    """A draw keeps the gallery as it is: another gallery would be another task."""
+    is_found = (place[:, None] <= np.asarray(ranks)).astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        draws = np.reshape([times[people] @ is_found / times[people].sum() for times in bootstrap], (-1, len(ranks)))
+    return {k: Figure(float(share), drawn) for k, share, drawn in zip(ranks, is_found.mean(0), draws.T, strict=True)}

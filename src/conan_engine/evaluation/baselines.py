@@ -1,4 +1,6 @@
-"""What CoNAN is compared with."""
+"""The methods that need no training. A template with no rows, or with rows that cancel, gives zeros."""
+
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,9 +10,33 @@ from conan_kernels.status import MIN_NORM
 
 
 def mean_pooling(dataset: Dataset) -> NDArray[np.float32]:
-    """[T, D]: the direction of each template's mean row, the paper's GAP. Rows that cancel give zeros."""
+    """[T, D]: the direction of each template's mean row, the paper's GAP."""
+    return _pooled(dataset, lambda chunk: np.ones(len(chunk.places)))
+
+
+def media_pooling(dataset: Dataset) -> NDArray[np.float32]:
+    """[T, D]: IJB's convention, the mean per medium and then over media, so that a video counts as one photo does.
+
+    Where the dataset has detector scores, each row is first multiplied by its own.
+    """
+
+    def shares(chunk: Dataset) -> NDArray[np.float64]:
+        scores = np.ones(len(chunk.places)) if chunk.scores is None else chunk.scores[chunk.places].astype(np.float64)
+        if chunk.media is None:
+            return scores
+        _, medium_of, sizes = np.unique(chunk.media[chunk.places], return_inverse=True, return_counts=True)
+        return scores / sizes[medium_of]
+
+    return _pooled(dataset, shares)
+
+
+def _pooled(dataset: Dataset, shares: Callable[[Dataset], NDArray[np.float64]]) -> NDArray[np.float32]:
     vectors = np.empty((len(dataset), dataset.dim), np.float32)
     for span, chunk in dataset.chunks():
-        sums = np.stack([rows.sum(0, np.float64) for rows in np.split(chunk.rows(), chunk.offsets[1:-1])])
-        vectors[span] = sums / np.maximum(np.linalg.norm(sums, axis=1, keepdims=True), MIN_NORM)
+        parts = (np.split(whole, chunk.offsets[1:-1]) for whole in (shares(chunk), chunk.rows()))
+        with np.errstate(invalid="ignore"):  # NaN is refused by template when the vectors are scored
+            sums = np.stack([np.einsum("n,nd->d", share, rows) for share, rows in zip(*parts, strict=True)])
+            vectors[span] = sums / np.maximum(np.linalg.norm(sums, axis=1, keepdims=True), MIN_NORM)
+        is_spoilt = ~np.isfinite(sums).all(1)
+        vectors[span][is_spoilt] = np.inf
     return vectors

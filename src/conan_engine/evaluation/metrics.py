@@ -1,48 +1,119 @@
-"""Error rates from scores, whatever protocol made the pairs."""
+"""What an evaluation gives."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from conan_engine.templates import Integers
+FARS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
+FPIRS = (1e-1, 1e-2, 1e-3)
+RANKS = (1, 5, 10, 20)
+ENOUGH_ERRORS = 30
+"""With fewer false accepts than this, their rate is known no better than to about a third."""
 
-FARS = (1e-1, 1e-2, 1e-3, 1e-4)
-
-
-@dataclass(frozen=True)
-class Metrics:
-    """Shares from 0 to 1."""
-
-    tar_at_far: dict[float, float | None]
-    rank_1: float
+Shares = NDArray[np.float64]
 
 
 @dataclass(frozen=True, eq=False)
-class Roc:
-    """The exact curve. It only rises at a mated pair's score, so non-mated scores are counted and never kept."""
+class Figure:
+    """A share from 0 to 1. It is None where too few pairs or searches exist to allow even one false accept."""
 
-    false_accepts: Integers  # for each mated pair, the non-mated pairs that score at least as high
-    non_mated: int
+    value: float | None
+    draws: Shares = field(default_factory=lambda: np.empty(0))  # the value in each bootstrap draw, NaN if it has none
+    is_rough: bool = False
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """The middle 95 % of the draws."""
+        if self.value is None or np.isnan(self.draws).all():
+            return None
+        low, high = np.nanquantile(self.draws, [0.025, 0.975])
+        return float(low), float(high)
+
+    def __sub__(self, other: Figure) -> Figure:
+        """Figures scored with one seed drew the same people, so the difference has the paired interval."""
+        value = None if self.value is None or other.value is None else self.value - other.value
+        return Figure(value, self.draws - other.draws, self.is_rough)
+
+    def complement(self) -> Figure:
+        return Figure(None if self.value is None else 1 - self.value, 1 - self.draws, self.is_rough)
 
     @classmethod
-    def from_scores(cls, mated: NDArray[np.float32], non_mated: Iterable[NDArray[np.float32]]) -> Roc:
-        """`non_mated` comes in flat blocks of any size."""
-        thresholds = np.sort(mated)
-        false_accepts, total = np.zeros(len(mated), np.int64), 0
-        for block in non_mated:
-            false_accepts += len(block) - np.searchsorted(np.sort(block), thresholds, "left")
-            total += len(block)
-        return cls(false_accepts, total)
+    def mean(cls, figures: Sequence[Figure]) -> Figure:
+        values = [figure.value for figure in figures if figure.value is not None]
+        value = float(np.mean(values)) if values else None
+        return cls(value, np.mean([figure.draws for figure in figures], axis=0), figures[0].is_rough)
 
-    def tar(self, far: float) -> float | None:
-        """The highest true accept rate of a threshold whose false accept rate is at most `far`.
+    def __str__(self) -> str:
+        """In percent."""
+        return "-" if self.value is None else f"{100 * self.value:.1f}{'*' * self.is_rough}"
 
-        None where there are too few non-mated pairs to measure such a rate.
-        """
-        if 1 / self.non_mated > far:
-            return None
-        return float(np.mean(self.false_accepts / self.non_mated <= far))
+
+@dataclass(frozen=True, eq=False)
+class Metrics:
+    """A pair list has no searches, and so no `rank`, `fnir` or `cmc`."""
+
+    tar: dict[float, Figure]  # by FAR
+    roc: Shares  # [2, points]: FAR, and the TAR there
+    misses: int  # templates with no usable vector
+    rank: dict[int, Figure] = field(default_factory=dict)
+    fnir: dict[float, Figure] = field(default_factory=dict)  # by FPIR
+    cmc: Shares = field(default_factory=lambda: np.empty(0))  # rank-1, rank-2, ...
+
+    @property
+    def tar_at_far(self) -> dict[float, float | None]:
+        return {far: figure.value for far, figure in self.tar.items()}
+
+    @property
+    def rank_1(self) -> float:
+        return float(self.cmc[0])
+
+    @property
+    def verification(self) -> dict[str, Figure]:
+        return {f"TAR@{rate_label(far)}": figure for far, figure in self.tar.items()}
+
+    @property
+    def identification(self) -> dict[str, Figure]:
+        ranks = {f"rank-{k}": figure for k, figure in self.rank.items()}
+        return ranks | {f"FNIR@{rate_label(fpir)}": figure for fpir, figure in self.fnir.items()}
+
+    @property
+    def figures(self) -> dict[str, Figure]:
+        return self.verification | self.identification
+
+    @classmethod
+    def mean(cls, runs: Sequence[Metrics]) -> Metrics:
+        """Of several models on one protocol."""
+        figures: dict[str, Any] = {
+            name: {key: Figure.mean([getattr(run, name)[key] for run in runs]) for key in getattr(runs[0], name)}
+            for name in ("tar", "rank", "fnir")
+        }
+        curves = {name: np.mean([getattr(run, name) for run in runs], axis=0) for name in ("roc", "cmc")}
+        return replace(runs[0], misses=max(run.misses for run in runs), **figures, **curves)
+
+    def to_json(self) -> dict[str, Any]:
+        figures = {
+            label: {"value": figure.value, "interval": figure.interval, "rough": figure.is_rough}
+            for label, figure in self.figures.items()
+        }
+        return {"misses": self.misses, **figures}
+
+
+def rate_label(rate: float) -> str:
+    """1e-2, or 2.5e-3."""
+    return np.format_float_scientific(rate, trim="-", exp_digits=1).replace("e+", "e")
+
+
+def legend(results: Sequence[Metrics]) -> list[str]:
+    """What the marks in a table of these results mean."""
+    figures = [figure for metrics in results for figure in metrics.figures.values()]
+    lines = {
+        "In brackets: the 95 % interval, from drawing people again.": any(figure.interval for figure in figures),
+        f"*: rough, as this rate allows fewer than {ENOUGH_ERRORS} false accepts.": any(f.is_rough for f in figures),
+        "-: too few non-mated pairs or searches to measure this rate.": any(f.value is None for f in figures),
+    }
+    return [line for line, is_used in lines.items() if is_used]

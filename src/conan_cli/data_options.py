@@ -1,0 +1,77 @@
+"""The options with which every command reads a data file."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from conan_engine.errors import InputError
+
+if TYPE_CHECKING:
+    from conan_engine.data import Dataset, Reading
+
+DATA_HELP = "Embeddings: a .npy, .npz, .pt or .safetensors matrix with its table, or a folder of arrays or HDF5 files."
+
+
+def _option(text: str, metavar: str | None = None, *names: str) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel="Reading data", show_default=False)
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    table: Annotated[Path | None, _option("The table, if it isn't in the file or beside it.", "FILE")] = None
+    key: Annotated[str | None, _option("The embeddings' name, in a file of several arrays.", "NAME")] = None
+    column: Annotated[
+        list[str] | None, _option("The file's own name for a column, as in subject_id=person. Repeat it.", "OURS=YOURS")
+    ] = None
+    role: Annotated[str | None, _option("For templates that have none.", "probe|gallery", "--role")] = None
+    gallery_list: Annotated[
+        list[Path] | None, _option("A table of gallery templates and their subjects. Repeat it.", "FILE")
+    ] = None
+    probe_list: Annotated[list[Path] | None, _option("The same for probes.", "FILE")] = None
+    only_listed: Annotated[bool, _option("Leave out templates that no list names.", None, "--only-listed")] = False
+    flip: Annotated[
+        str | None, _option("For rows that hold a face's embedding and then its mirror image's.", "sum|mean|first")
+    ] = None
+    weight_by_score: Annotated[
+        bool, _option("Weight the IJB baseline's rows by detector score.", None, "--weight-by-score")
+    ] = False
+    scores: Annotated[Path | None, _option("Do so with the scores in this table.", "FILE")] = None
+
+    def load(self, path: Path, **wanted: Any) -> "Dataset":
+        """`wanted` goes to `load_dataset`."""
+        from conan_engine.data import load_dataset
+
+        return load_dataset(path, self.table, self.settings(), **wanted)
+
+    def inputs(self, path: Path) -> list[Path]:
+        """Every file that `load` may read."""
+        from conan_engine.data.loading import input_files
+
+        return input_files(path, self.table, self.settings())
+
+    def for_other(self, table: Path | None) -> "DataOptions":
+        """For a second file of the same kind: the options that name the first one's files are dropped."""
+        return replace(self, table=table, gallery_list=None, probe_list=None, only_listed=False, scores=None)
+
+    def settings(self) -> "Reading":
+        from conan_engine.data import Reading
+
+        columns = {}
+        for given in self.column or []:
+            ours, _, yours = given.partition("=")
+            if not yours.strip():
+                raise InputError(f"--column takes two names, as in subject_id=person, not {given!r}")
+            columns[ours.strip().casefold()] = yours
+        return Reading(
+            key=self.key,
+            columns=columns,
+            role=self.role and self.role.casefold(),
+            gallery_lists=self.gallery_list or (),
+            probe_lists=self.probe_list or (),
+            only_listed=self.only_listed,
+            flip=self.flip,
+            weight_by_score=self.weight_by_score or self.scores is not None,
+            scores=self.scores,
+        )

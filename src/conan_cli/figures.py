@@ -1,0 +1,35 @@
+"""Metrics as tables on a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from conan_engine.evaluation import Metrics
+
+
+def print_figures(methods: Mapping[str, Metrics]) -> None:
+    """A line for each method, in percent, and then what the marks mean."""
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    from conan_engine.evaluation.metrics import legend
+
+    console = Console(width=10_000, highlight=False)  # a narrow terminal must not cut digits off
+    for part in ("verification", "identification"):
+        labels = getattr(next(iter(methods.values())), part)
+        if not labels:
+            continue
+        table = Table("%", *(Column(label, justify="right") for label in labels), box=None, pad_edge=False)
+        for method, metrics in methods.items():
+            figures = getattr(metrics, part).values()
+            table.add_row(Text(method), *map(str, figures))
+            if any(intervals := [figure.interval for figure in figures]):
+                spans = ("" if span is None else f"({100 * span[0]:.1f}-{100 * span[1]:.1f})" for span in intervals)
+                table.add_row("", *spans, style="dim")
+        console.print(table)
+        console.print()
+    for line in legend(list(methods.values())):
+        print(line)

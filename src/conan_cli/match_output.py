@@ -1,0 +1,63 @@
+"""Matches as CSV or JSON, written as they are found."""
+
+from __future__ import annotations
+
+import csv
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, TextIO
+
+if TYPE_CHECKING:
+    from conan_engine.data import Dataset
+    from conan_engine.matching import Matches
+
+Found = tuple[str, list[dict[str, Any]]]
+"""A probe's id, and its matches."""
+
+# Where the list separator is a semicolon or a tab, a spreadsheet starts a cell there, even inside quotes.
+_CELL_START = r"(^|[;\t\r\n])"
+_NEEDS_MARK = re.compile(_CELL_START + r"""(?='|[ "]*[=+\-@])""")
+
+
+def by_probe(runs: Iterable[Matches], probes: Dataset, gallery: Dataset) -> Iterator[Found]:
+    for run in runs:
+        for probe, places, scores in zip(
+            probes.template_ids[run.probes].tolist(), run.gallery, run.scores, strict=True
+        ):
+            places = places[scores > float("-inf")]
+            subjects = [None] * len(places) if gallery.subject_ids is None else gallery.subject_ids[places].tolist()
+            found = zip(gallery.template_ids[places].tolist(), subjects, scores.tolist(), strict=False)
+            yield probe, [{"gallery_id": one, "subject_id": who, "score": round(score, 6)} for one, who, score in found]
+
+
+def write_json(file: TextIO, found: Iterable[Found], fingerprint: int | None) -> None:
+    file.write(f'{{"fingerprint": {json.dumps(None if fingerprint is None else str(fingerprint))}, "probes": [')
+    for number, (probe, matches) in enumerate(found):
+        file.write(("," if number else "") + "\n" + json.dumps({"probe_id": probe, "matches": matches}))
+    file.write("\n]}\n")
+
+
+def write_csv(file: TextIO, found: Iterable[Found], exact_ids: bool) -> bool:
+    """Says whether an id got an apostrophe, so that a spreadsheet won't run it as a formula.
+
+    So does an id that starts with one, and thus the marks can always be taken off again.
+    """
+    has_marked = False
+
+    def cell(text: str | None) -> str:
+        nonlocal has_marked
+        safe = text if exact_ids or not text else _NEEDS_MARK.sub(r"\1'", text)
+        has_marked |= safe != text
+        return safe or ""
+
+    writer = csv.writer(file)
+    writer.writerow(["probe_id", "rank", "gallery_id", "subject_id", "score"])
+    for probe, matches in found:
+        name = cell(probe)
+        lines = [
+            [name, rank, cell(one["gallery_id"]), cell(one["subject_id"]), f"{one['score']:.6f}"]
+            for rank, one in enumerate(matches, 1)
+        ]
+        writer.writerows(lines or [[name, "", "", "", ""]])
+    return has_marked

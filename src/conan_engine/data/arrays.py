@@ -1,0 +1,177 @@
+"""Files of named arrays: .npy, .npz, .pt and safetensors. Arrays are mapped, and no code in a file ever runs."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import struct
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from tokenize import TokenError
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from conan_engine.data.scratch import blocks_of, stacked
+from conan_engine.errors import ConanError, InputError, needs_extra
+
+Arrays = dict[str, Callable[[], NDArray[Any]]]
+"""Each array is read when it is called for, so one that can't be read spoils no other."""
+
+_SAFETENSORS_TYPES = {"F16": "<f2", "F32": "<f4", "F64": "<f8", "BF16": "<u2", "I64": "<i8", "I32": "<i4"}
+_SAFETENSORS_TYPES |= {"I16": "<i2", "I8": "i1", "U8": "u1", "U16": "<u2", "U32": "<u4", "U64": "<u8", "BOOL": "?"}
+_DAMAGE = (ValueError, KeyError, EOFError, TokenError, zipfile.BadZipFile, zlib.error, struct.error)
+_NOT_DENSE = (ValueError, TypeError, RuntimeError)
+
+
+def open_arrays(path: Path) -> Arrays:
+    if not path.is_file():
+        raise InputError(f"{path}: no such file")
+    if path.suffix.lower() not in ARRAY_FORMATS:
+        raise InputError(f"{path}: embeddings must be in a {', '.join(ARRAY_FORMATS)} or HDF5 file, or in a folder")
+    return ARRAY_FORMATS[path.suffix.lower()](path)
+
+
+def pick_rows(path: Path, arrays: Arrays, key: str | None, ranks: tuple[int, ...] = (2,)) -> NDArray[Any]:
+    """The array named `key`, or else the only one that can be the embeddings."""
+    if key is not None and list(arrays) != [""]:
+        if key not in arrays:
+            raise InputError(f"{path}: no array is named {key!r}: it has {_listed(arrays)}")
+        return arrays[key]()
+    if len(arrays) == 1:
+        return next(iter(arrays.values()))()
+    fitting = {}
+    for name, read in arrays.items():
+        try:
+            array = read()
+        except InputError:
+            continue
+        if array.ndim in ranks and array.dtype.kind == "f":
+            fitting[name] = array
+    if len(fitting) != 1:
+        raise InputError(f"{path}: say with --key which array holds the embeddings: it has {_listed(arrays)}")
+    return fitting.popitem()[1]
+
+
+def require_rows(source: object, rows: Any, may_be_empty: bool = False) -> None:
+    if len(rows.shape) != 2 or not (may_be_empty or all(rows.shape)):
+        raise InputError(f"{source}: its shape is {list(rows.shape)}, but it must be [rows, D], and not empty")
+    if rows.dtype.kind != "f":
+        raise InputError(f"{source}: it is {rows.dtype}, but rows must be float16, float32 or float64")
+
+
+def _listed(arrays: Arrays) -> str:
+    return ", ".join(map(repr, list(arrays)[:10])) + (", ..." if len(arrays) > 10 else "") if arrays else "none"
+
+
+@contextmanager
+def _refusing(message: str, kinds: tuple[type[Exception], ...] = _DAMAGE) -> Iterator[None]:
+    # A library's own message can quote the file's bytes, which may be an embedding.
+    try:
+        yield
+    except ConanError:
+        raise
+    except kinds:
+        raise InputError(message) from None
+
+
+def _map(file: IO[bytes], dtype: Any, shape: tuple[int, ...], offset: int, is_fortran: bool = False) -> NDArray[Any]:
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    return np.asarray(np.memmap(file, dtype, "r", offset, shape, "F" if is_fortran else "C"))
+
+
+def _map_npy(file: IO[bytes]) -> NDArray[Any]:
+    """The .npy content that starts at the file's position."""
+    npy = np.lib.format
+    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    shape, is_fortran, dtype = read_header(file)
+    if dtype.hasobject:
+        raise ValueError("pickled")
+    return _map(file, dtype, shape, file.tell(), is_fortran)
+
+
+def _open_npy(path: Path) -> Arrays:
+    with _refusing(f"{path}: not a complete .npy file of numbers, as numpy.save writes one"), path.open("rb") as file:
+        array = _map_npy(file)
+    return {"": lambda: array}
+
+
+def _open_npz(path: Path) -> Arrays:
+    def read(member: zipfile.ZipInfo) -> NDArray[Any]:
+        fault = "is damaged, or holds pickled objects: save text with .astype(str)"
+        with _refusing(f"{path}: {member.filename!r} {fault}"), path.open("rb") as file:
+            if member.compress_type == zipfile.ZIP_STORED:
+                # The data follows the member's local header, which ends with the sizes of two fields.
+                file.seek(member.header_offset + 26)
+                file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
+                return _map_npy(file)
+            with zipfile.ZipFile(file) as archive, archive.open(member) as packed, tempfile.TemporaryFile() as copy:
+                shutil.copyfileobj(packed, copy)
+                copy.seek(0)
+                return _map_npy(copy)
+
+    with _refusing(f"{path}: not a complete .npz file, as numpy.savez writes one"), zipfile.ZipFile(path) as archive:
+        return {member.filename.removesuffix(".npy"): partial(read, member) for member in archive.infolist()}
+
+
+def _open_safetensors(path: Path) -> Arrays:
+    # The library copies a tensor into memory and has no bfloat16 for NumPy, so it only checks the file.
+    with needs_extra("serve"):
+        from safetensors import SafetensorError, safe_open
+
+    def read(name: str) -> NDArray[Any]:
+        kind, shape, (first, _) = (header[name][field] for field in ("dtype", "shape", "data_offsets"))
+        if kind not in _SAFETENSORS_TYPES:
+            raise InputError(f"{path}: {name!r} is {kind}, which can't be read")
+        with path.open("rb") as file:
+            array = _map(file, _SAFETENSORS_TYPES[kind], tuple(shape), start + first)
+        return _from_bfloat16(array) if kind == "BF16" else array
+
+    with _refusing(f"{path}: not a complete safetensors file", (SafetensorError,)), safe_open(path, "numpy") as checked:
+        names = checked.keys()
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+    return {name: partial(read, name) for name in names}
+
+
+def _from_bfloat16(bits: NDArray[np.uint16]) -> NDArray[Any]:
+    def widened(block: NDArray[np.uint16]) -> NDArray[np.float32]:
+        return (block.astype(np.uint32) << 16).view(np.float32)
+
+    return stacked(map(widened, blocks_of(bits))) if bits.ndim == 2 else widened(bits)
+
+
+def _open_torch(path: Path) -> Arrays:
+    with needs_extra("train"):
+        import torch
+
+    def read(name: str, value: Any) -> NDArray[Any]:
+        with _refusing(f"{path}: {name or 'its content'!r} isn't one dense array", _NOT_DENSE):
+            if not isinstance(value, torch.Tensor):
+                return np.asarray(value)
+            if value.dtype is torch.bfloat16:
+                return _from_bfloat16(value.detach().view(torch.uint16).numpy())
+            return value.numpy(force=True)
+
+    # A damaged pickle can raise anything.
+    with _refusing(f"{path}: not a tensor, or a dict of tensors and lists, as torch.save writes one", (Exception,)):
+        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    named = saved if isinstance(saved, Mapping) else {"": saved}
+    return {str(name): partial(read, name, value) for name, value in named.items()}
+
+
+ARRAY_FORMATS: dict[str, Callable[[Path], Arrays]] = {
+    ".npy": _open_npy,
+    ".npz": _open_npz,
+    ".pt": _open_torch,
+    ".pth": _open_torch,
+    ".safetensors": _open_safetensors,
+}
