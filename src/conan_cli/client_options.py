@@ -1,0 +1,56 @@
+"""The TLS and token options of every command that calls a server."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from conan_engine.errors import InputError
+
+if TYPE_CHECKING:
+    from conan_engine import Client
+
+TOKEN_VARIABLE = "CONAN_TOKEN"
+URL_HELP = "host:port for gRPC, or grpcs://, http:// or https://host:port. Commas separate several servers."
+
+_TOKEN_FILE_BYTES = 4096
+
+
+def _file(text: str) -> Any:
+    return typer.Option(help=text, metavar="FILE", rich_help_panel="With a server", show_default=False)
+
+
+@dataclass(frozen=True)
+class ClientOptions:
+    tls_ca: Annotated[Path | None, _file("Use TLS, and trust the authorities in this PEM file.")] = None
+    tls_cert: Annotated[Path | None, _file("This client's certificate, for mutual TLS.")] = None
+    tls_key: Annotated[Path | None, _file("Its private key.")] = None
+    token_file: Annotated[Path | None, _file(f"Holds the token. Without it, {TOKEN_VARIABLE} is used if set.")] = None
+
+    def keywords(self) -> dict[str, Any]:
+        """For `Client` or `AsyncClient`. Only what was given is there."""
+        given = {"tls_ca": self.tls_ca, "tls_cert": self.tls_cert, "tls_key": self.tls_key}
+        return {name: value for name, value in {**given, "token": read_token(self.token_file)}.items() if value}
+
+    def client(self, url: str, **options: Any) -> "Client":
+        """`options` go to `Client`."""
+        from conan_engine import Client
+
+        return Client(url, **self.keywords(), **options)
+
+
+def read_token(path: Path | None) -> str | None:
+    """From the file, or else from the environment. An argument would show in process lists."""
+    if path is None:
+        return os.environ.get(TOKEN_VARIABLE, "").strip() or None
+    try:
+        with path.open("rb") as file:
+            held = file.read(_TOKEN_FILE_BYTES + 1)
+    except OSError as error:
+        # Without the path, which could be a token that was given in its place.
+        raise InputError(f"the token file can't be read: {error.strerror}") from None
+    if not held.strip() or len(held) > _TOKEN_FILE_BYTES:
+        raise InputError(f"{path} must hold one token, of at most {_TOKEN_FILE_BYTES} bytes")
+    return held.strip().decode("ascii", "replace")
