@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import cases
-from conan_engine import Cause, Engine, statistics
+from conan_engine import Cause, Engine, TemplateError, statistics
 from conan_engine.templates import Templates
 from conan_kernels.cpu.sorting import merge_exchange
 from support import assert_statistics_match, faces, hard_templates
@@ -80,3 +80,29 @@ def test_a_refused_template_gets_its_status_and_zeros(model_file, precision):
     outputs = engine.run(Templates.read([make(rng, 32) for make, _ in cases.SPOILED.values()], None, "probe", 32))
     assert list(map(Cause, outputs.status)) == [cause for _, cause in cases.SPOILED.values()]
     assert not outputs.vectors.any() and not outputs.weights.any()
+
+
+def test_every_float16_value_is_widened_exactly():
+    values = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    finite = values[np.isfinite(values)].reshape(-1, 1, 64)
+    np.testing.assert_array_equal(statistics(finite)[:, 0], finite[:, 0])
+    for bad in (np.inf, -np.inf, np.nan):
+        with pytest.raises(TemplateError, match="NaN, infinity"):
+            statistics(np.full((1, 2, 16), bad, np.float16))
+
+
+@pytest.mark.parametrize("settings", [{"dim": 128}, {"dim": 75, "heads": 3, "hidden": [700, 33]}], ids=["128", "75"])
+def test_float16_rows_give_the_same_bits_as_their_float32_copy(model_file, settings):
+    engine, rng = Engine.load(model_file(**settings)[0], "cpu"), np.random.default_rng(0)
+    halves = [faces(rng, length, settings["dim"]).astype(np.float16) for length in (1, 33, 128, 129, 1000)]
+    misaligned = np.append(np.float16(0), halves[3])[1:].reshape(halves[3].shape)
+    mixed_types = [halves[1], faces(rng, 5, settings["dim"])]
+    for templates in (halves, halves[-1:], [np.asfortranarray(halves[3])], [misaligned], mixed_types):
+        padded, lengths = cases.pad(templates)
+        expected = engine.aggregate([rows.astype(np.float32) for rows in templates], role="probe")
+        found = [engine.aggregate(templates, role="probe")]
+        if templates is not mixed_types:
+            found.append(engine.aggregate(padded.astype(np.float16), lengths=lengths, role="probe"))
+        for result in found:
+            np.testing.assert_array_equal(result.vectors, expected.vectors)
+            np.testing.assert_array_equal(result.weights.packed, expected.weights.packed)

@@ -163,6 +163,12 @@ def test_the_longest_template(model_file):
     assert_statistics_match(statistics([rows[:, :16]]), [short[:, :16]])
 
 
+def test_a_long_float16_template_isnt_copied(model_file):
+    engine = Engine.load(model_file(dim=128)[0], "cpu")
+    rows = faces(np.random.default_rng(0), 20_000, 128).astype(np.float16)
+    assert peak_memory(lambda: engine.aggregate([rows], role="probe"))[1] <= 1.5 * rows.nbytes
+
+
 def test_memory_doesnt_grow_with_the_number_of_templates(model_file):
     engine = Engine.load(model_file(dim=128)[0], "cpu")
     rows = faces(np.random.default_rng(0), 16, 128).astype(np.float16)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,16 @@ from conan_kernels.status import MIN_MAGNITUDE
 
 Floats = NDArray[np.float32]
 
+_JOB_WORDS = JOB.itemsize // 8
 _KEPT_SCRATCH = max(8 * THREADS, 64) << 20
 # Work is counted in multiply-adds. A thread is worth waking for each _WORK_PER_THREAD of it.
 _WORK_PER_THREAD = 2_000_000
 _WORK_PER_VALUE = 40
 _LEAST_BATCH = 4  # below this, reading the weights takes longer than using them
+
+
+def _work(job: int, _alive: object, worker: int) -> None:
+    schedule.work(job, worker)
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -47,6 +53,7 @@ class Program:
     def __init__(self, dim: int) -> None:
         self.width = round_up(dim, LANES)
         self._model = np.zeros(1, MODEL)
+        self._address = self._model.ctypes.data
         self._steps = np.zeros(0, STEP)
         self._add(kind=SUMMARISE)  # one pass over the rows serves both `attend` and `summarise`
         self._arrays: list[NDArray[Any]] = []
@@ -142,23 +149,23 @@ class Program:
     ) -> None:
         """Template b has the `offsets[b + 1] - offsets[b]` rows from `starts[b]` on, in `rows` [R, width].
 
+        Rows of float16 come viewed as float32 [R, width / 2].
         Fills `out` ([B, width] vectors, or [B, 6 width] statistics), `weights` (at `offsets`) and `status` [B].
         """
         load = len(weights) * self.width * _WORK_PER_VALUE + max(len(starts), _LEAST_BATCH) * self._weight_words
         threads = min(THREADS, load // _WORK_PER_THREAD + 1)
-        job, model, steps = np.zeros(1, JOB), self._model, self._steps
-        arrays = (job, model, rows, starts, offsets, roles, out, weights, status)
+        # The job's record is never reused, as a helper may come to it after its end.
+        inputs = (np.empty(_JOB_WORDS, np.int64), self._address, rows, starts, offsets, roles, out, weights, status)
         try:
             scratch = self._scratches.pop()
         except IndexError:
             scratch = np.empty(0, np.uint8)
-        while (size := schedule.prepare(*arrays, scratch, threads)) > len(scratch):
-            scratch = np.empty(size, np.uint8)
-
-        def work(worker: int, _alive: object = (self, arrays, scratch)) -> None:
-            schedule.work(job, model, steps, worker)
-
-        share(work, threads)
+        while (job := schedule.prepare(*inputs, scratch, threads)) < 0:
+            scratch = np.empty(-job, np.uint8)
+        if threads == 1:
+            schedule.work(job, 0)
+        else:
+            share(partial(_work, job, (self, inputs, scratch)), threads)
         # An interrupted call doesn't get here, as helpers may still be writing to its scratch.
         if len(scratch) <= _KEPT_SCRATCH:
             self._scratches.append(scratch)
@@ -185,3 +192,4 @@ class Program:
         for name, value in fields.items():
             step[name] = value
         self._steps = np.concatenate([self._steps, step], dtype=STEP)
+        self._set(steps=self._steps.ctypes.data, step_count=len(self._steps))

@@ -4,7 +4,13 @@ Each template has one row of *state*, which holds all that is computed for it. P
 probe layer runs on them alone.
 """
 
+from typing import Any
+
+import numba
 import numpy as np
+from llvmlite import ir
+
+from conan_kernels.cpu.compiler import primitive
 
 SUMMARISE, QUANTISE, DENSE, WEIGH, FINISH = range(5)
 """The kinds of step. A step's tasks run in any order, once all earlier steps are done."""
@@ -26,6 +32,7 @@ STEP = _record(
 
 MODEL = _record(
     "dim"  # a multiple of LANES
+    " steps step_count"
     " stride"  # between rows of state
     " heads tokens queries token_logits"  # 0 without attention; addresses of [2, dim], [2, heads, dim], [2, heads]
     " pooled places"  # where attention puts [heads, dim]; the address of where each statistic goes
@@ -40,10 +47,21 @@ MODEL = _record(
 JOB = _record(
     "taken done"  # counters of tasks; they come first, as they are found by their address
     " count probes pieces"
-    " rows starts offsets roles"  # the input
+    " rows is_half starts offsets roles"  # the input; two float16 values count as one place
     " state vectors weights status"  # the output
     " slots first_pieces arrivals"  # for each template: its row of state, its first piece, a counter of pieces done
     " owners"  # each piece's template
     " partials"  # one for each thread, and then one for each piece
-    " workers workspaces workspace_size"
+    " model workers workspaces workspace_size"
 )
+
+
+def _reader(record: np.dtype[np.void]) -> Any:
+    def at_address(builder: Any, address: Any) -> Any:
+        return builder.inttoptr(address, ir.ArrayType(ir.IntType(8), record.itemsize).as_pointer())
+
+    return primitive(numba.from_dtype(record)(numba.int64))(at_address)
+
+
+step_at, model_at, job_at = map(_reader, (STEP, MODEL, JOB))
+"""The record at an address. Python passes addresses, as Numba is slow to recognise an array of records."""

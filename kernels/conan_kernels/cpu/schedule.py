@@ -10,7 +10,7 @@ from numba import float32, int32, int64, types
 from conan_kernels.cpu.compiler import LANES, entry, kernel
 from conan_kernels.cpu.dense import apply_panel, quantise
 from conan_kernels.cpu.pooling import PIECE
-from conan_kernels.cpu.records import DENSE, JOB, MODEL, QUANTISE, STEP, SUMMARISE, WEIGH
+from conan_kernels.cpu.records import DENSE, QUANTISE, STEP, SUMMARISE, WEIGH, job_at, model_at, step_at
 from conan_kernels.cpu.simd import at, floats_at, ints_at, longs_at
 from conan_kernels.cpu.sorting import SPARE_ROWS
 from conan_kernels.cpu.tasks import finish, summarise, weigh
@@ -19,6 +19,7 @@ from conan_kernels.cpu.tiles import TILE_ROWS
 
 ALIGNMENT = 64
 
+_STEP_SIZE = STEP.itemsize
 _BAND = 32 * TILE_ROWS
 """The templates in one task of a dense layer."""
 _LONG = 16_384
@@ -30,7 +31,6 @@ def _array(kind: Any, ndim: int = 1, *, readonly: bool = False) -> Any:
     return types.Array(kind, ndim, "C", readonly=readonly)
 
 
-_JOBS, _MODELS, _STEPS = (_array(numba.from_dtype(record)) for record in (JOB, MODEL, STEP))
 _LONGS, _MATRIX = _array(int64, readonly=True), _array(float32, 2)
 
 
@@ -40,12 +40,12 @@ def _aligned(size: int) -> int:
 
 
 @entry(
-    *(_JOBS, _MODELS, _array(float32, 2, readonly=True), _LONGS, _LONGS, _array(int32, readonly=True)),
+    *(_array(int64), int64, _array(float32, 2, readonly=True), _LONGS, _LONGS, _array(int32, readonly=True)),
     *(_MATRIX, _array(float32), _array(int32), _array(numba.uint8), int64),
 )
 def prepare(
-    jobs: Any,
-    models: Any,
+    record: Any,
+    model_address: int,
     rows: Any,
     starts: Any,
     offsets: Any,
@@ -56,31 +56,34 @@ def prepare(
     scratch: Any,
     workers: int,
 ) -> int:
-    """Lays out a job in `scratch`, and returns the bytes that this takes. If they aren't there, it does no more.
+    """Fills `record` with a job that uses `scratch`, and returns its address, or else minus the bytes that it needs.
 
-    An `out` whose rows are as long as the state's is the state. Otherwise it gets the vectors.
+    `rows` that are half as wide as the model's hold pairs of float16 values. An `out` whose rows are as long as the
+    state's is the state. Otherwise it gets the vectors.
     """
-    job, model, count = jobs[0], models[0], len(starts)
+    address, base = int64(record.ctypes.data), int64(scratch.ctypes.data)
+    job, model, count = job_at(address), model_at(model_address), len(starts)
     pieces = probes = longest = 0
     for template in range(count):
         length = offsets[template + 1] - offsets[template]
         pieces += (length + PIECE - 1) // PIECE
         probes += roles[template] == 0
         longest = max(longest, length)
-    if (
-        longest > _LONG
-    ):  # each thread has room to sort LANES columns, and all of that is to stay within the input's size
-        workers = min(workers, offsets[count] * model.dim // (longest * LANES))
+    # Each thread has room to sort LANES columns, and all of that is to stay within the input's size.
+    if longest > _LONG:
+        workers = min(workers, max(offsets[count] * rows.shape[1] // (longest * LANES), 1))
+    job.taken = job.done = 0
+    job.model, job.is_half = model_address, rows.shape[1] < model.dim
     job.count, job.probes, job.pieces, job.workers = count, probes, pieces, workers
     job.rows, job.starts, job.offsets = rows.ctypes.data, starts.ctypes.data, offsets.ctypes.data
     job.roles, job.vectors = roles.ctypes.data, out.ctypes.data
     job.weights, job.status = weights.ctypes.data, status.ctypes.data
 
-    base = int64(scratch.ctypes.data)
     job.slots = _aligned(base)
     job.first_pieces, job.arrivals, job.owners = job.slots + 8 * count, job.slots + 16 * count, job.slots + 24 * count
     job.workspaces = _aligned(job.owners + 8 * pieces)
-    job.workspace_size = _aligned(max((longest + SPARE_ROWS) * LANES, PIECE))
+    widened = job.is_half * min(longest, PIECE) * model.dim
+    job.workspace_size = _aligned(max((longest + SPARE_ROWS) * LANES, PIECE + widened))
     job.partials = job.workspaces + 4 * workers * job.workspace_size
     end = job.state = _aligned(job.partials + 4 * (workers + (pieces if pieces > count else 0)) * model.partial_size)
     if out.shape[1] == model.stride:
@@ -88,7 +91,7 @@ def prepare(
     else:
         end += 4 * count * model.stride
     if end - base > len(scratch):
-        return int(end - base + ALIGNMENT)
+        return -int(end - base + 4 * ALIGNMENT)
 
     piece = probes_before = 0
     for template in range(count):
@@ -100,21 +103,21 @@ def prepare(
         for _ in range(offsets[template], offsets[template + 1], PIECE):
             longs_at(job.owners)[piece] = template
             piece += 1
-    return int(end - base)
+    return int(address)
 
 
-@entry(_JOBS, _MODELS, _STEPS, int64)
-def work(jobs: Any, models: Any, steps: Any, worker: int) -> None:
+@entry(int64, int64)
+def work(job_address: int, worker: int) -> None:
     """Takes tasks until none is left. Worker 0 returns only when all are done."""
-    job, model = jobs[0], models[0]
+    job = job_at(job_address)
+    model = model_at(job.model)
     if worker >= job.workers:
         return
-    taken = int64(jobs.ctypes.data)
-    done = taken + 8
+    taken, done = job_address, job_address + 8
     workspace = at(floats_at(job.workspaces), worker * job.workspace_size)
     ticket, earlier = count_up(taken), 0
-    for index in range(len(steps)):
-        step = steps[index]
+    for index in range(model.step_count):
+        step = step_at(model.steps + index * _STEP_SIZE)
         count = job.probes if step.probes_only else job.count
         group = _BAND if step.kind == DENSE else _HANDFUL
         groups = (count + group - 1) // group

@@ -23,6 +23,7 @@ Builder: TypeAlias = Any
 
 FLOAT, INT8, INT32, INT64 = ir.FloatType(), ir.IntType(8), ir.IntType(32), ir.IntType(64)
 VECTOR, WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT32, LANES)
+_READ_INTO_LEVEL_2 = INT32(0), INT32(2), INT32(1)
 
 
 class VectorType(types.Type):  # type: ignore[misc]
@@ -67,6 +68,10 @@ def emit_store(builder: Builder, pointer: Value, offset: Value | int, value: Val
     builder.store(value, builder.bitcast(emit_at(builder, pointer, offset), value.type.as_pointer()), align=4)
 
 
+def emit_prefetch(builder: Builder, pointer: Value, offset: Value | int) -> None:
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), emit_at(builder, pointer, offset), *_READ_INTO_LEVEL_2)
+
+
 def emit_splat(builder: Builder, value: Value) -> Value:
     empty = ir.VectorType(value.type, LANES)(ir.Undefined)
     return builder.shuffle_vector(builder.insert_element(empty, value, INT32(0)), empty, WORDS(None))
@@ -96,6 +101,7 @@ def _larger_magnitude(builder: Builder, peak: Value, value: Value) -> Value:
 at = primitive(floats(floats, int64))(lambda builder, pointer, offset: emit_at(builder, pointer, offset))
 load = primitive(vector(floats, int64))(lambda builder, pointer, offset: emit_load(builder, pointer, offset))
 store = primitive(void(floats, int64, vector))(emit_store)
+prefetch = primitive(void(floats, int64))(emit_prefetch)
 splat = primitive(vector(float32))(emit_splat)
 fma = primitive(vector(vector, vector, vector))(emit_fma)
 where_less = primitive(vector(vector, vector, vector, vector))(emit_where_less)
@@ -115,6 +121,27 @@ def longs_at(builder: Builder, address: Value) -> Value:
 @primitive(types.CPointer(types.int32)(int64))
 def ints_at(builder: Builder, address: Value) -> Value:
     return builder.inttoptr(address, INT32.as_pointer())
+
+
+@primitive(vector(floats, int64))
+def _load_halves(builder: Builder, pointer: Value, offset: Value) -> Value:
+    """LANES float16 values. It works on their bits, as LLVM's own conversion needs a library on some processors."""
+    bits = builder.sext(emit_load(builder, pointer, offset, ir.VectorType(ir.IntType(16), LANES)), WORDS)
+    magnitude, sign = builder.and_(bits, WORDS(0x7FFF)), builder.and_(bits, WORDS(-1 << 31))
+    is_finite = builder.icmp_signed("<", magnitude, WORDS(31 << 10))
+    is_normal = builder.icmp_signed(">=", magnitude, WORDS(1 << 10))
+    bias = builder.select(is_finite, WORDS(127 - 15 << 23), WORDS(255 - 31 << 23))
+    normal = builder.add(builder.shl(magnitude, WORDS(13)), bias)
+    subnormal = builder.bitcast(builder.fmul(builder.sitofp(magnitude, VECTOR), VECTOR(2.0**-24)), WORDS)
+    return builder.bitcast(builder.or_(builder.select(is_normal, normal, subnormal), sign), VECTOR)
+
+
+@kernel
+def widen(halves: Pointer, stride: int, count: int, out: Pointer) -> Pointer:
+    """`count` vectors of float16 values, which are `stride` apart -> `out` [count, LANES], which is returned."""
+    for i in range(count):
+        store(out, i * LANES, _load_halves(halves, i * stride))
+    return out
 
 
 @primitive(float32(vector))

@@ -24,8 +24,10 @@ from conan_kernels.cpu.simd import (
     emit_store,
     emit_where_less,
     floats,
+    prefetch,
     splat,
     store,
+    widen,
 )
 
 BLOCK = 32
@@ -140,14 +142,19 @@ def _merge(rows: Pointer, size: int, end: int) -> None:
 
 
 @kernel
-def sort_columns(source: Pointer, stride: int, count: int, target: Pointer) -> None:
+def sort_columns(source: Pointer, stride: int, count: int, is_half: int, target: Pointer) -> None:
     """[count, LANES], whose rows are `stride` apart -> `target` [count + SPARE_ROWS, LANES], each column ascending."""
     end = (count + BLOCK - 1) & -BLOCK
     if count > BLOCK:
         for i in range(count, end + 1):
             store(target, i * LANES, splat(math.inf))
     for first in range(0, count, BLOCK):
-        _sort_block(at(source, first * stride), stride, min(count - first, BLOCK), at(target, first * LANES))
+        rows, size, block = at(source, first * stride), min(count - first, BLOCK), at(target, first * LANES)
+        _sort_block(widen(rows, stride, size, block) if is_half else rows, LANES if is_half else stride, size, block)
+        # Rows are too far apart for the processor to fetch them ahead. An unaligned vector lies in two cache lines.
+        for i in range(first + BLOCK, min(first + 2 * BLOCK, count)):
+            prefetch(source, i * stride)
+            prefetch(source, i * stride + (LANES >> is_half) - 1)
         size = 2 * BLOCK
         while size < 2 * end and ((first + BLOCK) & (size - 1) == 0 or first + BLOCK == end):
             base = first & -size

@@ -14,12 +14,20 @@ _RUN = 16
 
 @kernel
 def describe_columns(
-    rows: Pointer, count: int, dim: int, first: int, stop: int, out: Pointer, places: Any, scratch: Pointer
+    rows: Pointer,
+    count: int,
+    dim: int,
+    is_half: int,
+    first: int,
+    stop: int,
+    out: Pointer,
+    places: Any,
+    scratch: Pointer,
 ) -> None:
     """Statistic s of columns first..stop of `rows` [count, dim] goes to `out[places[s] + column]`."""
     zero, one, share = splat(0), splat(1), splat(1 / count)
     for column in range(first, stop, LANES):
-        sort_columns(at(rows, column), dim, count, scratch)
+        sort_columns(at(rows, column >> is_half), dim >> is_half, count, is_half, scratch)
         least, median = load(scratch, 0), load(scratch, (count - 1) // 2 * LANES)
         mode = previous = least
         run = longest = total = total_lost = squares = squares_lost = zero

@@ -19,7 +19,7 @@ from conan_kernels.cpu.pooling import (
     scaled_norm,
     sum_rows,
 )
-from conan_kernels.cpu.simd import Pointer, at, floats_at, fma, ints_at, load, longs_at, splat, store
+from conan_kernels.cpu.simd import Pointer, at, floats_at, fma, ints_at, load, longs_at, splat, store, widen
 from conan_kernels.cpu.statistics import describe_columns
 from conan_kernels.cpu.threads import count_up
 from conan_kernels.status import MAX_MAGNITUDE, MIN_NORM, MIN_SURVIVAL, Cause
@@ -38,10 +38,17 @@ def _locate(
     offset = longs_at(job.offsets)[template]
     length = longs_at(job.offsets)[template + 1] - offset
     pieces = (length + PIECE - 1) // PIECE
-    rows = at(floats_at(job.rows), longs_at(job.starts)[template] * model.dim)
+    rows = at(floats_at(job.rows), longs_at(job.starts)[template] * model.dim >> job.is_half)
     state = at(floats_at(job.state), longs_at(job.slots)[template] * model.stride)
     partials = at(floats_at(job.partials), (worker if pieces == 1 else job.workers + first) * model.partial_size)
     return template, piece - first, pieces, length, rows, state, partials, at(floats_at(job.weights), offset)
+
+
+@kernel
+def _piece(job: Any, rows: Pointer, length: int, dim: int, index: int, workspace: Pointer) -> tuple[int, Pointer]:
+    """A piece's length, and its rows as float32. Those that were float16 follow its logits in the workspace."""
+    count, own = min(length - index * PIECE, PIECE), at(rows, index * PIECE * dim >> job.is_half)
+    return count, widen(own, LANES // 2, count * dim // LANES, at(workspace, PIECE)) if job.is_half else own
 
 
 @kernel
@@ -61,7 +68,7 @@ def summarise(job: Any, model: Any, piece: int, worker: int, workspace: Pointer)
     """Attention over the piece's rows, and the statistics of its share of the columns. Row norms wait in `weights`."""
     template, index, pieces, length, rows, state, partials, weights = _locate(job, model, piece, worker)
     dim, heads, role = model.dim, model.heads, ints_at(job.roles)[template]
-    count, own_rows = min(length - index * PIECE, PIECE), at(rows, index * PIECE * dim)
+    count, own_rows = _piece(job, rows, length, dim, index, workspace)
     partial, norms = at(partials, index * model.partial_size), at(weights, index * PIECE)
 
     partial[dim + PEAK] = measure_rows(own_rows, count, dim, norms)
@@ -77,7 +84,8 @@ def summarise(job: Any, model: Any, piece: int, worker: int, workspace: Pointer)
     # Rounding up gives a long template's columns to its earlier pieces, so that no thread starts a sort last.
     strips = dim // LANES
     first, stop = (index * strips + pieces - 1) // pieces, ((index + 1) * strips + pieces - 1) // pieces
-    describe_columns(rows, length, dim, first * LANES, stop * LANES, state, longs_at(model.places), workspace)
+    places = longs_at(model.places)
+    describe_columns(rows, length, dim, job.is_half, first * LANES, stop * LANES, state, places, workspace)
     if not _is_last(job, template, pieces):
         return
 
@@ -107,7 +115,7 @@ def weigh(job: Any, model: Any, step: Any, piece: int, worker: int, workspace: P
     """From the context at `step.source` to the weights, and their sum of the rows at `step.target`."""
     template, index, pieces, length, rows, state, partials, weights = _locate(job, model, piece, worker)
     dim = model.dim
-    count, own_rows = min(length - index * PIECE, PIECE), at(rows, index * PIECE * dim)
+    count, own_rows = _piece(job, rows, length, dim, index, workspace)
     partial, own_weights = at(partials, index * model.partial_size), at(weights, index * PIECE)
 
     context_norm = scaled_norm(at(state, step.source), dim)

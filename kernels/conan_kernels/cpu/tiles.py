@@ -26,6 +26,7 @@ from conan_kernels.cpu.simd import (
     emit_at,
     emit_fma,
     emit_load,
+    emit_prefetch,
     emit_splat,
     emit_store,
     floats,
@@ -41,7 +42,6 @@ LOWEST_CODE = 0 if _HAS_VNNI else -128
 """Activations take the 256 codes from here up: x86's dot product wants them unsigned."""
 
 _COLUMNS = range(0, PANEL, LANES)
-_READ_INTO_LEVEL_2 = INT32(0), INT32(2), INT32(1)
 _BYTES = ir.VectorType(INT8, 4 * LANES)
 
 
@@ -107,8 +107,7 @@ def _emit_products(
     """The loop over `depth`. Gives the sums of each source, a vector for each of _COLUMNS."""
     slots = [[cgutils.alloca_once_value(builder, kind(None)) for _ in _COLUMNS] for _ in sources]
     with cgutils.for_range(builder, depth) as loop:
-        line = emit_at(builder, ahead, builder.mul(loop.index, INT64(LANES)))
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, *_READ_INTO_LEVEL_2)
+        emit_prefetch(builder, ahead, builder.mul(loop.index, INT64(LANES)))
         step = emit_at(builder, weights, builder.mul(loop.index, INT64(PANEL)))
         factors = [emit_load(builder, step, column, kind) for column in _COLUMNS]
         for source, row_slots in zip(sources, slots, strict=True):

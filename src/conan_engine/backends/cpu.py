@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +27,7 @@ PRECISIONS = ("fp32", "int8")
 _CHUNK_TEMPLATES = 192 * min(max(THREADS // 2, 2), 16)
 _CHUNK_VALUES = _CHUNK_TEMPLATES * 32 * 512
 _INT8_BLOCK = 512
+_HALF: np.dtype[Any] = np.dtype(np.float16)
 
 
 class CpuBackend:
@@ -112,12 +114,20 @@ def _run(program: Program, templates: Templates, vectors_each: int) -> tuple[Flo
 
 
 def _rows(templates: Templates, width: int) -> tuple[Floats, NDArray[np.int64]]:
-    """[R, width] and each template's start."""
-    if width == templates.dim:
+    """The rows as `Program.run` takes them, and each template's start.
+
+    float16 stays float16, which the kernels widen as they read: a float32 copy would be twice the input's size.
+    """
+    arrays = templates.source if isinstance(templates.source, list) else [templates.source]
+    is_half = arrays[0].dtype == _HALF and all(rows.dtype == _HALF for rows in arrays)
+    if width != templates.dim:
+        rows = np.zeros((templates.offsets[-1], width), _HALF if is_half else np.float32)
+        templates.pack(rows[:, : templates.dim])
+    elif not is_half:
         return templates.ragged()
-    rows = np.zeros((templates.offsets[-1], width), np.float32)
-    templates.pack(rows[:, : templates.dim])
-    return rows, templates.offsets[:-1]
+    elif len(templates) > 1 or not (rows := templates[0]).flags.c_contiguous or rows.ctypes.data % 4:
+        rows = templates.pack(np.empty((templates.offsets[-1], width), _HALF))
+    return rows.view(np.float32), templates.offsets[:-1]
 
 
 def _unpadded(values: Floats, dim: int) -> Floats:
