@@ -1,4 +1,5 @@
 import csv
+from dataclasses import replace
 from functools import partialmethod
 from types import SimpleNamespace
 
@@ -35,6 +36,8 @@ def write(folder, table=CLEAN, matrix=MATRIX):
         CLEAN.replace("gallery", "1").replace("probe", "0"),
         CLEAN.replace("007", '"007"').replace(",NA", ', "NA"'),
         'Faces, by role; "draft\n\n' + CLEAN,
+        "Rows by template_id\n" + CLEAN,
+        CLEAN.replace(",", "  "),
         "sep=;\n" + CLEAN.replace(",", ";"),
         ',note,role,template_id,subject_id\n0,"a,\nb",gallery,007,NA\n1,,probe,7,é\n2,c;d,gallery,007,NA\n',
     ],
@@ -77,6 +80,12 @@ def test_any_ids_stay_text_and_keep_their_rows(tmp_path_factory, ids):
         (CLEAN.replace("é", "x" * 1001), "line 3: subject_id is longer than 1000"),
         (CLEAN.replace("é", "x" * 200_000), "line 3: field larger"),
         (CLEAN.replace("\n7,", "\n007\0,"), "line 3: template_id holds a NUL"),
+        (CLEAN.replace("007", "1.23E+15"), "was rounded"),
+        (CLEAN.replace("\n7,", "\n007\u200b,"), r"line 3: template_id '007\\u200b' looks like '007'"),
+        (CLEAN.replace("NA", "e\u0301"), "line 3: subject_id .* is spelled otherwise"),
+        ("007,NA,gallery\n7,é,probe\n007,NA,gallery\n", "no column is named template_id"),
+        ("template_id subject_id role\n007 NA 1\n7 0\n007 NA 1\n", "line 3 has 2 cells"),
+        (CLEAN + "8,x,probe\n" * 300 + '"a\nb",x,probe\n\n' * 200 + "9,x,probe,!", "line 905 has 4 cells"),
         (CLEAN.encode("utf-16"), "isn't UTF-8"),
         (CLEAN.encode("cp1252"), "isn't UTF-8"),
     ],
@@ -154,6 +163,60 @@ def test_a_change_of_model_never_mixes_fingerprints(shuffled, model_file):
     np.testing.assert_equal(found, expected)
     with pytest.raises(UnavailableError, match="changed its model"):
         aggregate_dataset(changing([old, new] * 20), dataset)
+
+
+def test_a_gallery_pooled_per_medium(shuffled, model_file):
+    engine, media = Engine.load(model_file(dim=16)[0], "cpu"), np.arange(len(shuffled.owners)) % 3
+    flat = load_dataset(write(shuffled.folder, shuffled.table, 20 * shuffled.matrix))
+    with pytest.raises(InputError, match="needs a media_id column"):
+        aggregate_dataset(engine, flat, by_media=True)
+    dataset = replace(flat, media=3 * shuffled.owners + media)
+    vectors, weights, _ = aggregate_dataset(engine, dataset, by_media=True)
+    flat_vectors, flat_weights, _ = aggregate_dataset(engine, flat)
+    for name, vector, flat_vector in zip(dataset.template_ids, vectors, flat_vectors, strict=True):
+        is_own = shuffled.owners == int(name[1:])
+        if not int(name[1:]) % 2:
+            np.testing.assert_allclose([*vector, *weights[is_own]], [*flat_vector, *flat_weights[is_own]], atol=1e-5)
+            continue
+        masks = [is_own & (media == medium) for medium in np.unique(media[is_own])]
+        inner = engine.aggregate([dataset.matrix[mask] for mask in masks], role="gallery")
+        norms = np.array([np.linalg.norm(dataset.matrix[mask], axis=1).mean() for mask in masks])
+        outer = engine.aggregate([inner.vectors * norms[:, None]], role="gallery")
+        np.testing.assert_allclose(vector, outer.vectors[0], atol=1e-5)
+        for mask, within, share in zip(masks, inner.weights, outer.weights[0], strict=True):
+            np.testing.assert_allclose(weights[mask], within * share, atol=1e-5)
+
+
+@pytest.mark.parametrize("by_media", [False, True])
+def test_templates_with_no_usable_face_stay_as_misses(tmp_path, model_file, by_media):
+    engine, face = Engine.load(model_file(dim=16)[0], "cpu"), faces(np.random.default_rng(0), 2, 16)
+    rows = {"lost": [face[0] * np.nan], "zero": face * 0, "gaps": [face[0], face[0] * np.nan, face[0] * 0, face[1]]}
+    table = "template_id,role,media_id\n" + "".join(f"{name},gallery,m\n" * len(rows[name]) for name in rows)
+    whole = load_dataset(write(tmp_path, table, np.concatenate(list(rows.values()))))
+    dataset = whole.with_faces()
+    assert dataset.lengths.tolist() == [0, 0, 3] and dataset.without_empty().template_ids.tolist() == ["gaps"]
+    with pytest.raises(TemplateError, match="'lost' has no rows"):
+        aggregate_dataset(engine, dataset)
+    expected = engine.aggregate([whole.matrix[[3, 5, 6]]], role="gallery")
+    with_zeros = replace(dataset, places=np.array([1, 2, 3, 5, 6]), lengths=np.array([0, 2, 3]))
+    for given_data in (dataset, with_zeros):
+        vectors, weights, _ = aggregate_dataset(engine, given_data, by_media=by_media, keep_misses=True)
+        np.testing.assert_allclose(vectors, [[0] * 16, [0] * 16, expected.vectors[0]], atol=1e-5)
+        np.testing.assert_allclose(weights, np.insert(expected.weights[0], [0, 0, 0, 1], 0), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("subjects", "doubts"),
+    [
+        (("ada", "bo"), []),
+        (("Ada", "ada"), ["The subjects 'Ada' and 'ada' count as two people."]),
+        (("007", "7.0"), ["The subjects '007' and '7.0' count as two people."]),
+        (("-1", "1"), ["All templates of the subject '-1' count as one person's."]),
+    ],
+)
+def test_doubtful_subjects_are_pointed_out(tmp_path, subjects, doubts):
+    table = CLEAN.replace("NA", subjects[0]).replace("é", subjects[1])
+    assert load_dataset(write(tmp_path, table)).subject_doubts() == doubts
 
 
 def test_generated_data_follows_its_seed(tmp_path):

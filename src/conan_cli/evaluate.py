@@ -48,6 +48,8 @@ def evaluate(
         raise InputError("give MODEL and DATA, or DATA alone")
     model, data = paths[0] if len(paths) == 2 else None, paths[-1]
     has_model = source.is_given(model)
+    if gallery_pooling == "media" and not has_model:
+        raise InputError("--gallery-pooling needs a model: give MODEL or --url")
     if report:
         others = [file for path in vectors or [] for file in DataOptions().inputs(path)]
         check_output(report, model, pairs, *others, *reading.inputs(data))
@@ -75,8 +77,9 @@ def evaluate(
     results = {name: protocol.score(made, draws=bootstrap, seed=seed) for name, made in methods.items()}
 
     labelled = {_LABELS.get(name, name): metrics for name, metrics in results.items()}
+    cautions = [*protocol.notes, *dataset.subject_doubts()]
     counts = f"{protocol.mated_pairs:,} mated and {protocol.non_mated_pairs:,} non-mated pairs"
-    notes = [counts + ("." if fingerprint is None else f"; fingerprint {fingerprint}."), *protocol.notes]
+    notes = [counts + ("." if fingerprint is None else f"; fingerprint {fingerprint}."), *cautions]
     notes += [
         f"{label}: templates with no usable face, which count as misses: {metrics.misses:,}."
         for label, metrics in labelled.items()
@@ -93,7 +96,7 @@ def evaluate(
     if as_json:
         figures = {name: metrics.to_json() for name, metrics in results.items()}
         made_by = None if fingerprint is None else str(fingerprint)
-        print(json.dumps({"fingerprint": made_by, **protocol.counts, "notes": protocol.notes, "methods": figures}))
+        print(json.dumps({"fingerprint": made_by, **protocol.counts, "notes": cautions, "methods": figures}))
     else:
         print_figures(labelled)
         print(*notes, sep="\n")

@@ -3,6 +3,7 @@
 import sys
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -63,7 +64,9 @@ def match(
         require_vectors(part, path, ": give --model or --url")
         stored.append(part)
     left, right = stored
-    found = by_probe(matching.match(left, right, top), left, right)
+    runs = matching.match(left, right, top)
+    first = next(runs)  # it reads the whole gallery, so a fault in that comes before any output
+    found = by_probe(chain([first], runs), left, right)
 
     with ExitStack() as stack:
         file = sys.stdout

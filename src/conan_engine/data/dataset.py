@@ -16,6 +16,7 @@ from conan_engine.templates import ROLES, Integers
 from conan_kernels.status import MIN_MAGNITUDE
 
 _CHUNK_VALUES = 1 << 24
+_NO_SUBJECT = {"-", "-1", "?", "#n/a", "n/a", "na", "nan", "none", "null", "unknown"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +64,17 @@ class Dataset:
             return 0
         return len(np.intersect1d(self.subject_ids, other.subject_ids))
 
+    def subject_doubts(self) -> list[str]:
+        """Sentences on subject ids that may not mean what they say. At most one of each kind."""
+        doubts, spellings = {}, dict[str, str]()
+        for name in [] if self.subject_ids is None else np.unique(self.subject_ids).tolist():
+            plain = name.casefold().removesuffix(".0")
+            if plain in _NO_SUBJECT:
+                doubts["unknown"] = f"All templates of the subject {name!r} count as one person's."
+            if (twin := spellings.setdefault(plain.lstrip("0") if plain.isdecimal() else plain, name)) != name:
+                doubts["twins"] = f"The subjects {twin!r} and {name!r} count as two people."
+        return list(doubts.values())
+
     def with_role(self, role: str) -> Integers:
         """The indices of the "probe" or "gallery" templates."""
         return np.flatnonzero(self.roles == ROLES.index(role))
@@ -79,13 +91,16 @@ class Dataset:
     def with_faces(self) -> Dataset:
         """Without the rows that mark a missing face: one that is all NaN, and those of a template that is all zero.
 
-        Every template stays, some with no rows. This reads the whole file.
+        Every template stays, some with no rows.
         """
         kept = []
-        for _, chunk in self.chunks(_CHUNK_VALUES // 4):
-            rows = chunk.rows()
-            is_face = ~np.isnan(rows).all(1)
-            has_signal = is_face & ~(np.abs(rows) <= MIN_MAGNITUDE).all(1)
+        for _, chunk in self.chunks():
+            is_face = np.ones(len(chunk.places), np.bool_)
+            has_signal = np.abs(self.matrix[chunk.places, 0]) > MIN_MAGNITUDE  # the first value settles most rows
+            doubtful = np.flatnonzero(~has_signal)
+            rows = self.matrix[chunk.places[doubtful]]
+            is_face[doubtful] = ~np.isnan(rows).all(1)
+            has_signal[doubtful] = is_face[doubtful] & ~(np.abs(rows) <= MIN_MAGNITUDE).all(1)
             kept.append(is_face & np.isin(chunk.owners, chunk.owners[has_signal]))
         keep = np.concatenate(kept)
         return replace(self, places=self.places[keep], lengths=np.bincount(self.owners[keep], minlength=len(self)))

@@ -56,7 +56,7 @@ class Labels:
         return cls(ids, roles, subjects)
 
 
-def join_lists(dataset: Dataset, lists: Sequence[tuple[Path, int]], reading: Reading) -> Dataset:
+def join_lists(dataset: Dataset, lists: Sequence[tuple[Path, int]], reading: Reading, need_subjects: bool) -> Dataset:
     """Takes roles and subjects from tables, each with the role of its templates or NO_ROLE.
 
     A listed template that the dataset lacks is added with no rows: the extractor found no face in it.
@@ -66,10 +66,12 @@ def join_lists(dataset: Dataset, lists: Sequence[tuple[Path, int]], reading: Rea
     roles, subjects, listed = dataset.roles.tolist(), dataset.subject_ids.tolist(), set()
     for path, list_role in lists:
         optional = ["subject_id", "role"] if list_role == NO_ROLE else ["subject_id"]
-        labels = Labels.of(read_table(path, Layout(["template_id"], optional, reading.columns)), False, list_role)
+        layout = Layout(["template_id"], optional, reading.columns, elsewhere=optional)
+        labels = Labels.of(read_table(path, layout), need_subjects, list_role)
         if not any(name in index for name in labels.template_ids.tolist()):
             raise InputError(f"{path}: it names none of the data's templates, such as {next(iter(index))!r}")
-        for name, role, subject in zip(*(part.tolist() for part in vars(labels).values()), strict=True):
+        lines = zip(labels.template_ids.tolist(), labels.roles.tolist(), labels.subject_ids.tolist(), strict=True)
+        for name, role, subject in lines:
             place = index.setdefault(name, len(index))
             if place == len(roles):
                 roles.append(role)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -25,6 +26,7 @@ from conan_engine.files import PathLike
 from conan_engine.templates import ROLES, Integers
 
 _BATCH = 1 << 16
+_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 
 
 def load_dataset(
@@ -53,18 +55,22 @@ def load_dataset(
             lists.append((table, NO_ROLE))
     else:
         arrays = open_arrays(path)
+        if {"fingerprint", "template_id", "vectors"} <= arrays.keys():
+            # These are finished vectors, so what describes an extractor's files is meant for another file.
+            reading = replace(reading, key="vectors", columns={}, flip=None)
         matrix = pick_rows(path, arrays, reading.key)
         require_rows(path, matrix)
         wanted = {"role": True, "subject_id": True, "media_id": media, "path": images or reading.weight_by_score}
         wanted["score"] = reading.weight_by_score and reading.scores is None
         layout = Layout(["template_id"], [name for name in wanted if wanted[name]], reading.columns, ijb.row_columns)
+        layout = replace(layout, elsewhere=["role", "subject_id"] if lists else [])
         rows = _table_of_rows(path, arrays, table, layout, len(matrix))
         dataset = replace(_group(matrix, rows, need_subjects and not lists), fingerprint=_fingerprint(path, arrays))
         source = Path(rows.source)
         if reading.weight_by_score:
             dataset = replace(dataset, scores=_scores(rows, reading))
     if lists:
-        dataset = join_lists(dataset, lists, reading)
+        dataset = join_lists(dataset, lists, reading, need_subjects)
     elif reading.only_listed:
         raise InputError("--only-listed goes with --gallery-list, --probe-list, or a folder's table")
     if reading.flip:
@@ -177,10 +183,12 @@ def _scores(rows: Table, reading: Reading) -> NDArray[np.float32]:
             ours, theirs = rows.columns["path"], table.columns["path"]
             if (row := next((row for row in range(len(rows)) if ours[row] != theirs[row]), None)) is not None:
                 table.refuse(row, f"it is of {theirs[row]!r}, but that row of {rows.source} is of {ours[row]!r}")
-    return table.decode("score", _score, "must be a number of 0 or more, with a decimal point", np.float32)
+    return table.decode("score", _score, "must be a number of 0 or more, written as 0.95 is", np.float32)
 
 
 def _score(cell: str) -> float:
+    if not _THOUSANDS.fullmatch(cell):
+        cell = cell.replace(",", ".")
     if not 0 <= (score := float(cell)) <= np.finfo(np.float32).max.item():
         raise ValueError(cell)
     return score

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,24 +21,26 @@ Batch = tuple[Iterable[int], Sequence[Iterable[str]]]
 """Some rows: their line numbers, and their cells column by column."""
 
 _LONGEST_CELL = 1000
+_INVISIBLE = re.compile("[\\xad\\u200b\\u200e\\u200f\\u202a-\\u202e\\u2060\\ufeff]")
 _ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?[Ee]\+\d\d")
 
 
 @dataclass(frozen=True)
 class Layout:
     """The columns to read. `renamed` has the file's own name for some. `bare` knows a first line that is no header:
-    it gives the names of that line's cells, or None."""
+    it gives the names of that line's cells, or None. Columns in `elsewhere` may be in another file instead."""
 
     required: Sequence[str]
     optional: Sequence[str] = ()
     renamed: Mapping[str, str] = field(default_factory=dict)
     bare: Callable[[list[str]], Sequence[str] | None] = lambda cells: None
+    elsewhere: Sequence[str] = ()
 
     def missing(self, header: Sequence[str]) -> list[str]:
         """The file's names for the columns that it must have, and lacks. A column that the user named is one."""
         found = set(map(_spelled, header))
-        needed = [self._own(name) for name in (*self.required, *(n for n in self.optional if n in self.renamed))]
-        return [name for name in needed if _spelled(name) not in found]
+        named = (name for name in self.optional if name in self.renamed and name not in self.elsewhere)
+        return [own for own in map(self._own, (*self.required, *named)) if _spelled(own) not in found]
 
     def places(self, header: Sequence[str]) -> dict[str, int]:
         """Where each column is in `header`."""
@@ -69,6 +72,9 @@ class Column:
 
     def __getitem__(self, row: int) -> str:
         return self.values[int(self.codes[row])]
+
+    def first_row(self, code: int) -> int:
+        return int(np.argmax(self.codes == code))
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +110,13 @@ class Table:
         column = self.columns[name]
         for code, value in enumerate(column.values):
             if (value or not may_be_empty) and (fault := _fault_of_id(value)):
-                self.refuse(int(np.argmax(column.codes == code)), f"{name} {fault}")
+                self.refuse(column.first_row(code), f"{name} {fault}")
+        if not all(value.isascii() for value in column.values):
+            looks: dict[str, str] = {}
+            for code, value in enumerate(column.values):
+                if (twin := looks.setdefault(_look(value), value)) != value:
+                    fault = f"{name} {value!a} looks like {twin!a}, but is spelled otherwise"
+                    self.refuse(column.first_row(code), fault)
         return np.array(column.values, np.str_)
 
     def decode(self, name: str, read: Callable[[str], Any], rule: str, dtype: type = np.int32) -> NDArray[Any]:
@@ -116,8 +128,13 @@ class Table:
                 decoded[code] = read(value)
             except (KeyError, ValueError):
                 fault = f"{rule}, not {value[:80]!r}" if value else "is empty"
-                self.refuse(int(np.argmax(column.codes == code)), f"{name} {fault}")
+                self.refuse(column.first_row(code), f"{name} {fault}")
         return decoded[column.codes]
+
+
+def _look(value: str) -> str:
+    """The same for two texts that differ only in invisible marks, kinds of space, or how accents are encoded."""
+    return _INVISIBLE.sub("", unicodedata.normalize("NFC", value)).replace("\xa0", " ")
 
 
 def _fault_of_id(value: str) -> str | None:

@@ -5,12 +5,17 @@ from __future__ import annotations
 import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain, islice
 from operator import itemgetter
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from conan_engine.data.table import Batch, Layout, Table
 from conan_engine.errors import InputError, needs_extra
+
+if TYPE_CHECKING:
+    from _csv import Reader
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
 
@@ -53,72 +58,77 @@ def _read_parquet(path: Path, layout: Layout) -> Table:
         raise InputError("not a complete Parquet file with text or numbers in the columns to read") from None
 
 
+@dataclass(frozen=True)
+class _Form:
+    skipped: int  # lines before the data
+    separator: str
+    width: int  # cells in a line
+    places: dict[str, int]  # of each column among them
+    has_header: bool
+
+
 def _read_text(path: Path, layout: Layout) -> Table:
     with path.open(encoding="utf-8-sig", newline="") as file:
         opening = list(islice(file, _HEADER_WITHIN))
-        skipped, separator, width, places = _find_columns(opening, layout)
-        lines: Iterable[str] = chain(opening[skipped:], file)
-        if separator == " ":
-            lines = map(str.strip, map(str.expandtabs, lines))
-        return Table.collect(path, list(places), _batches(lines, separator, skipped, width, list(places.values())))
+        form = _find_form(opening, layout)
+        return Table.collect(path, list(form.places), _batches(chain(opening[form.skipped :], file), form))
 
 
-def _find_columns(opening: list[str], layout: Layout) -> tuple[int, str, int, dict[str, int]]:
-    """How many lines come before the data, the separator, the cells in a line, and each column's place among them."""
+def _find_form(opening: list[str], layout: Layout) -> _Form:
     splits = [
-        (number, separator, _split(line, separator))
+        (number, separator, next(_reader([line[: csv.field_size_limit()]], separator), []))
         for number, line in enumerate(opening, 1)
         if line.strip(_SEPARATORS + "\r\n")
         for separator in _SEPARATORS
     ]
-    if splits:
-        for number, separator, cells in splits[: len(_SEPARATORS)]:
-            if names := layout.bare([cell.strip() for cell in cells]):
-                wanted = (*layout.required, *layout.optional)
-                return number - 1, separator, len(names), {name: names.index(name) for name in wanted if name in names}
+    wanted = (*layout.required, *layout.optional)
+    for number, separator, cells in splits[: len(_SEPARATORS)]:
+        if names := layout.bare([cell.strip() for cell in cells]):
+            places = {name: names.index(name) for name in wanted if name in names}
+            return _Form(number - 1, separator, len(names), places, has_header=False)
     # A title can name a column too, but the header names more of them.
-    number, separator, header = max(
+    every = Layout(wanted, (), layout.renamed)
+    number, separator, header = min(
         splits,
-        key=lambda split: (-len(layout.missing(split[2])), _count_named(layout, split[2]), split[1] != " "),
+        key=lambda split: (len(layout.missing(split[2])), len(every.missing(split[2])), split[1] == " "),
         default=(0, ",", []),
     )
-    return number, separator, len(header), layout.places(header)
+    return _Form(number, separator, len(header), layout.places(header), has_header=True)
 
 
-def _count_named(layout: Layout, header: list[str]) -> int:
-    every = Layout((*layout.required, *layout.optional), (), layout.renamed)
-    return len(every.required) - len(every.missing(header))
+def _reader(lines: Iterable[str], separator: str) -> Reader:
+    if separator == " ":
+        lines = map(str.strip, map(str.expandtabs, lines))
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
 
 
-def _split(line: str, separator: str) -> list[str]:
-    line = line.expandtabs().strip() if separator == " " else line
-    return next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True), [])
-
-
-def _batches(lines: Iterable[str], separator: str, skipped: int, width: int, places: Sequence[int]) -> Iterator[Batch]:
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    getters, done = [itemgetter(place) for place in places], skipped
+def _batches(lines: Iterable[str], form: _Form) -> Iterator[Batch]:
+    reader = _reader(lines, form.separator)
+    getters, done = [itemgetter(place) for place in form.places.values()], form.skipped
     try:
         while rows := list(islice(reader, _BATCH)):
-            numbers: Sequence[int] = range(done + 1, skipped + reader.line_num + 1)
-            is_regular = len(numbers) == len(rows) and set(map(len, rows)) == {width}
+            numbers: Sequence[int] = range(done + 1, form.skipped + reader.line_num + 1)
+            is_regular = len(numbers) == len(rows) and set(map(len, rows)) == {form.width}
             if not (is_regular and all(map(str.strip, map(getters[0], rows)))):
-                numbers, rows = _regular(rows, done, width)
+                numbers, rows = _regular(rows, done, form)
             yield numbers, [map(getter, rows) for getter in getters]
-            done = skipped + reader.line_num
+            done = form.skipped + reader.line_num
     except csv.Error as error:
-        raise InputError(f"line {skipped + reader.line_num}: {error}") from None
+        raise InputError(f"line {form.skipped + reader.line_num}: {error}") from None
 
 
-def _regular(rows: list[list[str]], line: int, width: int) -> tuple[list[int], list[list[str]]]:
-    """The rows after `line` that aren't empty, each of `width` cells or more, and their line numbers."""
+def _regular(rows: list[list[str]], line: int, form: _Form) -> tuple[list[int], list[list[str]]]:
+    """The rows after `line` that aren't empty, each of the full width or more, and their line numbers."""
     numbers, kept = [], []
+    # Spreadsheets drop empty cells at a line's end. Elsewhere, a short line has lost one that could be any.
+    least = 0 if form.has_header and form.separator != " " else form.width
     for cells in rows:
         text = " ".join(cells)
         line += 1 + len(_LINE_BREAK.findall(text))
-        if "".join(cells[width:]).strip():
-            raise InputError(f"line {line} has {len(cells)} cells, but the first has {width}")
-        if text.strip():
-            numbers.append(line)
-            kept.append(cells + [""] * (width - len(cells)))
+        if not text.strip():
+            continue
+        if len(cells) < least or "".join(cells[form.width :]).strip():
+            raise InputError(f"line {line} has {len(cells)} cells, but the first has {form.width}")
+        numbers.append(line)
+        kept.append(cells + [""] * (form.width - len(cells)))
     return numbers, kept

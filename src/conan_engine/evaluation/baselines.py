@@ -19,15 +19,17 @@ def media_pooling(dataset: Dataset) -> NDArray[np.float32]:
 
     Where the dataset has detector scores, each row is first multiplied by its own.
     """
+    return _pooled(dataset, media_shares)
 
-    def shares(chunk: Dataset) -> NDArray[np.float64]:
-        scores = np.ones(len(chunk.places)) if chunk.scores is None else chunk.scores[chunk.places].astype(np.float64)
-        if chunk.media is None:
-            return scores
-        _, medium_of, sizes = np.unique(chunk.media[chunk.places], return_inverse=True, return_counts=True)
-        return scores / sizes[medium_of]
 
-    return _pooled(dataset, shares)
+def media_shares(dataset: Dataset) -> NDArray[np.float64]:
+    """[sum(lengths)]: what `media_pooling` multiplies each row by, in the order of `places`."""
+    places = dataset.places
+    scores = np.ones(len(places)) if dataset.scores is None else dataset.scores[places].astype(np.float64)
+    if dataset.media is None:
+        return scores
+    _, medium_of, sizes = np.unique(dataset.media[places], return_inverse=True, return_counts=True)
+    return scores / sizes[medium_of]
 
 
 def _pooled(dataset: Dataset, shares: Callable[[Dataset], NDArray[np.float64]]) -> NDArray[np.float32]:

@@ -35,7 +35,7 @@ class Sample:
     """Non-mated pairs, from the highest score down, each standing for `counts` pairs of nearly its score.
 
     The highest 4,000 are all there. Below them, a pair stands for a 4,000th of the pairs above it. So billions of pairs
-    become under 60,000, and the share above any threshold stays right to a few parts in 10,000.
+    become under 60,000, and a draw's false accept rate is off by about 2 % of itself at most.
     """
 
     scores: NDArray[np.float32]
