@@ -10,6 +10,7 @@ from conan_cli.doctor import doctor
 from conan_cli.evaluate import evaluate
 from conan_cli.export import export
 from conan_cli.import_weights import import_weights
+from conan_cli.match import match
 from conan_cli.serve import serve
 from conan_cli.train import train
 from conan_engine.errors import ConanError
@@ -27,6 +28,7 @@ app.command()(evaluate)
 app.command()(export)
 app.command()(serve)
 app.command()(aggregate)
+app.command()(match)
 app.command()(doctor)
 
 
