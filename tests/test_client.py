@@ -145,7 +145,7 @@ def test_stale_limits_are_read_again(fleet, protocol):
     templates = [faces(np.random.default_rng(0), 1, 128)] * 1100
     with fleet.client(protocol, "d128") as client:
         for stale in (Limits(512, 1024, 100, True, None), Limits(128, 2048, 100, True, None)):
-            client._limits = stale  # as if another model had been served before
+            client._core.replicas[0].limits = stale  # as if another model had been served before
             assert client.aggregate(templates, role="probe").vectors.shape == (1100, 128)
 
 

@@ -119,13 +119,27 @@ class Templates:
                 out[:] = self.source[:, : self.longest][present(self.lengths, self.longest)]
         return out
 
-    def padded(self, indices: Integers, width: int) -> NDArray[np.float32]:
+    def padded(self, indices: Integers, width: int, out: NDArray[np.float32] | None = None) -> NDArray[np.float32]:
         """The host templates at `indices` as float32 [len(indices), width, D], with zeros past their lengths."""
-        out = np.zeros((len(indices), width, self.dim), np.float32)
-        with np.errstate(over="ignore", invalid="ignore"):
-            for slot, index in zip(out, indices.tolist(), strict=True):
-                rows = self[index]
-                slot[: len(rows)] = rows
+        out = np.empty((len(indices), width, self.dim), np.float32) if out is None else out
+        source = self.source
+        with np.errstate(over="ignore", invalid="ignore"):  # what overflows float32 is refused by its magnitude
+            if isinstance(source, list) or len(indices) == 1:
+                for slot, index in zip(out, indices.tolist(), strict=True):
+                    rows = self[index]
+                    slot[: len(rows)], slot[len(rows) :] = rows, 0
+                return out
+            lengths = self.lengths[indices, None]
+            places = np.minimum(np.arange(width), lengths - 1)
+            if source.dtype == np.float32 and _is_plain(source):
+                starts = self.offsets[indices] if source.ndim == 2 else indices * source.shape[1]
+                # The default mode would go through a buffer.
+                source.reshape(-1, self.dim).take(starts[:, None] + places, 0, out, mode="clip")
+            elif source.ndim == 2:
+                out[:] = source[self.offsets[indices, None] + places]
+            else:
+                out[:] = source[indices[:, None], places]
+        out[~present(lengths, width)] = 0
         return out
 
     def __getitem__(self, index: int) -> Array:

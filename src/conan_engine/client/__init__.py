@@ -1,7 +1,23 @@
-"""The client of a served model. `call` holds the logic and does no I/O; `grpc` and `http` only carry requests."""
+"""The clients of a served model.
 
+`core` and what it imports hold all the logic, as coroutines that do no I/O of their own. `Client` runs them on threads
+and `AsyncClient` on asyncio, each with its `Runtime`; `grpc` and `http` only carry requests.
+"""
+
+from conan_engine.client.asynchronous import AsyncClient
 from conan_engine.client.blocking import Client
-from conan_engine.client.errors import DeadlineError, ServerError, UnreachableError
+from conan_engine.client.errors import AccessError, DeadlineError, OverloadedError, ServerError, UnreachableError
 from conan_engine.client.limits import Limits
+from conan_engine.client.stream import StreamResult
 
-__all__ = ["Client", "DeadlineError", "Limits", "ServerError", "UnreachableError"]
+__all__ = [
+    "AccessError",
+    "AsyncClient",
+    "Client",
+    "DeadlineError",
+    "Limits",
+    "OverloadedError",
+    "ServerError",
+    "StreamResult",
+    "UnreachableError",
+]

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from conan_engine.client.errors import ServerError
 from conan_engine.client.limits import Limits
-from conan_engine.client.transport import Request
+from conan_engine.client.transport import Place, Request, misfit
 from conan_engine.errors import TemplateError
 from conan_engine.result import Outputs, Result, Weights, refuse_first
 from conan_engine.templates import Templates
@@ -20,18 +21,19 @@ _FREE_PADDING_BYTES = 256 << 10
 """This much padding costs less than a second request."""
 
 
-class MixedModelsError(Exception):
-    """The served model changed during the call, which must start again."""
+class ModelChangedError(Exception):
+    """The call met another model than the one it began with, and must start again."""
 
 
 class Call:
     def __init__(self, templates: Templates, limits: Limits) -> None:
+        self.limits, self.groups = limits, _plan(templates, limits)
+        self.is_over = False  # which tells requests that are still being tried to stop
         self._templates = templates
         self._outputs = Outputs.empty(templates)
         self._fingerprint: int | None = None
         self._refusal: TemplateError | None = None
         self._first_refused = len(templates)
-        self.groups = _plan(templates, limits)
 
     def pending(self) -> Iterator[Group]:
         """The groups to send. After a refusal, only those that could hold an earlier one, which `Engine` would name."""
@@ -40,23 +42,25 @@ class Call:
     def size(self, group: Group) -> int:
         return len(group.indices) * group.width * self._templates.dim * 4
 
-    def request(self, group: Group) -> Request:
-        """Refers to the caller's rows where they are float32 already. It may be called from any thread."""
-        templates, embeddings = self._templates, []
-        with np.errstate(over="ignore", invalid="ignore"):  # what overflows float32 is refused by its magnitude
-            for index in group.indices.tolist():
-                rows = np.ascontiguousarray(templates[index], np.float32)
-                embeddings += [rows, bytes((group.width - len(rows)) * templates.dim * 4)]
-        lengths, roles = templates.lengths[group.indices].astype(np.int32), templates.roles[group.indices]
-        return Request((len(group.indices), group.width, templates.dim), (embeddings, [lengths], [roles]))
+    def request(self, group: Group, shared: tuple[Place, NDArray[np.float32]] | None = None) -> Request:
+        """With `shared`, the embeddings are written to that flat array. It may be called from any thread."""
+        templates, indices = self._templates, group.indices
+        shape = len(indices), group.width, templates.dim
+        columns = templates.lengths[indices].astype(np.int32), templates.roles[indices]
+        if shared:
+            templates.padded(indices, group.width, shared[1].reshape(shape))
+            return Request(shape, columns, shared[0])
+        if len(indices) == 1 and (rows := templates[indices.item()]).dtype == np.float32 and len(rows) == group.width:
+            return Request(shape, (np.ascontiguousarray(rows), *columns))
+        return Request(shape, (templates.padded(indices, group.width), *columns))
 
     def accept(self, group: Group, answer: Tensors | TemplateError) -> None:
         """Takes the answer to `request(group)`, or the server's refusal of it."""
         if isinstance(answer, TemplateError):
             return self._refuse(group, answer)
-        fingerprint = int(answer["fingerprint"][0, 0])
+        fingerprint = answer["fingerprint"].item(0)
         if self._fingerprint not in (None, fingerprint):
-            raise MixedModelsError
+            raise ModelChangedError
         self._fingerprint = fingerprint
         try:
             refuse_first(answer["status"][:, 0])
@@ -73,6 +77,8 @@ class Call:
         return Result(self._outputs.vectors, Weights(self._outputs.weights, self._templates.offsets), self._fingerprint)
 
     def _refuse(self, group: Group, refusal: TemplateError) -> None:
+        if int(refusal.template) >= len(group.indices):
+            raise misfit()
         index = int(group.indices[int(refusal.template)])
         if index < self._first_refused:
             self._first_refused, self._refusal = index, refusal.named(index)

@@ -11,5 +11,17 @@ class UnreachableError(ServerError):
     """No server answers, or it can't take requests just now. Another try may succeed."""
 
 
+class OverloadedError(UnreachableError):
+    """The server's queue is full."""
+
+
+class UnknownModelError(UnreachableError):
+    """The server has no such model: the name is wrong, or the model is yet to be loaded."""
+
+
 class DeadlineError(ServerError):
     """A request had no answer within the client's timeout."""
+
+
+class AccessError(ServerError):
+    """The server refused the token, or a certificate wasn't trusted."""

@@ -3,19 +3,32 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import grpc
 from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
-from conan_engine.client.errors import DeadlineError, UnreachableError
-from conan_engine.client.transport import Request, Shape, input_layout, one_line, read_outputs, rejection
-from conan_engine.errors import ConanError
+from conan_engine.client.errors import AccessError, OverloadedError, ServerError, UnreachableError
+from conan_engine.client.settings import Target, Tls
+from conan_engine.client.transport import (
+    CONNECT_SECONDS,
+    Place,
+    Request,
+    Shape,
+    failure,
+    input_layout,
+    misfit,
+    read_outputs,
+    silence,
+)
 from conan_engine.wire import Tensors
 
-_SERVICE = "/inference.GRPCInferenceService"
-_OPTIONS = [
+_TOKEN_HEADER = "triton-grpc-protocol-token"
+_METHODS = ("ModelConfig", "ModelInfer", *(f"SystemSharedMemory{one}" for one in ("Status", "Register", "Unregister")))
+_OPTIONS = (
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
     ("grpc.enable_http_proxy", 0),  # an `http_proxy` meant for downloads must not be handed embeddings
@@ -23,62 +36,96 @@ _OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),  # a new client doesn't inherit another's backoff
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
-]
+    ("grpc.min_reconnect_backoff_ms", CONNECT_SECONDS * 1000),  # in spite of its name, the time allowed to connect
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),  # a restarted server may have a new address
+)
+_KINDS: dict[str, type[ServerError]] = {
+    "UNAVAILABLE": UnreachableError,
+    "CANCELLED": UnreachableError,  # by a server that is stopping
+    "RESOURCE_EXHAUSTED": OverloadedError,
+    "UNAUTHENTICATED": AccessError,
+    "PERMISSION_DENIED": AccessError,
+}
 
 
 class GrpcTransport:
-    def __init__(self, url: str, model: str, timeout: float) -> None:
-        self._url, self._model, self._timeout = url, model, timeout
-        self._channel = grpc.insecure_channel(f"dns:///{url}", _OPTIONS)
-        self._config = self._channel.unary_unary(f"{_SERVICE}/ModelConfig")
-        self._infer = self._channel.unary_unary(f"{_SERVICE}/ModelInfer")
+    def __init__(self, target: Target, *, blocking: bool) -> None:
+        self._target, self._blocking = target, blocking
+        self._metadata = ((_TOKEN_HEADER, target.token),) if target.token else None
+        library, address, tls = grpc if blocking else grpc.aio, f"dns:///{target.netloc}", target.tls
+        if tls:
+            name = [("grpc.ssl_target_name_override", tls.server_name)] if tls.server_name else []
+            self._channel = library.secure_channel(address, _credentials(tls), (*_OPTIONS, *name))
+        else:
+            self._channel = library.insecure_channel(address, _OPTIONS)
+        self._methods = {one: self._channel.unary_unary(f"/inference.GRPCInferenceService/{one}") for one in _METHODS}
 
-    def config(self) -> dict[str, Any]:
-        reply = self._send(self._config, service_pb2.ModelConfigRequest(name=self._model).SerializeToString())
-        config = service_pb2.ModelConfigResponse.FromString(reply).config
-        return dict(MessageToDict(config, preserving_proto_field_name=True))
+    async def config(self, timeout: float) -> dict[str, Any]:
+        reply = await self._ask("ModelConfig", timeout, name=self._target.model)
+        return dict(MessageToDict(reply.config, preserving_proto_field_name=True))
 
-    def infer(self, request: Request) -> Tensors:
-        return decode(self._send(self._infer, encode(self._model, request)), request.shape)
+    async def infer(self, request: Request, timeout: float) -> Tensors:
+        reply = await self._send("ModelInfer", encode(self._target.model, request), timeout)
+        names = [one.name for one in reply.outputs]
+        return read_outputs(zip(names, reply.raw_output_contents, strict=True), request.shape)
 
-    def close(self) -> None:
-        self._channel.close()
+    async def regions(self, timeout: float) -> list[str]:
+        return list((await self._ask("SystemSharedMemoryStatus", timeout)).regions)
 
-    def _send(self, method: Any, message: bytes) -> Any:
+    async def register(self, name: str, size: int, timeout: float) -> None:
+        await self._ask("SystemSharedMemoryRegister", timeout, name=name, key=f"/{name}", byte_size=size)
+
+    async def unregister(self, name: str, timeout: float) -> None:
+        await self._ask("SystemSharedMemoryUnregister", timeout, name=name)
+
+    async def close(self) -> None:
+        closing = self._channel.close()
+        if not self._blocking:
+            await closing
+
+    async def _ask(self, method: str, timeout: float, **fields: Any) -> Any:
+        return await self._send(method, getattr(service_pb2, f"{method}Request")(**fields).SerializeToString(), timeout)
+
+    async def _send(self, method: str, message: bytes, timeout: float) -> Any:
         try:
-            return method(message, timeout=self._timeout)
+            reply = self._methods[method](message, timeout=timeout, metadata=self._metadata)
+            return getattr(service_pb2, f"{method}Response").FromString(reply if self._blocking else await reply)
         except grpc.RpcError as error:
-            raise self._failure(error.code(), error.details() or "") from None
+            code, text = error.code().name, error.details() or ""
+        except (ValueError, grpc.aio.UsageError):  # the channel was closed meanwhile
+            code, text = "CANCELLED", "the connection is closed"
+        except DecodeError:
+            raise misfit() from None
+        # Raised out here, as gRPC's own error holds the request and the token.
+        if code == "DEADLINE_EXCEEDED":
+            raise silence(self._target, timeout)
+        raise failure(self._target, text, _KINDS.get(code, ServerError))
 
-    def _failure(self, code: Any, message: str) -> ConanError:
-        if code == grpc.StatusCode.DEADLINE_EXCEEDED:
-            return DeadlineError(f"{self._url} gave no answer within {self._timeout:g} s")
-        if code == grpc.StatusCode.UNAVAILABLE:
-            return UnreachableError(f"no gRPC server is available at {self._url}: {one_line(message)}")
-        return rejection(self._url, message)
+
+def _credentials(tls: Tls) -> Any:
+    files = tls.ca, tls.key or tls.cert, tls.cert
+    return grpc.ssl_channel_credentials(*(Path(file).read_bytes() if file else None for file in files))
 
 
 def encode(model: str, request: Request) -> bytes:
     """A `ModelInferRequest`. Protobuf allows fields to be appended, so the tensors needn't pass through its classes."""
     parts: list[Any] = []
-    for preamble, buffers in zip(_preambles(model, request.shape), request.buffers, strict=True):
-        parts += preamble, *buffers
+    for part in zip(_preambles(model, request.shape, request.place), request.buffers, strict=True):
+        parts += part
     return b"".join(parts)
 
 
-def decode(reply: bytes, shape: Shape) -> Tensors:
-    response = service_pb2.ModelInferResponse.FromString(reply)
-    return read_outputs(zip([one.name for one in response.outputs], response.raw_output_contents, strict=True), shape)
-
-
 @lru_cache(maxsize=1024)
-def _preambles(model: str, shape: Shape) -> list[bytes]:
+def _preambles(model: str, shape: Shape, place: Place | None) -> list[bytes]:
     """What precedes each input's bytes: its field's key and length, and before the first, the rest of the message."""
     message, preambles = service_pb2.ModelInferRequest(model_name=model), []
     key = message.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | 2
-    for port, dims, size in input_layout(shape):
-        message.inputs.add(name=port.name, datatype=port.wire_type, shape=dims)
-        preambles.append(_varint(key) + _varint(size))
+    for port, dims, size, shared in input_layout(shape, place):
+        tensor = message.inputs.add(name=port.name, datatype=port.wire_type, shape=dims)
+        for name, value in shared.items():
+            setattr(tensor.parameters[name], "string_param" if isinstance(value, str) else "int64_param", value)
+        if not shared:
+            preambles.append(_varint(key) + _varint(size))
     return [message.SerializeToString() + preambles[0], *preambles[1:]]
 
 

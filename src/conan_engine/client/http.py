@@ -1,89 +1,102 @@
-"""Triton's HTTP protocol with binary tensors, on urllib3: tritonclient's HTTP client isn't thread-safe."""
+"""Triton's HTTP protocol with binary tensors, apart from the library that sends it."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from http import HTTPStatus
-from itertools import chain
-from typing import Any
-from urllib.parse import quote, urlsplit
+from typing import Any, NamedTuple
+from urllib.parse import quote
 
-import urllib3
-from urllib3.exceptions import HTTPError, NewConnectionError
-
-from conan_engine.client.errors import DeadlineError, ServerError, UnreachableError
-from conan_engine.client.transport import Request, Shape, input_layout, one_line, read_outputs, rejection
-from conan_engine.errors import ConanError
+from conan_engine.client.errors import AccessError, OverloadedError, ServerError, UnreachableError
+from conan_engine.client.settings import Target
+from conan_engine.client.transport import Place, Request, Shape, failure, input_layout, read_outputs
 from conan_engine.wire import Tensors
 
 _HEADER_SIZE = "Inference-Header-Content-Length"
-_KEPT_CONNECTIONS = 64
+_KINDS: dict[int, type[ServerError]] = {
+    401: AccessError,
+    403: AccessError,
+    429: OverloadedError,
+    502: UnreachableError,
+    503: UnreachableError,
+    504: UnreachableError,
+}
 
 
-class HttpTransport:
-    def __init__(self, url: str, model: str, timeout: float) -> None:
-        self._url, self._timeout = url, timeout
-        self._path = f"{urlsplit(url).path.rstrip('/')}/v2/models/{quote(model, safe='')}"
-        self._pool = urllib3.connection_from_url(url, timeout=timeout, maxsize=_KEPT_CONNECTIONS, retries=False)
+class Reply(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
 
-    def config(self) -> dict[str, Any]:
+
+class HttpTransport(ABC):
+    def __init__(self, target: Target) -> None:
+        self._target, self._model = target, f"models/{quote(target.model, safe='')}"
+        self._headers = {"Authorization": f"Bearer {target.token}"} if target.token else {}
+
+    @abstractmethod
+    async def exchange(self, path: str, body: bytes | None, headers: dict[str, str], timeout: float) -> Reply:
+        """A POST, or without a body a GET, to `path` under the server's URL. No redirect is followed."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    async def config(self, timeout: float) -> dict[str, Any]:
+        reply = await self._send(f"{self._model}/config", None, timeout)
         try:
-            return dict(json.loads(self._send("GET", "config").data))
+            return dict(json.loads(reply.body))
         except (TypeError, ValueError):
-            raise ServerError(f"{self._url} isn't a Triton server") from None
+            raise ServerError(f"{self._target.url} isn't a Triton server") from None
 
-    def infer(self, request: Request) -> Tensors:
-        reply = self._send("POST", "infer", *encode(request))
-        return read_outputs(_outputs(reply.data, reply.headers.get(_HEADER_SIZE, "")), request.shape)
+    async def infer(self, request: Request, timeout: float) -> Tensors:
+        header = _header(request.shape, request.place)
+        body, headers = b"".join((header, *request.buffers)), {_HEADER_SIZE: str(len(header))}
+        return read_outputs(_outputs(await self._send(f"{self._model}/infer", body, timeout, headers)), request.shape)
 
-    def close(self) -> None:
-        self._pool.close()
-
-    def _send(
-        self, method: str, action: str, body: bytes | None = None, headers: dict[str, str] | None = None
-    ) -> urllib3.BaseHTTPResponse:
+    async def regions(self, timeout: float) -> list[str]:
+        reply = await self._send("systemsharedmemory/status", None, timeout)
         try:
-            reply = self._pool.urlopen(method, f"{self._path}/{action}", body, headers, redirect=False)
-        except HTTPError as error:
-            raise self._failure(error) from None
-        if reply.status == HTTPStatus.OK:
+            return [str(region["name"]) for region in json.loads(reply.body)]
+        except (LookupError, TypeError, ValueError):
+            raise ServerError(f"{self._target.url} doesn't list its shared memory") from None
+
+    async def register(self, name: str, size: int, timeout: float) -> None:
+        body = json.dumps({"key": f"/{name}", "offset": 0, "byte_size": size}).encode()
+        await self._send(f"systemsharedmemory/region/{name}/register", body, timeout)
+
+    async def unregister(self, name: str, timeout: float) -> None:
+        await self._send(f"systemsharedmemory/region/{name}/unregister", b"", timeout)
+
+    async def _send(self, path: str, body: bytes | None, timeout: float, more: Mapping[str, str] = {}) -> Reply:
+        reply = await self.exchange(f"/v2/{path}", body, {**self._headers, **more}, timeout)
+        if reply.status == 200:
             return reply
         try:
-            message = str(json.loads(reply.data)["error"])
+            message = json.loads(reply.body)["error"]
         except (LookupError, TypeError, ValueError):
             message = f"HTTP status {reply.status}"
-        if reply.status in (HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE):
-            raise UnreachableError(f"no HTTP server is available at {self._url}: {one_line(message)}")
-        raise rejection(self._url, message)
-
-    def _failure(self, error: HTTPError) -> ConanError:
-        # urllib3 counts a refused connection as a timeout, and a timeout while sending as a broken connection.
-        timed_out = any(isinstance(one, urllib3.exceptions.TimeoutError | TimeoutError) for one in (error, *error.args))
-        if timed_out and not isinstance(error, NewConnectionError):
-            return DeadlineError(f"{self._url} gave no answer within {self._timeout:g} s")
-        return UnreachableError(f"no HTTP server is available at {self._url}: {one_line(error.__cause__ or error)}")
-
-
-def encode(request: Request) -> tuple[bytes, dict[str, str]]:
-    """The body and the headers."""
-    header = _header(request.shape)
-    return b"".join(chain([header], *request.buffers)), {_HEADER_SIZE: str(len(header))}
+        raise failure(self._target, message, _KINDS.get(reply.status, ServerError))
 
 
 @lru_cache(maxsize=1024)
-def _header(shape: Shape) -> bytes:
+def _header(shape: Shape, place: Place | None) -> bytes:
     inputs = [
-        {"name": port.name, "datatype": port.wire_type, "shape": dims, "parameters": {"binary_data_size": size}}
-        for port, dims, size in input_layout(shape)
+        {
+            "name": port.name,
+            "datatype": port.wire_type,
+            "shape": dims,
+            "parameters": shared or {"binary_data_size": size},
+        }
+        for port, dims, size, shared in input_layout(shape, place)
     ]
     return json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
 
 
-def _outputs(body: bytes, header_size: str) -> Iterator[tuple[str, memoryview]]:
-    start = int(header_size)
-    for output in json.loads(body[:start])["outputs"]:
+def _outputs(reply: Reply) -> Iterator[tuple[str, memoryview]]:
+    start = int(reply.headers[_HEADER_SIZE])
+    for output in json.loads(reply.body[:start])["outputs"]:
         stop = start + output["parameters"]["binary_data_size"]
-        yield output["name"], memoryview(body)[start:stop]
+        yield output["name"], memoryview(reply.body)[start:stop]
         start = stop

@@ -1,61 +1,126 @@
-"""What a protocol must do, and the forms in which tensors pass to and from it."""
+"""What a protocol must do, the forms in which tensors pass to and from it, and what a server's complaints mean."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from conan_engine.client.errors import ServerError
+from conan_engine.client.errors import (
+    AccessError,
+    DeadlineError,
+    OverloadedError,
+    ServerError,
+    UnknownModelError,
+    UnreachableError,
+)
+from conan_engine.client.settings import Target
 from conan_engine.errors import ConanError
 from conan_engine.wire import INPUTS, OUTPUTS, Port, Tensors, read_refusal
 
 Shape = tuple[int, int, int]
 """B, N and D."""
 
+CONNECT_SECONDS = 5
+"""A host that has vanished refuses nothing, and is given up after this long."""
 
-@dataclass(frozen=True, eq=False)
+# Triton's status codes don't tell these apart: a wrong token is UNAVAILABLE, and a dead model INTERNAL.
+_MEANINGS = (
+    (r"is restricted", AccessError, "refused the token, or needs one"),
+    (r"(?i)certificate|verification check|peer name", AccessError, "and this client didn't agree on TLS"),
+    (r"maximum queue size|timeout expired", OverloadedError, "is overloaded"),
+    (r"unknown model.* is not found", UnknownModelError, "doesn't serve that model"),
+    (
+        r"unknown model|is not healthy|Failed to process the request\(s\)|Server (is stopping|not ready|exiting)",
+        UnreachableError,
+        "can't answer just now",
+    ),
+)
+
+
+class Place(NamedTuple):
+    """Where the embeddings are, in shared memory."""
+
+    region: str
+    offset: int
+
+
+@dataclass(eq=False, slots=True)
 class Request:
-    """Each input, in the signature's order, is a list of buffers. Joining them into a message is their only copy."""
+    """`buffers` has one contiguous array per input, in the signature's order, less the embeddings if they have a place."""
 
     shape: Shape
-    buffers: tuple[list[Any], ...]
+    buffers: tuple[Any, ...]
+    place: Place | None = None
 
 
 class Transport(Protocol):
-    """Safe to use from any thread. Failures are raised as `ConanError`s."""
+    """Connects when first used, and raises `ConanError`s. One that is made for threads blocks, and never suspends."""
 
-    def config(self) -> dict[str, Any]:
+    async def config(self, timeout: float) -> dict[str, Any]:
         """The model's config, in its JSON form."""
         ...
 
-    def infer(self, request: Request) -> Tensors: ...
+    async def infer(self, request: Request, timeout: float) -> Tensors: ...
 
-    def close(self) -> None: ...
+    async def regions(self, timeout: float) -> list[str]:
+        """The names of the shared memory that the server has mapped."""
+        ...
+
+    async def register(self, name: str, size: int, timeout: float) -> None: ...
+
+    async def unregister(self, name: str, timeout: float) -> None: ...
+
+    async def close(self) -> None: ...
 
 
-def input_layout(shape: Shape) -> list[tuple[Port, tuple[int, ...], int]]:
-    """Each input with its shape and its size in bytes."""
-    shapes = [port.sized(*shape) for port in INPUTS]
-    return [(port, dims, prod(dims) * np.dtype(port.dtype).itemsize) for port, dims in zip(INPUTS, shapes, strict=True)]
+def input_layout(shape: Shape, place: Place | None) -> list[tuple[Port, tuple[int, ...], int, dict[str, Any]]]:
+    """Each input with its shape, its size in bytes, and the parameters that find it if it is in shared memory."""
+    layout: list[tuple[Port, tuple[int, ...], int, dict[str, Any]]] = []
+    for port in INPUTS:
+        size, shared = prod(port.sized(*shape)) * np.dtype(port.dtype).itemsize, {}
+        if place and port is INPUTS[0]:
+            values = {"region": place.region, "offset": place.offset, "byte_size": size}
+            shared = {f"shared_memory_{key}": value for key, value in values.items()}
+        layout.append((port, port.sized(*shape), size, shared))
+    return layout
 
 
 def read_outputs(named: Iterable[tuple[str, Any]], shape: Shape) -> Tensors:
     """Views of the raw outputs, whose sizes must be those that the request implies."""
     try:
         raw = dict(named)
-        return {port.name: np.frombuffer(raw[port.name], port.dtype).reshape(port.sized(*shape)) for port in OUTPUTS}
+        return {name: np.frombuffer(raw[name], dtype).reshape(dims) for name, dtype, dims in _output_layout(shape)}
     except (LookupError, TypeError, ValueError):
-        raise ServerError("the server's answer doesn't fit the request") from None
+        raise misfit() from None
 
 
-def rejection(url: str, message: str) -> ConanError:
-    """The error for a request that the server turned down."""
-    return read_refusal(message) or ServerError(f"{url}: {one_line(message)}")
+@lru_cache(maxsize=1024)
+def _output_layout(shape: Shape) -> list[tuple[str, np.dtype[Any], tuple[int, ...]]]:
+    return [(port.name, np.dtype(port.dtype), port.sized(*shape)) for port in OUTPUTS]
 
 
-def one_line(message: object) -> str:
-    return " ".join(str(message).split())[:300]
+def misfit() -> ServerError:
+    return ServerError("the server's answer doesn't fit the request")
+
+
+def silence(target: Target, timeout: float) -> DeadlineError:
+    return DeadlineError(f"{target.url} gave no answer within {timeout:.3g} s")
+
+
+def failure(target: Target, message: object, kind: type[ServerError]) -> ConanError:
+    """The error for a failed request. It is of `kind`, which the protocol's status suggests, unless the text says more."""
+    text = str(message)
+    if refusal := read_refusal(text):
+        return refusal
+    what = "is unavailable" if kind is UnreachableError else "refused the request"
+    # Quoted names are the user's, and say nothing about the fault.
+    bare = re.sub(r"'[^']*'", "", text).replace(target.netloc.rpartition(":")[0] or target.netloc, "")
+    kind, what = next(((meant, said) for pattern, meant, said in _MEANINGS if re.search(pattern, bare)), (kind, what))
+    text = text.replace(target.token, "***") if target.token else text  # a proxy may echo what it was sent
+    return kind(f"{target.url} {what}: {' '.join(text.split())[:300]}")

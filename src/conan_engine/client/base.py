@@ -1,0 +1,48 @@
+"""The arguments of both clients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import ClassVar
+
+from conan_engine.client.core import Core
+from conan_engine.client.retry import Patience
+from conan_engine.client.runtime import Runtime
+from conan_engine.client.settings import Tls, read_targets, seconds
+from conan_engine.files import PathLike
+from conan_engine.wire import MODEL_NAME
+
+
+class BaseClient:
+    _runtime: ClassVar[Callable[[], Runtime]]
+
+    def __init__(
+        self,
+        url: str | Iterable[str] = "127.0.0.1:8001",
+        *,
+        model: str = MODEL_NAME,
+        timeout: float = 60,
+        retry_for: float | None = None,
+        token: str | None = None,
+        tls_ca: PathLike | None = None,
+        tls_cert: PathLike | None = None,
+        tls_key: PathLike | None = None,
+        tls_server_name: str | None = None,
+        shared_memory: bool = True,
+    ) -> None:
+        """Nothing is connected until the first call.
+
+        `url` is "host:port" or "grpcs://host:port" for gRPC, or "http(s)://host:port". Several, in a list or between
+        commas, share the load. `timeout` is in seconds, for each request. `retry_for` is for how many seconds a request
+        is tried again while no server can take it: by default 30, but 1 until some server has answered. The `tls_`
+        files are PEM; with any of these options "host:port" uses TLS. `shared_memory` is used with a server on loopback
+        that allows it.
+        """
+        targets = read_targets(url, model, Tls(tls_ca, tls_cert, tls_key, tls_server_name), token)
+        retry_for = None if retry_for is None else seconds("retry_for", retry_for, may_be_zero=True)
+        patience = Patience(seconds("the timeout", timeout), retry_for)
+        self.url, self.model = ",".join(target.url for target in targets), model
+        self._core = Core(targets, type(self)._runtime(), patience, shared_memory)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {self.model!r} at {self.url}>"

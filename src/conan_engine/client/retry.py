@@ -1,0 +1,46 @@
+"""When a failed request is tried again, and when it is given up."""
+
+from __future__ import annotations
+
+import random
+from dataclasses import dataclass
+
+from conan_engine.client.errors import DeadlineError, ServerError, UnknownModelError
+
+DEFAULT_SECONDS = 30
+"""Twice what a supervised server may take to come back."""
+FIRST_CONTACT_SECONDS = 1
+"""Until some server has answered, the likely cause of a failure is a wrong address."""
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
+_jitter = random.SystemRandom()  # processes that were seeded alike mustn't all come back at once
+
+
+@dataclass(frozen=True)
+class Patience:
+    timeout: float  # for each try
+    retry_for: float | None  # from a request's first failure
+
+
+class Retry:
+    """The failures of one request. A round tries each server once, and pauses between rounds grow."""
+
+    def __init__(self, patience: Patience, had_contact: bool, now: float) -> None:
+        default = DEFAULT_SECONDS if had_contact else FIRST_CONTACT_SECONDS
+        self._end = now + (default if patience.retry_for is None else patience.retry_for)
+        self._had_contact, self._pause = had_contact, _FIRST_PAUSE
+        self._given_up: set[object] = set()
+        self.tried: set[object] = set()
+
+    def note(self, server: object, error: ServerError) -> None:
+        self.tried.add(server)
+        # A server that timed out may still be at work on the request, and a model that was never there is a typo.
+        if isinstance(error, DeadlineError) or (isinstance(error, UnknownModelError) and not self._had_contact):
+            self._given_up.add(server)
+
+    def next_round(self, now: float) -> float | None:
+        """The seconds to wait before it, or None if there is to be none."""
+        if now >= self._end or self.tried == self._given_up:
+            return None
+        pause, self._pause = self._pause * _jitter.uniform(0.5, 1), min(2 * self._pause, _LONGEST_PAUSE)
+        self.tried = set(self._given_up)
+        return min(pause, self._end - now)

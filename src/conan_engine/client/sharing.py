@@ -1,0 +1,84 @@
+"""Sends embeddings through shared memory, where a server on this machine allows it. Answers are small, and don't."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from contextlib import suppress
+
+from conan_engine.client.call import Call
+from conan_engine.client.errors import DeadlineError, ServerError
+from conan_engine.client.region import REGION_BYTES, Region, is_abandoned
+from conan_engine.client.transport import Transport
+from conan_engine.errors import ConanError
+from conan_engine.wire import Group, Tensors
+
+OPENING_BYTES = 1 << 20
+"""A client that never sends this much at once isn't worth a region."""
+SHARED_BYTES = 128 << 10
+"""Less is as quick on the socket."""
+_TIDY_SECONDS = 2
+
+
+class Sharing:
+    def __init__(self) -> None:
+        self._region: Region | None = None
+        self._is_refused = False
+        self._may_open = sys.platform == "linux" and not getattr(sys, "frozen", False)  # the keeper needs a Python
+        self._opening = threading.Lock()
+
+    async def infer(self, transport: Transport, call: Call, group: Group, timeout: float) -> Tensors | None:
+        """None if the request is to go through the socket instead."""
+        if not SHARED_BYTES <= (size := call.size(group)) <= REGION_BYTES:
+            return None
+        if not self._region and size >= OPENING_BYTES:
+            await self._open(transport, timeout)
+        if not (region := self._region):
+            return None
+        try:
+            with region.lease(size) as shared:
+                answer = await transport.infer(call.request(group, shared), timeout) if shared else None
+        except ConanError as error:
+            if region.is_intact() and "shared memory region" not in str(error):
+                raise
+        else:
+            if region.is_intact():  # or else the server may have read rows that were half wiped
+                return answer
+        await self._drop(transport, region)  # as a rule the server has restarted, and the next request opens another
+        return None
+
+    def forget_refusal(self) -> None:
+        """The server may come back with other settings."""
+        self._is_refused = False
+
+    async def close(self, transport: Transport) -> None:
+        self._may_open = False
+        if region := self._region:
+            await self._drop(transport, region)
+
+    async def _open(self, transport: Transport, timeout: float) -> None:
+        if self._is_refused or not self._may_open or not self._opening.acquire(blocking=False):
+            return
+        try:
+            if not self._region:
+                for name in filter(is_abandoned, await transport.regions(timeout)):
+                    with suppress(ServerError):
+                        await transport.unregister(name, timeout)
+                with Region.made() as region:
+                    await transport.register(region.name, REGION_BYTES, timeout)
+                self._region = region
+        except DeadlineError:
+            raise
+        except (ServerError, OSError):  # not allowed, another user's or another machine's server, or no room
+            self._is_refused = True
+        finally:
+            self._opening.release()
+        if not self._may_open:  # it was closed meanwhile
+            await self.close(transport)
+
+    async def _drop(self, transport: Transport, region: Region) -> None:
+        if self._region is region:
+            self._region = None
+            region.close()
+            with suppress(ServerError):
+                await transport.unregister(region.name, _TIDY_SECONDS)

@@ -1,0 +1,170 @@
+"""Templates in and results out, one by one and without end. Whatever has arrived meanwhile makes the next batch."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import AsyncIterable, Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from conan_engine.client.core import Core
+from conan_engine.client.runtime import Task
+from conan_engine.errors import InputError, TemplateError
+from conan_engine.templates import Templates
+
+OnRefusal = Callable[[TemplateError], object]
+
+BATCH_TEMPLATES = 512
+BATCH_BYTES = 8 << 20
+"""A batch stops growing at either. One waits while `_BATCHES` are in flight."""
+_BATCHES = 2
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class StreamResult:
+    index: int  # the template's place in the stream
+    vector: NDArray[np.float32]  # [D], unit length
+    weights: NDArray[np.float32]  # [N]
+    fingerprint: int  # it can change from one result to the next
+
+    def __repr__(self) -> str:
+        return f"<result {self.index} of a stream, fingerprint {self.fingerprint}>"
+
+
+class _Item(NamedTuple):
+    place: int
+    rows: NDArray[Any]
+    role: int
+
+
+class each_of:
+    """An iterable as an asynchronous one that never suspends. No generator, which an event loop would lay claim to."""
+
+    def __init__(self, items: Iterable[Any]) -> None:
+        self._items = iter(items)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        try:
+            return next(self._items)
+        except StopIteration:
+            raise StopAsyncIteration from None
+
+
+class Stream:
+    """A reader fills `_inbox`, and `next` empties it. Each counter has one writer, so they need no lock."""
+
+    def __init__(self, core: Core, source: AsyncIterable[Any], role: Any, on_refusal: OnRefusal | None) -> None:
+        core.check_usable()
+        self._core, self._runtime, self._role, self._on_refusal = core, core.runtime, role, on_refusal
+        self._inbox: deque[_Item | TemplateError] = deque()
+        self._batches: deque[Task] = deque()
+        self._ready: deque[StreamResult | TemplateError] = deque()
+        self._arrived, self._taken = self._runtime.event(), self._runtime.event()
+        self._bytes_read = self._bytes_taken = 0
+        self._is_read = self._is_closed = False
+        self._failure: BaseException | None = None
+        self._reader = self._runtime.start(partial(self._read, source), endless=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_closed = True
+        self._taken.set()
+        for task in (self._reader, *self._batches):
+            task.cancel()
+
+    async def next(self) -> StreamResult | None:
+        """None at the end. A failure of the source is raised after the results of all that it gave."""
+        while True:
+            while self._ready:
+                if isinstance(one := self._ready.popleft(), StreamResult):
+                    return one
+                if self._on_refusal is None:
+                    raise one
+                self._on_refusal(one)
+            self._arrived.clear()
+            is_read = self._is_read
+            self._send_inbox()
+            if self._batches:
+                self._ready.extend(await self._runtime.finish(self._batches[0]))
+                self._batches.popleft()
+                self._send_inbox()
+            elif not is_read:
+                await self._runtime.wait(self._arrived)
+            elif self._failure:
+                raise self._failure
+            else:
+                return None
+
+    def _send_inbox(self) -> None:
+        if self._inbox and len(self._batches) < _BATCHES:
+            batch = [self._inbox.popleft() for _ in range(len(self._inbox))]
+            self._bytes_taken += sum(one.rows.nbytes for one in batch if isinstance(one, _Item))
+            self._taken.set()
+            self._batches.append(self._runtime.start(partial(self._answer, batch)))
+
+    async def _read(self, source: AsyncIterable[Any]) -> None:
+        try:
+            place = 0
+            async for given in source:
+                item, place = self._item(place, given), place + 1
+                self._bytes_read += item.rows.nbytes if isinstance(item, _Item) else 0
+                self._inbox.append(item)
+                self._arrived.set()
+                while self._is_full():
+                    self._taken.clear()
+                    if self._is_full():
+                        await self._runtime.wait(self._taken)
+                if self._is_closed:
+                    return
+        except BaseException as error:  # even a cancellation or an exit must not pass for the stream's end
+            self._failure = error
+        finally:
+            self._is_read = True
+            self._arrived.set()
+
+    def _is_full(self) -> bool:
+        is_full = len(self._inbox) >= BATCH_TEMPLATES or self._bytes_read - self._bytes_taken >= BATCH_BYTES
+        return is_full and not self._is_closed
+
+    def _item(self, place: int, given: Any) -> _Item | TemplateError:
+        if self._role is None and not (isinstance(given, tuple) and len(given) == 2):
+            raise InputError("give the stream a role, or make each of its items a pair (template, role)")
+        rows, role = given if self._role is None else (given, self._role)
+        try:
+            read = Templates.read([rows], None, [role], None).on_host()
+        except TemplateError as refusal:
+            return refusal.named(place)
+        except InputError as error:
+            raise InputError(str(error).replace("template 0", f"template {place}")) from None
+        return _Item(place, read[0].copy(), read.roles.item())  # a source may fill the same buffer again
+
+    async def _answer(self, batch: list[_Item | TemplateError]) -> list[StreamResult | TemplateError]:
+        answers: list[StreamResult | TemplateError] = [one for one in batch if isinstance(one, TemplateError)]
+        parts = [[one for one in batch if isinstance(one, _Item)]]
+        while parts and not self._is_closed:
+            if not (part := parts.pop()):
+                continue
+            try:
+                result = await self._core.aggregate([one.rows for one in part], [one.role for one in part], None)
+            except TemplateError as refusal:
+                # A call names only its first bad template. Halving keeps many of them from costing a square.
+                bad = int(refusal.template)
+                middle = (bad + 1 + len(part)) // 2
+                answers.append(refusal.named(part[bad].place))
+                parts += part[middle:], part[bad + 1 : middle], part[:bad]
+                continue
+            # Copies, so that a result which is kept doesn't keep its whole batch.
+            answers += [
+                StreamResult(one.place, vector.copy(), weights.copy(), result.fingerprint)
+                for one, vector, weights in zip(part, result.vectors, result.weights, strict=True)
+            ]
+        return sorted(answers, key=lambda one: one.index if isinstance(one, StreamResult) else int(one.template))
