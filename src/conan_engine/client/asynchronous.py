@@ -85,6 +85,10 @@ class AsyncClient(BaseClient):
         """As `Client.wait_until_ready`."""
         await self._core.wait_until_ready(timeout)
 
+    async def statistics(self) -> list[dict[str, Any]]:
+        """As `Client.statistics`."""
+        return await self._core.statistics()
+
     async def close(self) -> None:
         await self._core.close()
 

@@ -104,6 +104,10 @@ class Client(BaseClient):
         """Returns once a server has answered a real request. After `timeout` seconds, raises the latest failure."""
         _run(self._core.wait_until_ready(timeout))
 
+    def statistics(self) -> list[dict[str, Any]]:
+        """Triton's counts and times for the model (`model_stats`), from every server. gRPC gives numbers as text."""
+        return _run(self._core.statistics())
+
     def close(self) -> None:
         _run(self._core.close())
 

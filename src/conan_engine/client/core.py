@@ -63,6 +63,10 @@ class Core:
                     raise
             await self.runtime.sleep(_POLL_SECONDS)
 
+    async def statistics(self) -> list[dict[str, Any]]:
+        self.check_usable()
+        return [one for replica in self.replicas for one in await replica.statistics(self._patience.timeout)]
+
     async def close(self) -> None:
         was_closed, self._closed = self._closed, True
         if not was_closed and self._owner == self.runtime.owner():

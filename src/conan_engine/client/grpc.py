@@ -27,7 +27,14 @@ from conan_engine.client.transport import (
 from conan_engine.wire import Tensors
 
 _TOKEN_HEADER = "triton-grpc-protocol-token"
-_METHODS = ("ModelConfig", "ModelInfer", *(f"SystemSharedMemory{one}" for one in ("Status", "Register", "Unregister")))
+_METHODS = (
+    "ModelConfig",
+    "ModelInfer",
+    "ModelStatistics",
+    "SystemSharedMemoryStatus",
+    "SystemSharedMemoryRegister",
+    "SystemSharedMemoryUnregister",
+)
 _OPTIONS = (
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
@@ -68,6 +75,10 @@ class GrpcTransport:
         reply = await self._send("ModelInfer", encode(self._target.model, request), timeout)
         names = [one.name for one in reply.outputs]
         return read_outputs(zip(names, reply.raw_output_contents, strict=True), request.shape)
+
+    async def statistics(self, timeout: float) -> list[dict[str, Any]]:
+        reply = await self._ask("ModelStatistics", timeout, name=self._target.model)
+        return [MessageToDict(one, preserving_proto_field_name=True) for one in reply.model_stats]
 
     async def regions(self, timeout: float) -> list[str]:
         return list((await self._ask("SystemSharedMemoryStatus", timeout)).regions)

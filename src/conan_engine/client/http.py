@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 from conan_engine.client.errors import AccessError, OverloadedError, ServerError, UnreachableError
 from conan_engine.client.settings import Target
 from conan_engine.client.transport import Place, Request, Shape, failure, input_layout, read_outputs
 from conan_engine.wire import Tensors
+
+T = TypeVar("T")
 
 _HEADER_SIZE = "Inference-Header-Content-Length"
 _KINDS: dict[int, type[ServerError]] = {
@@ -44,23 +46,18 @@ class HttpTransport(ABC):
     async def close(self) -> None: ...
 
     async def config(self, timeout: float) -> dict[str, Any]:
-        reply = await self._send(f"{self._model}/config", None, timeout)
-        try:
-            return dict(json.loads(reply.body))
-        except (TypeError, ValueError):
-            raise ServerError(f"{self._target.url} isn't a Triton server") from None
+        return await self._get(f"{self._model}/config", timeout, dict)
 
     async def infer(self, request: Request, timeout: float) -> Tensors:
         header = _header(request.shape, request.place)
         body, headers = b"".join((header, *request.buffers)), {_HEADER_SIZE: str(len(header))}
         return read_outputs(_outputs(await self._send(f"{self._model}/infer", body, timeout, headers)), request.shape)
 
+    async def statistics(self, timeout: float) -> list[dict[str, Any]]:
+        return await self._get(f"{self._model}/stats", timeout, lambda reply: list(reply["model_stats"]))
+
     async def regions(self, timeout: float) -> list[str]:
-        reply = await self._send("systemsharedmemory/status", None, timeout)
-        try:
-            return [str(region["name"]) for region in json.loads(reply.body)]
-        except (LookupError, TypeError, ValueError):
-            raise ServerError(f"{self._target.url} doesn't list its shared memory") from None
+        return await self._get("systemsharedmemory/status", timeout, lambda reply: [str(one["name"]) for one in reply])
 
     async def register(self, name: str, size: int, timeout: float) -> None:
         body = json.dumps({"key": f"/{name}", "offset": 0, "byte_size": size}).encode()
@@ -68,6 +65,13 @@ class HttpTransport(ABC):
 
     async def unregister(self, name: str, timeout: float) -> None:
         await self._send(f"systemsharedmemory/region/{name}/unregister", b"", timeout)
+
+    async def _get(self, path: str, timeout: float, read: Callable[[Any], T]) -> T:
+        reply = await self._send(path, None, timeout)
+        try:
+            return read(json.loads(reply.body))
+        except (LookupError, TypeError, ValueError):
+            raise ServerError(f"{self._target.url} isn't a Triton server") from None
 
     async def _send(self, path: str, body: bytes | None, timeout: float, more: Mapping[str, str] = {}) -> Reply:
         reply = await self.exchange(f"/v2/{path}", body, {**self._headers, **more}, timeout)

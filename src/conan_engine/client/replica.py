@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Collection
 from functools import cached_property
+from typing import Any
 
 from conan_engine.client.call import Call, ModelChangedError
 from conan_engine.client.errors import OverloadedError, ServerError
@@ -38,6 +39,9 @@ class Replica:
         """Reads the limits anew."""
         limits = self.limits = Limits.from_config(await self._transport.config(timeout))
         return limits
+
+    async def statistics(self, timeout: float) -> list[dict[str, Any]]:
+        return await self._transport.statistics(timeout)
 
     async def infer(self, call: Call, group: Group, timeout: float) -> Tensors:
         remembered = self.limits

@@ -52,7 +52,7 @@ class Place(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Request:
-    """`buffers` has one contiguous array per input, in the signature's order, less the embeddings if they have a place."""
+    """`buffers` has a contiguous array per input, in the signature's order. Embeddings with a `place` have none."""
 
     shape: Shape
     buffers: tuple[Any, ...]
@@ -67,6 +67,10 @@ class Transport(Protocol):
         ...
 
     async def infer(self, request: Request, timeout: float) -> Tensors: ...
+
+    async def statistics(self, timeout: float) -> list[dict[str, Any]]:
+        """Triton's `model_stats` for the model, in their JSON form."""
+        ...
 
     async def regions(self, timeout: float) -> list[str]:
         """The names of the shared memory that the server has mapped."""
@@ -114,7 +118,7 @@ def silence(target: Target, timeout: float) -> DeadlineError:
 
 
 def failure(target: Target, message: object, kind: type[ServerError]) -> ConanError:
-    """The error for a failed request. It is of `kind`, which the protocol's status suggests, unless the text says more."""
+    """The error for a failed request. It is of `kind`, as the protocol's status suggests, unless the text says more."""
     text = str(message)
     if refusal := read_refusal(text):
         return refusal
