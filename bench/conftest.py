@@ -1,20 +1,26 @@
-"""The benchmarks' models and data, and a closing table that sets each row beside the fp32 engine."""
+"""The benchmarks' models and data, the timing of a call, and the closing tables."""
 
 import os
 import time
-from collections import defaultdict
 from functools import cache
 
 import numpy as np
 import pytest
 
+from conan_bench.workload import mixed_lengths
 from conan_engine.config import PRESETS
+from scoreboard import Scoreboard
 from support import random_checkpoint
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-ENGINE = "engine fp32"
-_TIMINGS = pytest.StashKey[dict]()
+_SCOREBOARD = pytest.StashKey[Scoreboard]()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "grid: a benchmark that no speed target needs")
+    config.addinivalue_line("markers", "large: a benchmark that writes a 10 GB file")
+    config.stash[_SCOREBOARD] = Scoreboard()
 
 
 def pytest_addoption(parser):
@@ -33,8 +39,7 @@ def mixed(request):
         roles = table.role.to_numpy()[order[np.cumsum(lengths) - 1]] == "gallery"
         return np.load(path)[order].astype(np.float32), lengths, roles.astype(np.int32)
     rng = np.random.default_rng(0)
-    roles = (rng.random(1000) < 0.54).astype(np.int32)
-    lengths = np.where(roles, 1 + rng.geometric(0.31, 1000), rng.lognormal(2.9, 0.7, 1000).clip(1, 160).astype(int))
+    lengths, roles = mixed_lengths(rng, 1000)
     rows = np.repeat(rng.normal(size=(1000, 512)), lengths, 0) + rng.normal(size=(lengths.sum(), 512))
     return (rows / 32).astype(np.float32), lengths, roles
 
@@ -54,31 +59,39 @@ def preset_file(tmp_path_factory):
 
 
 @pytest.fixture
-def measure(benchmark, request):
-    """measure(group, name, templates, call) times `call` for about a second, and returns its result."""
+def scoreboard(request):
+    return request.config.stash[_SCOREBOARD]
 
-    def run(group, name, templates, call):
+
+@pytest.fixture
+def measure(benchmark, scoreboard):
+    """measure(group, name, templates, call) times `call` for about a second, and returns its result.
+
+    With `brief=True` it takes a fifth of that, and a slow call gets one round in place of three.
+    """
+
+    def run(group, name, templates, call, brief=False):
         call()
-        time.sleep(0.2)  # other libraries' threads spin for a while after their last call
+        time.sleep(0.1 if brief else 0.2)  # other libraries' threads spin for a while after their last call
         start = time.perf_counter()
         call()
-        rounds = int(np.clip(1 / (time.perf_counter() - start), 3, 3000))
+        seconds, least = (0.2, 1) if brief else (1, 3)
+        rounds = int(np.clip(seconds / (time.perf_counter() - start), least, 3000))
         benchmark.group = group
         benchmark.extra_info.update(name=name, templates=templates)
         result = benchmark.pedantic(call, rounds=rounds)
         if benchmark.stats:
-            timings = request.config.stash.setdefault(_TIMINGS, defaultdict(dict))
-            timings[group][name] = benchmark.stats.stats.median / templates
+            scoreboard.seconds[group][name] = benchmark.stats.stats.median / templates
         return result
 
     return run
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_benchmark_update_json(config, output_json):
+    output_json.update(config.stash[_SCOREBOARD].as_json())
+
+
 def pytest_terminal_summary(terminalreporter, config):
-    for group, seconds in config.stash.get(_TIMINGS, {}).items():
-        terminalreporter.write_line(
-            f"\n{group:<48}{'µs/template':>14}{'templates/s':>14}{'time / engine':>15}", bold=True
-        )
-        for name, each in sorted(seconds.items(), key=lambda pair: pair[1]):
-            ratio = f"{each / seconds[ENGINE]:.2f}" if ENGINE in seconds else ""
-            terminalreporter.write_line(f"  {name:<46}{each * 1e6:>14,.2f}{1 / each:>14,.1f}{ratio:>15}")
+    for line in config.stash[_SCOREBOARD].lines():
+        terminalreporter.write_line(line)

@@ -9,13 +9,17 @@ import peers
 from conan_engine import Engine
 from conan_engine.config import PRESETS
 from conan_export.onnx import export_onnx
+from scoreboard import ENGINES, PEERS, mixed_group
 
-ENGINES = ("engine fp32", "engine int8")
-PEERS = ("plain PyTorch", "batched PyTorch", "batched PyTorch, compiled", "ONNX Runtime")
 LIBRARIES = ("ONNX Runtime", "PyTorch", "NumPy")
-BATCHES = (1, 16, "all")
-GRID = [(1, 1), (4096, 1), (256, 8), (4096, 8), (16, 32), (256, 128), (1, 1024), (16, 1024), (1, 65_536)]
-"""(templates, rows in each)"""
+BATCHES = (1, pytest.param(16, marks=pytest.mark.grid), "all")
+GRID = [
+    (batch, length)
+    for length in (1, 8, 32, 128, 1024, 8192, 65_536)
+    for batch in (1, 16, 256, 4096)
+    if batch * length <= 65_536
+]
+"""(templates, rows in each), up to 128 MiB at D = 512."""
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +48,11 @@ def contender(preset_file):
     return make
 
 
+@cache
+def grid_rows(dim):
+    return (np.random.default_rng(0).standard_normal((65_536, dim), np.float32) + 1) / 32
+
+
 def some_of(mixed, batch):
     """The first templates; alone, a probe of the probes' median length."""
     rows, lengths, roles = mixed
@@ -54,13 +63,9 @@ def some_of(mixed, batch):
     return rows[: lengths.sum()], lengths, roles
 
 
-def title(preset, rows, lengths):
-    return f"{preset}, D = {rows.shape[1]}: {len(lengths):,} of {lengths.mean():,.1f} rows"
-
-
-def race(measure, contender, name, preset, rows, lengths, roles):
+def race(measure, contender, group, name, preset, rows, lengths, roles, **options):
     run = contender(name, preset, rows.shape[1])
-    answer = measure(title(preset, rows, lengths), name, len(lengths), lambda: run(rows, lengths, roles))
+    answer = measure(group, name, len(lengths), lambda: run(rows, lengths, roles), **options)
     for found, expected in zip(answer, contender(ENGINES[0], preset, rows.shape[1])(rows, lengths, roles), strict=True):
         np.testing.assert_allclose(found, expected, rtol=0, atol=5e-2 if name.endswith("int8") else 1e-4)
 
@@ -69,7 +74,7 @@ def race(measure, contender, name, preset, rows, lengths, roles):
 @pytest.mark.parametrize("batch", BATCHES)
 @pytest.mark.parametrize("preset", PRESETS)
 def test_mixed_lengths(measure, contender, mixed, preset, batch, name):
-    race(measure, contender, name, preset, *some_of(mixed, batch))
+    race(measure, contender, mixed_group(preset, batch), name, preset, *some_of(mixed, batch))
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -77,24 +82,25 @@ def test_list_of_arrays(measure, preset_file, mixed, preset):
     rows, lengths, roles = mixed
     engine, templates = Engine.load(preset_file(preset)[0], "cpu"), np.split(rows, np.cumsum(lengths)[:-1])
     name = "engine fp32, given a list"
-    measure(title(preset, rows, lengths), name, len(lengths), lambda: engine.aggregate(templates, role=roles))
+    measure(mixed_group(preset, "all"), name, len(lengths), lambda: engine.aggregate(templates, role=roles))
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.parametrize("batch", BATCHES)
 @pytest.mark.parametrize("preset", PRESETS)
 def test_dense_layers_alone(measure, preset_file, mixed, preset, batch, library):
-    rows, lengths, _ = some_of(mixed, batch)
+    _, lengths, _ = some_of(mixed, batch)
     call = peers.dense_alone(preset_file(preset)[1], library, len(lengths))
-    measure(title(preset, rows, lengths), f"limit: the MLP alone, {library}", len(lengths), call)
+    measure(mixed_group(preset, batch), f"limit: the MLP alone, {library}", len(lengths), call)
 
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_memory_copy(measure, mixed, preset):
     rows, lengths, _ = mixed
-    measure(title(preset, rows, lengths), "limit: a copy of the rows", len(lengths), peers.memory_copy(rows))
+    measure(mixed_group(preset, "all"), "limit: a copy of the rows", len(lengths), peers.memory_copy(rows))
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("name", ENGINES + PEERS)
 @pytest.mark.parametrize(("batch", "length"), GRID)
 @pytest.mark.parametrize("dim", [128, 512])
@@ -102,5 +108,5 @@ def test_memory_copy(measure, mixed, preset):
 def test_grid(measure, contender, preset, dim, batch, length, name):
     if name == "plain PyTorch" and batch > 256:
         pytest.skip("its time per template is the same as in a smaller batch")
-    rows = (np.random.default_rng(0).standard_normal((batch * length, dim), np.float32) + 1) / 32
-    race(measure, contender, name, preset, rows, np.full(batch, length), np.arange(batch, dtype=np.int32) % 2)
+    templates = grid_rows(dim)[: batch * length], np.full(batch, length), np.arange(batch, dtype=np.int32) % 2
+    race(measure, contender, f"{preset}, D = {dim}: {batch:,} of {length:,} rows", name, preset, *templates, brief=True)

@@ -1,0 +1,1 @@
+"""The load generator behind `conan-engine bench`, and its reports."""

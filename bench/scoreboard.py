@@ -1,0 +1,123 @@
+"""The figures of a run: each row beside the fp32 engine, the speed targets, and the cells where a peer is ahead."""
+
+from collections import defaultdict
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
+
+ENGINES = ("engine fp32", "engine int8")
+FP32, INT8 = ENGINES
+PEERS = ("plain PyTorch", "batched PyTorch", "batched PyTorch, compiled", "ONNX Runtime")
+SIX_CALLS = "the six torch calls"
+STATISTICS_LENGTHS = (1, 2, 4, 8, 16, 32, 64, 256, 1024, 8192, 65_536)
+LONE_LENGTHS = (8, 32)
+GROWTH, GROWTH_LENGTHS = "paper: one long template", (10, 105, 1049, 10_486, 104_858, 1_048_576)
+START = "a new process"
+
+_MARGIN = 1.1
+
+
+def mixed_group(preset, batch):
+    return f"{preset}, mixed lengths: {'one template' if batch == 1 else f'{batch} templates'}"
+
+
+def statistics_batch(length):
+    return min(max(8192 // length, 1), 256)
+
+
+def statistics_group(dim, batch, length):
+    return f"statistics, D = {dim}: {batch:,} of {length:,} rows"
+
+
+class Verdict(NamedTuple):
+    figure: str
+    target: str
+    measured: float | None
+    verdict: str
+
+
+class Scoreboard:
+    def __init__(self):
+        self.seconds = defaultdict(dict)  # [group][name], for each template
+        self.memory = {}
+
+    def verdicts(self):
+        found = []
+        for figure, sign, bound, compute in self._targets():
+            try:
+                value = compute()
+            except LookupError:
+                found.append(Verdict(figure, f"{sign} {bound:g}", None, "not measured"))
+                continue
+            is_met = value >= bound if sign == "≥" else value <= bound
+            found.append(Verdict(figure, f"{sign} {bound:g}", value, "met" if is_met else "MISSED"))
+        return found
+
+    def races(self):
+        """(group, engine, its time over the best peer's, that peer), wherever an engine and a peer were both timed."""
+        for group, seconds in self.seconds.items():
+            if peer := min(seconds.keys() & {*PEERS, SIX_CALLS}, key=seconds.get, default=None):
+                yield from ((group, name, seconds[name] / seconds[peer], peer) for name in ENGINES if name in seconds)
+
+    def as_json(self):
+        races = [dict(zip(("group", "engine", "ratio", "peer"), race, strict=True)) for race in self.races()]
+        return {"targets": [one._asdict() for one in self.verdicts()], "memory": self.memory, "against_peers": races}
+
+    def lines(self):
+        for group, seconds in self.seconds.items():
+            if seconds:
+                yield f"\n{group:<48}{'µs/template':>14}{'templates/s':>14}{'time / engine':>15}"
+            for name, each in sorted(seconds.items(), key=lambda pair: pair[1]):
+                ratio = f"{each / seconds[FP32]:.2f}" if FP32 in seconds else ""
+                yield f"  {name:<46}{each * 1e6:>14,.2f}{1 / each:>14,.1f}{ratio:>15}"
+        verdicts = self.verdicts()
+        if any(one.measured is not None for one in verdicts):
+            yield f"\n{'CPU speed targets':<80}{'target':>8}{'measured':>10}"
+            for figure, target, value, verdict in verdicts:
+                yield f"  {figure:<78}{target:>8}{'' if value is None else f'{value:.2f}':>10}  {verdict}"
+        if races := sorted(self.races(), key=lambda race: -race[2]):
+            behind = [race for race in races if race[2] > _MARGIN]
+            yield f"\nMore than 10 % behind a peer: {len(behind)} of {len(races)}.{'' if behind else ' The closest:'}"
+            for group, name, ratio, peer in behind or races[:3]:
+                yield f"  {group}: {name} takes {ratio:.2f} of the time of {peer}"
+
+    def _targets(self):
+        """(what is measured, ≥ or ≤, the bound, how to compute it). A figure that is missing raises LookupError."""
+        seconds, memory = self.seconds, self.memory
+        paper, compact = (mixed_group(preset, "all") for preset in ("paper", "compact"))
+        lone_paper, lone_compact = (mixed_group(preset, 1) for preset in ("paper", "compact"))
+
+        def lead(group, engine, others=PEERS):
+            return min(seconds[group][name] for name in others) / seconds[group][engine]
+
+        def statistics(shapes):
+            groups = [statistics_group(dim, *shape) for dim in (128, 512) for shape in shapes]
+            return min(lead(group, FP32, [SIX_CALLS]) for group in groups)
+
+        def growth(short, long):
+            return seconds[GROWTH][f"{long:,} rows"] / seconds[GROWTH][f"{short:,} rows"]
+
+        shapes = [(statistics_batch(length), length) for length in STATISTICS_LENGTHS]
+        short = [shape for shape in shapes if shape[1] <= 32]
+        yield "statistics over the six torch calls, the least at N ≤ 32", "≥", 40, partial(statistics, short)
+        yield "  the least at any N to 65,536", "≥", 10, partial(statistics, shapes)
+        for length in LONE_LENGTHS:
+            group = statistics_group(512, 1, length)
+            yield f"  one template of {length} x 512 in a call", "≥", 40, partial(lead, group, FP32, [SIX_CALLS])
+        dense = [f"limit: the MLP alone, {library}" for library in ("ONNX Runtime", "PyTorch", "NumPy")]
+        yield "paper fp32, as a share of the dense layers alone", "≥", 0.75, partial(lead, paper, FP32, dense)
+        yield "paper fp32 over plain PyTorch", "≥", 15, partial(lead, paper, FP32, PEERS[:1])
+        yield "paper int8 over the best peer", "≥", 9, partial(lead, paper, INT8)
+        yield "compact fp32 over the best peer", "≥", 12, partial(lead, compact, FP32)
+        yield "one template over the best peer: paper fp32", "≥", 1, partial(lead, lone_paper, FP32)
+        yield "  paper int8", "≥", 6, partial(lead, lone_paper, INT8)
+        yield "  compact fp32", "≥", 4, partial(lead, lone_compact, FP32)
+        for kind in ("float32", "float16"):
+            yield f"extra memory over the input's size, 1,048,576 rows of {kind}", "≤", 1.5, lambda k=kind: memory[k]
+        for short, long in pairwise(GROWTH_LENGTHS):
+            yield f"time for {long:,} rows over that for {short:,}", "≤", 14, partial(growth, short, long)
+        yield "aggregate's own memory on a 10 GB file, in GB", "≤", 1.5, lambda: memory["10 GB file"]
+        starts = {"--help": 0.5, "importing Client": 0.5}
+        starts |= {"first answer, paper fp32": 2, "first answer, paper int8": 2, "first answer, uncached": 30}
+        for name, bound in starts.items():
+            yield f"start, in seconds: {name}", "≤", bound, lambda name=name: seconds[START][name]
