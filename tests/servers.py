@@ -3,14 +3,19 @@
 PYTEST_DONT_REWRITE, as test modules import it before pytest does.
 """
 
+import os
 import shutil
 import socket
+import subprocess
+import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -27,10 +32,11 @@ from support import random_checkpoint
 
 SMALL = {"dim": 128, "hidden": [64, 64]}
 PROTOCOLS = ("grpc", "http")
+ANY_PORTS = ("--http-port", "0", "--grpc-port", "0", "--metrics-port", "0")
 GATHERED = 12
 """The models named `gathering…` run nothing until this many templates are waiting."""
-SLOW, CRASH, MISSHAPEN, RESTLESS, REPLACED, NEWER = range(101, 107)
-"""The faults of triton_models/faulty.py."""
+SLOW, CRASH, MISSHAPEN, RESTLESS, REPLACED, NEWER, HANG, HELD, POISON, COSTLY = range(101, 111)
+"""The faults of triton_models/faulty.py. SLOW, HANG and HELD make `.busy` in the model's folder; HELD awaits `.go`."""
 
 
 def nvidia(protocol):
@@ -79,6 +85,7 @@ def add_model(repository, name, checkpoint, *, code=None, gathering=False, backe
     config.name = name
     if code:
         config.backend, config.default_model_filename = "python", ""
+        config.parameters["notes"].string_value = str(folder)
         shutil.copy(Path(__file__).with_name("triton_models") / code, folder / "1" / "model.py")
     if gathering:
         config.dynamic_batching.preferred_batch_size.append(GATHERED)
@@ -110,6 +117,46 @@ def fleet(tmp_path_factory):
 @pytest.fixture(params=PROTOCOLS)
 def protocol(request):
     return request.param
+
+
+def triton_of(server):
+    return psutil.Process(server.run.pid)
+
+
+def stubs_of(server):
+    """The processes of the models' instances."""
+    return triton_of(server).children()
+
+
+def certificates(folder, names="IP:127.0.0.1,DNS:localhost"):
+    """An authority, and the certificates that it signed for a server and for a client, made as users make them."""
+    folder.mkdir(exist_ok=True)
+
+    def make(name, *options):
+        key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes", "-keyout", f"{name}.key"]
+        line = ["openssl", "req", "-x509", *key, "-out", f"{name}.crt", "-days", "2", "-subj", f"/CN={name}", *options]
+        subprocess.run(line, cwd=folder, check=True, capture_output=True)
+        return folder / f"{name}.crt", folder / f"{name}.key"
+
+    ca, _ = make("ca")
+    signed = ["-CA", "ca.crt", "-CAkey", "ca.key", "-addext", "basicConstraints=CA:false", "-addext"]
+    certificate, key = make("server", *signed, "extendedKeyUsage=serverAuth", "-addext", f"subjectAltName={names}")
+    client = make("client", *signed, "extendedKeyUsage=clientAuth")
+    return SimpleNamespace(ca=ca, certificate=certificate, key=key, client_certificate=client[0], client_key=client[1])
+
+
+@contextmanager
+def serving(model, scratch, *options, env=None):
+    """`serve` in a process group of its own, as in a terminal, with its temporary files in `scratch`."""
+    scratch.mkdir()
+    line = [sys.executable, "-m", "conan_cli", "serve", model, "--json", *ANY_PORTS, *map(str, options)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    environment = {**os.environ, "TMPDIR": str(scratch), **(env or {})}
+    with subprocess.Popen(line, env=environment, process_group=0, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 def unused_port():

@@ -78,7 +78,7 @@ def test_a_repository_is_written_for_each_backend(model, tmp_path, options, back
         ("--format onnx -o out.onnx --plugin", "--plugin goes only with a TensorRT plan"),
         ("--format onnx -o out.onnx --max-rows 9", "--max-rows goes only with"),
         ("--format onnx -o out.onnx --backend tensorrt", "--backend goes only with"),
-        ("--format repository -o out --max-batch 0", "--max-batch goes only with"),
+        ("--format repository -o out --typical-batch 0", "--typical-batch goes only with"),
         ("--format tensorrt -o out.plan --max-rows 3841", "1 to 3,840 rows"),
         pytest.param("--format onnx -o out.onnx --precision int8", "fp32 or fp16", marks=needs_onnx),
         pytest.param("--format onnx -o nowhere/out.onnx", "doesn't exist", marks=needs_onnx),

@@ -153,7 +153,7 @@ def test_fixed_widths(most, widths):
 
 def batches(fleet):
     """[B, N, highest status] of each batch that the graph has run."""
-    return [json.loads(line) for line in (fleet.repository / "native/batches.jsonl").read_text().splitlines()]
+    return [json.loads(line) for line in (fleet.repository / "native/.batches.jsonl").read_text().splitlines()]
 
 
 @needs_onnx

@@ -6,11 +6,9 @@ import os
 import platform
 import signal
 import socket
-import subprocess
 import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import numpy as np
 import psutil
@@ -22,24 +20,10 @@ from conan_engine.backends import cuda_is_usable
 from conan_engine.serving import install
 from conan_export.repository import write_repository
 from conan_export.serving import serve
-from servers import SLOW, SMALL, Footprint, add_model, eventually
+from servers import ANY_PORTS, SLOW, SMALL, Footprint, add_model, eventually, serving
 from support import assert_matches_oracle, command, faces, random_checkpoint
 
-ANY_PORTS = ("--http-port", "0", "--grpc-port", "0", "--metrics-port", "0")
 wheel_only = pytest.mark.skipif(bool(install.server_on_path()), reason="a tritonserver is on PATH")
-
-
-@contextmanager
-def serving(model, scratch, *options):
-    """`serve` in a process group of its own, as in a terminal, with its temporary files in `scratch`."""
-    scratch.mkdir()
-    line = [sys.executable, "-m", "conan_cli", "serve", model, "--json", *ANY_PORTS, *options]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(line, env={**os.environ, "TMPDIR": str(scratch)}, process_group=0, **pipes) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
@@ -70,22 +54,11 @@ def test_running_requests_finish_despite_a_second_ctrl_c(model_file, tmp_path):
         ready = json.loads(process.stdout.readline())
         with Client(ready["grpc"], model="slow") as client:
             call = pool.submit(client.aggregate, [rows], role="probe")
-            eventually((tmp_path / "slow" / "busy").exists)
+            eventually((tmp_path / "slow" / ".busy").exists)
             process.send_signal(signal.SIGINT)
             assert_matches_oracle(call.result(), checkpoint, [rows], "probe")
         process.send_signal(signal.SIGINT)
         assert (process.wait(), process.stderr.read()) == (0, "stopped\n")
-
-
-def test_the_death_of_triton_ends_serve(model_file, tmp_path):
-    with serving(model_file(**SMALL)[0], tmp_path / "scratch") as process:
-        process.stdout.readline()
-        footprint = Footprint(process.pid)
-        next(one for one in footprint.processes if one.name() == "tritonserver").kill()
-        assert process.wait() == 1
-        assert process.stderr.read() == "error: the Triton server ended by itself, with code 137\n"
-    assert not footprint.regions()
-    eventually(lambda: not footprint.alive(), 2)
 
 
 def mistake(*arguments):
@@ -127,7 +100,8 @@ def test_a_repository_without_its_checkpoint_is_not_served(model_file, tmp_path)
 @pytest.mark.parametrize(
     "corruption",
     [
-        "read_request = lambda one, read=read_request: {**read(one), 'embeddings': read(one)['embeddings'][..., ::-1]}",
+        "from conan_engine.serving import instance; read = instance.read_request; "
+        "instance.read_request = lambda one: {**read(one), 'embeddings': read(one)['embeddings'][..., ::-1]}",
         "from conan_engine import Engine; Engine.load = lambda _, *a, load=Engine.load, **k: load(OTHER, *a, **k)",
     ],
     ids=["tensors", "checkpoint"],
@@ -242,8 +216,10 @@ def test_a_wheel_with_another_hash_is_never_unpacked(wheel, monkeypatch):
 
 def test_a_server_on_path_comes_first(tmp_path, monkeypatch):
     program = tmp_path / "tritonserver"
-    program.write_text("#!/bin/sh\necho '  --http-max-input-size <integer>' >&2\n")
+    program.write_text("#!/bin/sh\necho '  --http-max-input-size <integer> --allow-client-shm <boolean>' >&2\n")
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     found = install.find_server()
-    assert (found.program, found.from_wheel, found.arguments) == (program, False, ["--http-max-input-size=1073741824"])
+    assert (found.program, found.from_wheel) == (program, False)
+    assert found.arguments(shared_memory=False) == ["--http-max-input-size=1073741824"]
+    assert found.arguments(shared_memory=True)[1:] == ["--allow-client-shm=true"]

@@ -1,6 +1,7 @@
 """CoNAN's signature with no arithmetic: the least that any model on the python backend can cost."""
 
 import numpy as np
+import triton_python_backend_utils  # noqa: F401  # first, as under `serve` it sets the path that finds conan_engine
 
 from conan_engine.serving.messages import read_request, write_response
 from conan_engine.wire import OUTPUTS

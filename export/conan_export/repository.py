@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,20 +19,26 @@ from conan_engine.serving.model import CHECKPOINT_FILE
 from conan_engine.templates import MAX_ROWS
 from conan_export.profile import Profile
 from conan_export.repository_config import (
+    CONFIG_FILE,
     NATIVE_FILES,
     SOURCE,
+    Layout,
     ModelConfig,
     add_warmup,
     native_config,
     python_config,
     read_config,
+    set_row_norm,
     write_config,
 )
+
+__all__ = ["BACKENDS", "PYTHON_BACKENDS", "Layout", "RepositoryReport", "write_repository"]
 
 PYTHON_BACKENDS = ("auto", "cpu", "cuda")
 BACKENDS = (*PYTHON_BACKENDS, *NATIVE_FILES)
 
 _ENGINES_WITH = {"fp32": PYTHON_BACKENDS, "fp16": ("cuda",), "int8": ("cpu",)}
+_BUILT_IN = ("backend", "precision", "check_row_norm", "max_rows")
 _ONNX_BATCH = 256
 _WARMUP_ROWS = 64
 
@@ -53,11 +61,12 @@ def write_repository(
     precision: str = "fp32",
     check_row_norm: bool = True,
     max_rows: int | None = None,
+    layout: Layout | None = None,
     profile: Profile | None = None,
     plugin: bool = False,
     timing_cache: PathLike | None = None,
 ) -> RepositoryReport:
-    """A repository that holds the model `conan`.
+    """A repository that holds the model. With a name or a version in `layout`, it may be one that exists.
 
     `auto`, `cpu` and `cuda` run on Triton's python backend, and `auto` is decided where the model is served. `onnx` and
     `tensorrt` run on Triton's own backends. `max_rows` limits a template; for `tensorrt` the `profile` does.
@@ -66,18 +75,22 @@ def write_repository(
         raise InputError(f"unknown backend {backend!r}: choose from {', '.join(BACKENDS)}")
     if backend != "tensorrt" and (profile or plugin or timing_cache):
         raise InputError("a profile, the plugin and a timing cache go with the tensorrt backend only")
+    layout = layout or Layout()
     if backend == "tensorrt":
-        profile = profile or (Profile() if max_rows is None else Profile(max_rows=max_rows))
-        if max_rows not in (None, profile.max_rows):
-            raise InputError(f"max_rows is {max_rows:,}, but the profile's is {profile.max_rows:,}")
+        sizes = {"max_batch": layout.max_batch, "max_rows": max_rows}
+        given = {name: size for name, size in sizes.items() if size is not None}
+        profile = profile or Profile(**given)
+        for name, size in given.items():
+            if size != getattr(profile, name):
+                raise InputError(f"{name} is {size:,}, but the profile's is {getattr(profile, name):,}")
         max_rows = profile.max_rows
     max_rows = wire.MAX_SERVED_ROWS if max_rows is None else max_rows
     if not 1 <= max_rows <= MAX_ROWS:
         raise InputError(f"a served template's limit is 1 to {MAX_ROWS:,} rows, not {max_rows:,}")
 
-    with atomic(path) as draft:
-        folder, error = draft / wire.MODEL_NAME, None
-        (version := folder / "1").mkdir(parents=True)
+    with _drafting(Path(path), layout) as folder:
+        (version := folder / str(layout.version or 1)).mkdir(parents=True)
+        error = None
         if backend in PYTHON_BACKENDS:
             backend = _engine_for(backend, precision)
             config = python_config(checkpoint.config, backend, precision, check_row_norm, max_rows)
@@ -89,11 +102,56 @@ def write_repository(
             error = _export_graph(checkpoint, graph, precision, check_row_norm, profile, plugin, timing_cache)
             # The batcher never exceeds the profile, which has every batch at every size.
             config = native_config(checkpoint.config, backend, profile.max_batch if profile else _ONNX_BATCH, max_rows)
+        if (existing := Path(path, folder.name)).exists():
+            config = _continued(read_config(existing), config, existing)
+            set_row_norm(config, checkpoint.config.row_norm)
+        layout.apply(config)
+        if backend in NATIVE_FILES:
             _add_warmups(config, folder, checkpoint, max_rows)
         write_config(config, folder)
         read_config(folder)
     verified = backend in PYTHON_BACKENDS or error is not None
     return RepositoryReport(Path(path), checkpoint.fingerprint, precision, backend, verified, error)
+
+
+@contextmanager
+def _drafting(repository: Path, layout: Layout) -> Iterator[Path]:
+    """Yields the model's folder, whose contents enter the repository only if the block succeeds."""
+    name = layout.name or wire.MODEL_NAME
+    model, version = repository / name, str(layout.version or 1)
+    if not ((layout.name or layout.version) and any(repository.glob(f"*/{CONFIG_FILE}"))):
+        with atomic(repository) as draft:
+            yield draft / name
+    elif not model.exists():
+        with atomic(model) as draft:
+            yield draft
+    elif (model / version).exists():
+        raise InputError(f"{model} has a version {version}: choose another with --model-version")
+    else:
+        # The version enters first, and the config last.
+        with ExitStack() as stack:
+            config = stack.enter_context(atomic(model / CONFIG_FILE))
+            yield (whole := config.with_name(name + ".draft") / name)
+            (whole / CONFIG_FILE).rename(config)
+            for path in (*whole.glob("warmup/*"), whole / version):
+                (target := model / path.relative_to(whole)).parent.mkdir(exist_ok=True)
+                path.rename(stack.enter_context(atomic(target)))
+
+
+def _continued(old: ModelConfig, new: ModelConfig, folder: Path) -> ModelConfig:
+    """The config that a model has, edits and all, if a version that was exported for `new` can run under it."""
+
+    def essentials(config: ModelConfig) -> dict[str, object]:
+        settings = {key: config.parameters[key].string_value for key in _BUILT_IN if key in config.parameters}
+        batch = config.max_batch_size if config.backend == "tensorrt" else None
+        dims = [list(port.dims) for port in config.input]
+        return {"Triton backend": config.backend, "dimension": dims, "max_batch": batch, **settings}
+
+    had = essentials(old)
+    for key, value in essentials(new).items():
+        if had.get(key) != value:
+            raise InputError(f"{folder} differs in its {key}: export with the same options, or under another name")
+    return old
 
 
 def _engine_for(backend: str, precision: str) -> str:
@@ -134,6 +192,7 @@ def _export_graph(
 
 def _add_warmups(config: ModelConfig, folder: Path, checkpoint: Checkpoint, max_rows: int) -> None:
     """One template at each short size that the client sends, then a full batch at the last of them."""
+    del config.model_warmup[:]
     widths = [width for width in wire.fixed_widths(max_rows) if width <= _WARMUP_ROWS]
     for batch, width in dict.fromkeys([*((1, width) for width in widths), (config.max_batch_size, widths[-1])]):
         rows = known_rows(width, checkpoint.config.dim, checkpoint.config.row_norm)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,45 @@ NATIVE_FILES = {"onnx": "model.onnx", "tensorrt": "model.plan"}
 ModelConfig = Any
 
 _KINDS = {"auto": "KIND_AUTO", "cpu": "KIND_CPU", "cuda": "KIND_GPU", "onnx": "KIND_AUTO", "tensorrt": "KIND_GPU"}
+_RANGES = {
+    "version": (1, 2**63 - 1),
+    "max_batch": (1, 65_536),
+    "queue_delay_us": (0, 1_000_000),
+    "instances": (1, 256),
+    "max_queue": (1, 1_000_000),
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How Triton runs the model. None keeps the default, or what a repository that is added to already has."""
+
+    name: str | None = None
+    version: int | None = None
+    max_batch: int | None = None  # templates
+    queue_delay_us: int | None = None  # how long a request may wait for batch-mates
+    instances: int | None = None  # on each GPU, or on the CPU
+    max_queue: int | None = None  # requests
+
+    def __post_init__(self) -> None:
+        if self.name is not None and not re.fullmatch(r"\w[\w.-]{0,99}", self.name, re.ASCII):
+            raise InputError(f"a model's name is up to 100 letters, digits, '.', '_' and '-', unlike {self.name!r}")
+        for field, (least, most) in _RANGES.items():
+            value = getattr(self, field)
+            if value is not None and not (isinstance(value, int) and least <= value <= most):
+                raise InputError(f"{field} must be a whole number from {least} to {most:,}, not {value!r}")
+
+    def apply(self, config: ModelConfig) -> None:
+        config.name = self.name or config.name
+        config.max_batch_size = self.max_batch or config.max_batch_size
+        for group in config.instance_group:
+            group.count = self.instances or group.count
+        if self.queue_delay_us is not None:
+            config.dynamic_batching.max_queue_delay_microseconds = self.queue_delay_us
+        if self.max_queue and config.backend == "python":
+            _set(config, {"max_queue": str(self.max_queue)})
+        elif self.max_queue:
+            config.dynamic_batching.default_queue_policy.max_queue_size = self.max_queue
 
 
 def read_config(model_folder: Path) -> ModelConfig:
@@ -73,14 +114,19 @@ def add_warmup(config: ModelConfig, model_folder: Path, batch: int, template: wi
         sample.inputs[port.name].CopyFrom(described)
 
 
+def set_row_norm(config: ModelConfig, row_norm: tuple[float, float] | None) -> None:
+    config.parameters.pop("row_norm", None)
+    if row_norm:
+        _set(config, {"row_norm": ",".join(map(repr, row_norm))})
+
+
 def _base(model: Config, backend: str, max_rows: int) -> ModelConfig:
     config = read_config(SOURCE)
     for port, declared in zip((*wire.INPUTS, *wire.OUTPUTS), (*config.input, *config.output), strict=True):
         declared.dims[:] = port.sized(1, -1, model.dim)[1:]
     config.instance_group[0].kind = schema.ModelInstanceGroup.Kind.Value(_KINDS[backend])
     _set(config, {"max_rows": str(max_rows)})
-    if model.row_norm:
-        _set(config, {"row_norm": ",".join(map(repr, model.row_norm))})
+    set_row_norm(config, model.row_norm)
     return config
 
 

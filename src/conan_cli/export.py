@@ -8,6 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
+from conan_cli.layout_options import LayoutOptions
+from conan_cli.option_groups import with_groups
 from conan_engine.errors import InputError, needs_extra
 
 
@@ -24,10 +26,11 @@ def _plan_option(text: str, *names: str) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="TensorRT")
 
 
+@with_groups
 def export(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="A checkpoint.")],
     kind: Annotated[Format, typer.Option("--format", help="An ONNX file, a TensorRT plan or a Triton repository.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="X.onnx, X.plan, or a new folder.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="X.onnx, X.plan, or a folder.")],
     backend: Annotated[
         str | None, typer.Option(help="For a repository: auto (the default), cpu, cuda, onnx or tensorrt.")
     ] = None,
@@ -37,18 +40,21 @@ def export(
     ] = None,
     check_row_norm: Annotated[bool, typer.Option(help="Refuse rows that aren't scaled as in training.")] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
-    max_batch: Annotated[int | None, _plan_option("The most templates in a batch; 64 by default.")] = None,
     typical_batch: Annotated[int | None, _plan_option("The batch to tune for; the largest by default.")] = None,
     typical_rows: Annotated[int | None, _plan_option("The template size to tune for; 32 by default.")] = None,
     plugin: Annotated[bool, _plan_option("Embed the Triton-lang statistics kernel.", "--plugin")] = False,
     timing_cache: Annotated[Path | None, _plan_option("A file that makes later builds quicker.")] = None,
+    *,
+    layout: LayoutOptions,
 ) -> None:
     """Write a model for deployment, and verify what was written."""
     is_plan = "tensorrt" in (kind, backend)
-    sizes = {"max_batch": max_batch, "typical_batch": typical_batch, "typical_rows": typical_rows}
-    _only_if(kind is Format.REPOSITORY, "--format repository", backend=backend)
+    sizes = {"typical_batch": typical_batch, "typical_rows": typical_rows}
+    placing = {name: value for name, value in vars(layout).items() if name != "max_batch"}
+    limits = {"max_batch": layout.max_batch, "max_rows": max_rows}
+    _only_if(kind is Format.REPOSITORY, "--format repository", backend=backend, **placing)
     _only_if(is_plan, "a TensorRT plan", **sizes, plugin=plugin or None, timing_cache=timing_cache)
-    _only_if(kind is not Format.ONNX, "a plan or a repository", max_rows=max_rows)
+    _only_if(kind is not Format.ONNX, "a plan or a repository", **limits)
     if kind in _SUFFIXES and output.suffix.lower() not in _SUFFIXES[kind]:
         raise InputError(f"{output} must end in {' or '.join(_SUFFIXES[kind])}, by which Engine.load knows the format")
     if output.resolve() == model.resolve():
@@ -58,10 +64,10 @@ def export(
     if is_plan:
         from conan_export.profile import Profile
 
-        given = {name: size for name, size in {**sizes, "max_rows": max_rows}.items() if size is not None}
+        given = {name: size for name, size in (sizes | limits).items() if size is not None}
         options |= {"profile": Profile(**given), "plugin": plugin, "timing_cache": timing_cache}
     if kind is Format.REPOSITORY:
-        options |= {"backend": backend or "auto", "max_rows": max_rows}
+        options |= {"backend": backend or "auto", "max_rows": max_rows, "layout": layout.layout()}
     report = _write(kind, model, output, options)
 
     facts = {"path": str(output), "format": kind, "precision": precision, "fingerprint": report.fingerprint}

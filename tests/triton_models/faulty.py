@@ -1,36 +1,43 @@
 """The real model, with the fault that the first value of a request's first template asks for."""
 
 import itertools
+import json
 import time
 from pathlib import Path
 
-from conan_engine.serving.messages import read_request, write_response
-from conan_engine.serving.model import ServedModel
+import triton_python_backend_utils  # noqa: F401
 
-SLOW, CRASH, MISSHAPEN, RESTLESS, REPLACED, NEWER = range(101, 107)
+from conan_engine.serving.instance import Instance
+
+SLOW, CRASH, MISSHAPEN, RESTLESS, REPLACED, NEWER, HANG, HELD, POISON, COSTLY = range(101, 111)
 
 
-class TritonPythonModel:
+class TritonPythonModel(Instance):
     def initialize(self, args):
-        self.model, self.requests, self.replaced = ServedModel.load(args), itertools.count(), itertools.count()
-        self.folder = Path(args["model_repository"])
-        run = self.model.engine.run
+        super().initialize(args)
+        self.requests, self.replaced, self.poisoned = itertools.count(), itertools.count(), False
+        self.notes = Path(json.loads(args["model_config"])["parameters"]["notes"]["string_value"])
+        self.run, self.model.engine.run = self.model.engine.run, self.run_or_crash
+        self.answer, self.model.answer = self.model.answer, self.answer_with_faults
 
-        def run_or_crash(templates):
-            if any(templates[i][0, 0] == CRASH for i in range(len(templates))):
-                raise OSError("/a/private/path")
-            return run(templates)
+    def run_or_crash(self, templates):
+        if any(templates[i][0, 0] == CRASH for i in range(len(templates))):
+            raise OSError("/a/private/path")
+        return self.run(templates)
 
-        self.model.engine.run = run_or_crash
-
-    def execute(self, requests):
-        inputs = [read_request(request) for request in requests]
-        answers = self.model.answer(inputs)
+    def answer_with_faults(self, inputs):
+        answers = self.answer(inputs)
         for request, answer in zip(inputs, answers, strict=True):
             fault = request["embeddings"][0, :1, 0].sum()
-            if fault == SLOW:
-                (self.folder / "busy").touch()
-                time.sleep(1)
+            if fault in (SLOW, HANG, HELD):
+                (self.notes / ".busy").touch()
+                time.sleep({SLOW: 1, HANG: 3600, HELD: 0}[fault])
+                while fault == HELD and not (self.notes / ".go").exists():
+                    time.sleep(0.01)
+            elif fault == COSTLY:
+                time.sleep(0.05)
+            elif fault == POISON:
+                self.poisoned = True
             elif fault == MISSHAPEN:
                 answer["weights"] = answer["weights"][:, 1:].copy()
             elif fault == NEWER:
@@ -39,4 +46,6 @@ class TritonPythonModel:
                 answer["fingerprint"][:] = next(self.requests)
             elif fault == REPLACED and not next(self.replaced):
                 answer["fingerprint"][:], answer["vectors"][:] = 1, 0
-        return [write_response(answer) for answer in answers]
+            if self.poisoned:
+                answer["vectors"][:] = 0
+        return answers

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import triton_python_backend_utils  # noqa: F401
 
 from conan_engine.serving.messages import read_request, write_response
 from conan_engine.wire import INPUTS, OUTPUTS
@@ -12,14 +13,14 @@ from conan_engine.wire import INPUTS, OUTPUTS
 
 class TritonPythonModel:
     def initialize(self, args):
-        self.folder = Path(args["model_repository"])
-        self.session = onnxruntime.InferenceSession(self.folder / "1" / "model.onnx")
+        self.folder = Path(json.loads(args["model_config"])["parameters"]["notes"]["string_value"])
+        self.session = onnxruntime.InferenceSession(Path(args["model_repository"], "1", "model.onnx"))
 
     def execute(self, requests):
         inputs, names = [read_request(request) for request in requests], [port.name for port in OUTPUTS]
         joined = {port.name: np.concatenate([one[port.name] for one in inputs]) for port in INPUTS}
         outputs = dict(zip(names, self.session.run(names, joined), strict=True))
-        with (self.folder / "batches.jsonl").open("a") as notes:
+        with (self.folder / ".batches.jsonl").open("a") as notes:
             print(json.dumps([*joined["embeddings"].shape[:2], int(outputs["status"].max())]), file=notes)
         stops = np.cumsum([len(one["role"]) for one in inputs])[:-1]
         parts = zip(*(np.split(outputs[name], stops) for name in names), strict=True)

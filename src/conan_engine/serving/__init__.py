@@ -1,1 +1,1 @@
-"""Both sides of a Triton server: `server` starts and stops one, and `model` is what runs inside it."""
+"""Both sides of a Triton server: `server` and `supervisor` run one, and `instance` is what runs inside it."""

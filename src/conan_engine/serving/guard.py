@@ -1,12 +1,14 @@
 """Runs a Triton server until it ends or standard input does, then removes all that it leaves behind.
 
-    python guard.py '[GRACE_SECONDS, "SHARED_MEMORY_PREFIX", ["SCRATCH_FOLDER", ...]]' COMMAND...
+The first line of standard input is JSON: [GRACE_SECONDS, "SHARED_MEMORY_PREFIX", ["FOLDER", ...], ["COMMAND", ...]].
+It isn't an argument, as the command may hold a token. With no command, the guard only waits to remove the folders.
 
 It is a process of its own because its parent can't clean up after a SIGKILL, whereas the pipe between them closes
 however the parent ends. It imports only the standard library, and exits with the server's code.
 """
 
 import contextlib
+import ctypes
 import json
 import os
 import select
@@ -17,38 +19,60 @@ import sys
 import threading
 from pathlib import Path
 
+STARTED = "guard: started process "
+_PR_SET_PDEATHSIG = 1
 
-def main(settings: str, *command: str) -> int:
-    grace, prefix, folders = json.loads(settings)
+
+def main() -> int:
     woken, wake = os.pipe()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: os.write(wake, b"."))
+    with os.fdopen(0, "rb", buffering=0, closefd=False) as unbuffered:
+        grace, prefix, folders, command = json.loads(unbuffered.readline())
     try:
-        # SIGPIPE stays ignored, so that the server can still drain when the reader of its log has died.
-        server = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0, restore_signals=False)
-        ended = threading.Event()
-
-        def watch() -> None:
-            # Not reaped yet: while it is a zombie, no other process can be given the id of its group.
-            os.waitid(os.P_PID, server.pid, os.WEXITED | os.WNOWAIT)
-            ended.set()
-            os.write(wake, b".")
-
-        threading.Thread(target=watch, daemon=True).start()
-        ready, _, _ = select.select([sys.stdin, woken], [], [])
-        if sys.stdin not in ready or os.read(0, 1) != b"!":  # "!" is for a server with no request to finish
-            os.kill(server.pid, signal.SIGTERM)
-            ended.wait(grace)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)  # the models' processes ignore SIGTERM
-        code = server.wait()
-        return code if code >= 0 else 128 - code
+        if not command:
+            os.read(0, 1)
+            return 0
+        return _run(command, grace, woken, wake)
     finally:
-        for region in Path("/dev/shm").glob(f"{prefix}*"):
-            region.unlink(missing_ok=True)
-        for folder in folders:
-            shutil.rmtree(folder, ignore_errors=True)
+        remove(prefix, folders)
+
+
+def remove(prefix: str, folders: list[str]) -> None:
+    for region in Path("/dev/shm").glob(f"{prefix}*") if prefix else ():
+        region.unlink(missing_ok=True)
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _run(command: list[str], grace: float, woken: int, wake: int) -> int:
+    def announce() -> None:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # for when the guard itself is killed
+        os.write(1, f"{STARTED}{os.getpid()}\n".encode())
+
+    # SIGPIPE stays ignored, so that the server can still drain when the reader of its log has died.
+    server = subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, process_group=0, restore_signals=False, preexec_fn=announce
+    )
+    ended = threading.Event()
+
+    def watch() -> None:
+        # Not reaped yet: while it is a zombie, no other process can be given the id of its group.
+        os.waitid(os.P_PID, server.pid, os.WEXITED | os.WNOWAIT)
+        ended.set()
+        os.write(wake, b".")
+
+    threading.Thread(target=watch, daemon=True).start()
+    ready, _, _ = select.select([0, woken], [], [])
+    if 0 not in ready or os.read(0, 1) != b"!":  # "!" is for a server with no request that can finish
+        os.kill(server.pid, signal.SIGTERM)
+        ended.wait(grace)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(server.pid, signal.SIGKILL)  # the models' processes ignore SIGTERM
+    ended.wait()
+    code = server.wait()
+    return code if code >= 0 else 128 - code
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main())

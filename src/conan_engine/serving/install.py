@@ -47,15 +47,16 @@ class Installation:
         """The options that name a folder."""
         return {"backend-directory": self.program.parents[1] / "backends"} if self.from_wheel else {}
 
-    @property
-    def arguments(self) -> list[str]:
+    def arguments(self, shared_memory: bool) -> list[str]:
         """What this server needs beyond the settings that all share."""
         if self.from_wheel:
             # Its GPU metrics rest on a DCGM library that is older than many drivers.
             return ["--allow-gpu-metrics=false"]
-        # Newer servers cap an HTTP request at 64 MiB, which is half of the longest template. Older ones lack the flag.
+        # Newer servers cap an HTTP request at 64 MiB, which is half of the longest template, and take no shared
+        # memory unless asked. Older ones lack those flags.
+        wanted = [f"--http-max-input-size={1 << 30}", *(["--allow-client-shm=true"] if shared_memory else [])]
         usage = subprocess.run([self.program, "--help"], capture_output=True, text=True, check=False)
-        return [f"--http-max-input-size={1 << 30}"] if "--http-max-input-size" in usage.stdout + usage.stderr else []
+        return [flag for flag in wanted if flag.partition("=")[0] in usage.stdout + usage.stderr]
 
     @property
     def environment(self) -> dict[str, str]:

@@ -12,6 +12,7 @@ import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
 from conan_engine.errors import InputError, TemplateError
+from conan_engine.serving.backlog import QueueFullError
 from conan_engine.wire import Tensors, refusal_text
 
 _USED = b"used_dltensor"  # a capsule keeps a pointer to its name, so this must outlive them all
@@ -41,6 +42,8 @@ def write_response(answer: Tensors | Exception) -> Any:
     if isinstance(answer, InputError):
         text = refusal_text(answer) if isinstance(answer, TemplateError) else str(answer)
         error = pb_utils.TritonError(text, pb_utils.TritonError.INVALID_ARG)
+    elif isinstance(answer, QueueFullError):
+        error = pb_utils.TritonError(str(answer), pb_utils.TritonError.UNAVAILABLE)
     else:
         # Its message could hold the server's paths.
         text = f"the model failed with {type(answer).__name__}; the server's log has the details"

@@ -19,6 +19,10 @@ from conan_engine.templates import ROLES, Array, Templates, present
 from conan_engine.wire import Tensors
 
 CHECKPOINT_FILE = "model.safetensors"
+MAX_QUEUE = 256
+"""The requests that may wait for an instance, unless the config's parameter `max_queue` says otherwise."""
+HANG_SECONDS, HANG_VARIABLE = 30.0, "CONAN_HANG_SECONDS"
+"""A model that finishes no batch for this long is hung."""
 
 _ROLE_CODES = frozenset(range(len(ROLES)))
 
@@ -32,8 +36,7 @@ class ServedModel:
         """Loads and warms one instance. `args` is what Triton passes to `initialize`."""
         config = json.loads(args["model_config"])
         settings = {key: value["string_value"] for key, value in config["parameters"].items()}
-        if args["model_instance_kind"] == "GPU" and settings["backend"] != "cpu" and cuda_is_usable():
-            import_module("torch").cuda.set_device(int(args["model_instance_device_id"]))
+        select_device(args)
         path = Path(args["model_repository"], args["model_version"], CHECKPOINT_FILE)
         check_row_norm = settings["check_row_norm"] != "false"
         engine = Engine.load(path, settings["backend"], settings["precision"], check_row_norm=check_row_norm)
@@ -83,6 +86,13 @@ class ServedModel:
             answers.append(_tensors(templates, own, fingerprints[first:stop]))
             first, first_row = stop, stop_row
         return answers
+
+
+def select_device(args: Mapping[str, str]) -> None:
+    """Makes the instance's GPU, if it uses one, that of the calling thread."""
+    backend = json.loads(args["model_config"])["parameters"]["backend"]["string_value"]
+    if args["model_instance_kind"] == "GPU" and backend != "cpu" and cuda_is_usable():
+        import_module("torch").cuda.set_device(int(args["model_instance_device_id"]))
 
 
 def _joined(requests: list[Templates]) -> Templates:

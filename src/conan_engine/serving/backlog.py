@@ -1,0 +1,132 @@
+"""The bounded queue of one model instance, and its batches of bounded size.
+
+Triton's own bound, `max_queue_size`, has a price: with it, nothing wakes the batcher when an instance comes free, and a
+request that arrived meanwhile waits up to 500 ms. So Triton's queue is left unbounded, and is kept empty instead: when
+more waits than a short batch, it moves here at once, where it is either queued for a thread or refused.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from conan_engine.wire import Tensors
+
+Answer = Tensors | Exception
+Reply = Callable[[Answer], None]
+
+QUEUE_BYTES = 512 << 20
+BATCH_BYTES = 32 << 20
+"""The row budget, padding included: 16,384 rows of 512. A larger request runs alone."""
+
+
+class QueueFullError(Exception):
+    def __str__(self) -> str:
+        return "Exceeds maximum queue size"  # Triton's own words, which clients know
+
+
+@dataclass(frozen=True, slots=True)
+class _Waiting:
+    request: Tensors
+    reply: Reply
+    since: float
+
+
+class Backlog:
+    """`answer` computes a batch, and is never called by two threads at once. The thread starts with `prepare`."""
+
+    def __init__(
+        self,
+        answer: Callable[[list[Tensors]], list[Answer]],
+        max_requests: int,
+        max_batch: int,
+        prepare: Callable[[], None],
+    ) -> None:
+        self.waited = 0.0  # seconds, summed over all requests
+        self._answer, self._max_requests, self._max_batch = answer, max_requests, max_batch
+        self._queue: deque[_Waiting] = deque()
+        self._bytes = 0
+        self._working = self._closed = False
+        self._changed = threading.Condition()
+        self._thread = threading.Thread(target=self._work, args=[prepare], name="backlog", daemon=True)
+        self._thread.start()
+
+    def __len__(self) -> int:
+        return len(self._queue)
+
+    def submit(self, requests: list[Tensors], reply_to: Callable[[int], Reply]) -> Sequence[Answer | None]:
+        """Each request's answer, or None if it will go to `reply_to(index)` later. One thread calls this."""
+        # Triton fills a batch from its queue, so one that is at most half full has left little or nothing behind.
+        if not self._working and len(requests) <= self._max_requests and _fits(requests, self._max_batch // 2):
+            return self._answer(requests)
+        answers: list[Answer | None] = []
+        with self._changed:
+            for index, request in enumerate(requests):
+                size = request["embeddings"].nbytes
+                if len(self._queue) >= self._max_requests or (self._queue and self._bytes + size > QUEUE_BYTES):
+                    answers.append(QueueFullError())
+                else:
+                    self._queue.append(_Waiting(request, reply_to(index), time.monotonic()))
+                    self._bytes += size
+                    answers.append(None)
+            self._working = True
+            self._changed.notify()
+        return answers
+
+    def close(self) -> None:
+        """Answers what is queued first."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        self._thread.join()
+
+    def _work(self, prepare: Callable[[], None]) -> None:
+        prepare()
+        while self._run(self._take()):
+            pass
+
+    def _take(self) -> list[_Waiting]:
+        """The next batch, or nothing once closed."""
+        with self._changed:
+            while not self._queue and not self._closed:
+                self._working = False
+                self._changed.wait()
+            batch: list[_Waiting] = []
+            templates = size = 0
+            while self._queue:
+                rows = self._queue[0].request["embeddings"]
+                templates, size = templates + len(rows), size + rows.nbytes
+                if batch and (templates > self._max_batch or size > BATCH_BYTES):
+                    break
+                batch.append(self._queue.popleft())
+                self._bytes -= rows.nbytes
+                self.waited += time.monotonic() - batch[-1].since
+            return batch
+
+    def _run(self, batch: list[_Waiting]) -> bool:
+        if not batch:
+            return False
+        # This thread must outlive any failure, or all that is queued would wait forever.
+        try:
+            answers = self._answer([one.request for one in batch])
+        except Exception as error:
+            logging.getLogger(__name__).exception("a batch failed")
+            answers = [error.with_traceback(None)] * len(batch)
+        for one, answer in zip(batch, answers, strict=True):
+            try:
+                one.reply(answer)
+            except Exception:
+                logging.getLogger(__name__).exception("an answer couldn't be sent")
+        return True
+
+
+def _fits(requests: list[Tensors], max_templates: int) -> bool:
+    templates = size = 0
+    for request in requests:
+        rows = request["embeddings"]
+        templates, size = templates + len(rows), size + rows.nbytes
+    return templates <= max_templates and size <= BATCH_BYTES

@@ -1,0 +1,92 @@
+"""The model's Prometheus metrics. It can be imported only inside the python backend.
+
+Each update of a metric is a round trip to Triton's process, so requests are only noted, and a thread sends the sums.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+from conan_engine.errors import Cause, InputError, TemplateError
+from conan_engine.serving.backlog import Answer, Backlog, QueueFullError
+from conan_engine.wire import Tensors
+
+_PERIOD_SECONDS = 1
+_BOUNDS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 1024, 4096, 16_384, 65_536, np.inf)
+_CAUSES = (*(cause.name for cause in Cause if cause), "MALFORMED", "OVERLOADED", "FAILED")
+_FAMILIES = {
+    "conan_templates_total": "Templates answered",
+    "conan_rows_total": "Rows of the templates answered, without padding",
+    # Counters in a histogram's form: Triton's own histograms take one value at a time.
+    "conan_template_rows_bucket": "Templates answered that have at most le rows",
+    "conan_refusals_total": "Requests refused, by cause",
+    "conan_queue_duration_us": "Time that requests spent in the model's own queue, in microseconds",
+    "conan_queued_requests": "Requests now in the model's own queue",
+}
+
+
+class Meter:
+    def __init__(self, args: Mapping[str, str], backlog: Backlog) -> None:
+        self._backlog, self._waited = backlog, 0.0
+        self._lengths: deque[bytes] = deque()
+        self._causes: deque[str] = deque()
+        # With a label of its own, as Triton frees a series when the first of the processes that share it ends.
+        labels = {"model": args["model_name"], "version": args["model_version"], "process": str(os.getpid())}
+        kinds = pb_utils.MetricFamily
+        self._families = [
+            kinds(name=name, description=text, kind=kinds.GAUGE if name.endswith("requests") else kinds.COUNTER)
+            for name, text in _FAMILIES.items()
+        ]
+        templates, rows, sizes, refusals, waited, queued = self._families
+        self._templates, self._rows, self._wait, self._queued = (
+            family.Metric(labels=labels) for family in (templates, rows, waited, queued)
+        )
+        self._sizes = [sizes.Metric(labels={**labels, "le": str(bound).replace("inf", "+Inf")}) for bound in _BOUNDS]
+        self._refusals = {cause: refusals.Metric(labels={**labels, "cause": cause}) for cause in _CAUSES}
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._publish_until_closed, name="metrics", daemon=True)
+        self._thread.start()
+
+    def note(self, request: Tensors, answer: Answer) -> None:
+        if isinstance(answer, Exception):
+            self._causes.append(_cause(answer))
+        else:
+            self._lengths.append(request["lengths"].tobytes())
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+
+    def _publish_until_closed(self) -> None:
+        while not self._closed.wait(_PERIOD_SECONDS):
+            lengths = np.sort(np.frombuffer(b"".join(_drained(self._lengths)), np.int32))
+            waited, self._waited = self._waited, self._backlog.waited
+            for metric, amount in (
+                *zip(self._sizes, np.searchsorted(lengths, _BOUNDS, "right"), strict=True),
+                *((self._refusals[cause], count) for cause, count in Counter(_drained(self._causes)).items()),
+                (self._wait, (self._waited - waited) * 1e6),
+                (self._rows, lengths.sum()),
+                (self._templates, len(lengths)),
+            ):
+                if amount:
+                    metric.increment(float(amount))
+            self._queued.set(len(self._backlog))
+
+
+def _drained(notes: deque[Any]) -> Sequence[Any]:
+    return [notes.popleft() for _ in range(len(notes))]
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, TemplateError):
+        return error.cause.name
+    if isinstance(error, QueueFullError):
+        return "OVERLOADED"
+    return "MALFORMED" if isinstance(error, InputError) else "FAILED"
