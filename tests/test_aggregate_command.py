@@ -38,10 +38,11 @@ def test_the_output(fleet, data, where):
         "output": str(out),
         "templates": 3,
         "rows": 7,
-        "fingerprint": checkpoint.fingerprint,
+        "fingerprint": str(checkpoint.fingerprint),
     }
     saved, templates = np.load(out, allow_pickle=False), [np.load(data)[i == OWNERS] for i in range(3)]
     assert saved["template_id"].tolist() == IDS and saved["fingerprint"] == checkpoint.fingerprint
+    assert saved["role"].tolist() == ROLES
     for i, (vector, weights) in enumerate(cases.oracle_answers(checkpoint, templates, ROLES)):
         np.testing.assert_allclose(saved["vectors"][i], vector, atol=1e-5)
         np.testing.assert_allclose(saved["weights"][i == OWNERS], weights, atol=1e-5)
@@ -56,15 +57,23 @@ def test_a_refusal_names_the_id_and_keeps_the_old_output(fleet, data, where):
     assert out.read_text() == "old" and len(list(data.parent.iterdir())) == 3
 
 
+def test_a_template_with_no_face_can_be_kept(fleet, data):
+    np.load(data, mmap_mode="r+")[OWNERS == 1] = np.nan
+    command("aggregate", data, *source(fleet, "local"), "-o", data.with_name("out.npz"), "--keep-misses")
+    saved = np.load(data.with_name("out.npz"))
+    np.testing.assert_allclose(np.linalg.norm(saved["vectors"], axis=1), [1, 0, 1], atol=1e-6)
+    np.testing.assert_allclose(np.bincount(OWNERS, saved["weights"]), [1, 0, 1], atol=1e-6)
+
+
 def test_mistakes_get_one_line(data):
     out = data.with_name("out.npz")
     with unused_port() as holder:
         url = f"127.0.0.1:{holder.getsockname()[1]}"
         for arguments, words in (
             (["-o", out], "either --model or --url"),
-            (["-o", out, "--url", url, "--precision", "fp16"], "go with --model"),
-            (["-o", data, "--url", url], "would overwrite"),
-            (["-o", out, "--url", url], "no gRPC server"),
+            (["-o", out, "--url", url, "--precision", "fp16"], "go with a model file"),
+            (["-o", data, "--url", url], "one of the inputs"),
+            (["-o", out, "--url", url], url),
         ):
             done = command("aggregate", data, *arguments)
             assert done.returncode == 1 and done.stderr.count("\n") == 1 and words in done.stderr

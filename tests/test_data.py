@@ -187,6 +187,14 @@ def test_a_gallery_pooled_per_medium(shuffled, model_file):
             np.testing.assert_allclose(weights[mask], within * share, atol=1e-5)
 
 
+def test_a_medium_of_unusual_norm_is_explained(tmp_path, model_file):
+    engine = Engine.load(model_file(dim=4, heads=1, row_norm=[10, 20])[0], "cpu")
+    dataset = load_dataset(write(tmp_path, "template_id,role,media_id\na,1,x\na,1,y\na,1,y\n"))
+    assert aggregate_dataset(engine, dataset)[1].sum() == pytest.approx(1)
+    with pytest.raises(TemplateError, match=r"'a' has a mean row norm .* each medium is checked alone"):
+        aggregate_dataset(engine, dataset, by_media=True)
+
+
 @pytest.mark.parametrize("by_media", [False, True])
 def test_templates_with_no_usable_face_stay_as_misses(tmp_path, model_file, by_media):
     engine, face = Engine.load(model_file(dim=16)[0], "cpu"), faces(np.random.default_rng(0), 2, 16)

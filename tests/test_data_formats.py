@@ -224,6 +224,17 @@ def test_bad_folders(tmp_path, files, message):
         load_dataset("X")
 
 
+def test_a_folder_gives_no_template_twice_and_no_output_as_one(tmp_path):
+    write_folder(tmp_path / "X", {"probe/a.npy": MATRIX})
+    (link := tmp_path / "X/probe/again").symlink_to("..")
+    with pytest.raises(InputError, match="again: it links to a folder above it"):
+        load_dataset("X")
+    link.unlink()
+    np.savez("X/probe/out.npz", vectors=MATRIX, fingerprint=1)
+    with pytest.raises(InputError, match=r"out\.npz: it holds finished vectors"):
+        load_dataset("X")
+
+
 def write_hdf5(path, arrays):
     path.parent.mkdir(exist_ok=True)
     with h5py.File(path, "w") as file:

@@ -179,6 +179,12 @@ def test_mean_pooling_on_real_faces_gives_the_known_figures():
     assert [round(100 * share, 1) for share in (*metrics.tar_at_far.values(), metrics.rank_1)] == [43.9, 7.8, 0.7, 9.8]
 
 
+def test_a_damaged_row_isnt_taken_for_a_missing_face():
+    dataset = replace(labelled("ab", "ab"), matrix=np.array([[1, 0], [np.nan, 1], [1, 0], [0, 1]])).with_faces()
+    with pytest.raises(InputError, match="template 'b' holds NaN"):
+        AllPairs(dataset).score(mean_pooling(dataset))
+
+
 def test_a_video_counts_as_one_photo():
     dataset = Dataset(np.eye(2)[[0, 1, 1, 1]], np.arange(4), np.array([4, 0]), np.array(["a", "b"]), np.int32([1, 1]))
     np.testing.assert_array_equal(media_pooling(dataset), mean_pooling(dataset))
@@ -219,6 +225,7 @@ def test_pair_lists_as_people_save_them(tmp_path, content, has_subjects):
         (PAIRS + "a d\n", "line 4"),
         ("a d 2\n" + PAIRS, "no column is named template_1 or template_2"),
         ("a c\n", "no column is named label, and the data has no subjects"),
+        ('template_1,template_2,label,note\na,c,1,\nb,c,0,"tall\nb,d,1,\n', "a quote is never closed"),
         ("a c 1\n", "no non-mated pair"),
     ],
 )

@@ -9,7 +9,7 @@ import typer
 from conan_cli.aggregation import GalleryPooling, Source
 from conan_cli.checkpoint_options import AsJson, check_output
 from conan_cli.data_options import DATA_HELP, DataOptions
-from conan_cli.figures import print_figures
+from conan_cli.figures import Draws, Pairs, ReportPath, print_figures
 from conan_cli.option_groups import with_groups
 from conan_engine.errors import InputError, needs_extra
 
@@ -25,16 +25,14 @@ def evaluate(
     paths: Annotated[
         list[Path], typer.Argument(metavar="[MODEL] DATA", help=f"A checkpoint, .onnx or .plan file. {DATA_HELP}")
     ],
-    pairs: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Score these pairs, not every probe against the gallery.")
-    ] = None,
+    pairs: Pairs = None,
     vectors: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="Also score these vectors of DATA's templates. Repeat it.")
     ] = None,
     gallery_pooling: GalleryPooling = "flat",
-    bootstrap: Annotated[int, typer.Option(min=0, max=100_000, help="Draws for the intervals. 0 gives none.")] = 1000,
+    bootstrap: Draws = 1000,
     seed: Annotated[int, typer.Option(min=0, help="For the draws.")] = 0,
-    report: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write one HTML page.")] = None,
+    report: ReportPath = None,
     image_root: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Where the table's image paths start. Default: beside it.")
     ] = None,
@@ -68,7 +66,11 @@ def evaluate(
         raise
     dataset = dataset.with_faces()
     protocol = PairList.read(pairs, dataset, reading.settings().columns) if pairs else AllPairs(dataset)
-    methods, fingerprint, weights = _without_model(data, dataset, vectors or []), dataset.fingerprint, None
+    methods, fingerprint, weights = (
+        _other_methods(dataset, None if has_model else data, vectors or []),
+        dataset.fingerprint,
+        None,
+    )
     if has_model:
         made, weights, fingerprint = source.aggregate(
             model, dataset, by_media=gallery_pooling == "media", keep_misses=True
@@ -102,14 +104,14 @@ def evaluate(
         print(*notes, sep="\n")
 
 
-def _without_model(data: Path, dataset: "Dataset", files: list[Path]) -> dict[str, Any]:
-    """Vectors by method: the baselines or DATA's own, and those in `files`."""
+def _other_methods(dataset: "Dataset", own_name: Path | None, files: list[Path]) -> dict[str, Any]:
+    """Vectors by method: the baselines, and those in `files`. With `own_name`, single rows are vectors themselves."""
     from conan_engine.data import load_dataset
     from conan_engine.evaluation import mean_pooling, media_pooling
     from conan_engine.evaluation.vectors import vectors_for, vectors_of
 
-    if dataset.lengths.max() <= 1:
-        methods = {str(data): vectors_of(dataset)}
+    if own_name and dataset.lengths.max() <= 1:
+        methods = {str(own_name): vectors_of(dataset)}
     else:
         methods = {"mean_pooling": mean_pooling(dataset)}
         if dataset.media is not None or dataset.scores is not None:

@@ -1,12 +1,21 @@
-"""Metrics as tables on a terminal."""
+"""What the commands that score share: their options, and metrics as tables on a terminal."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 if TYPE_CHECKING:
     from conan_engine.evaluation import Metrics
+
+Pairs = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Score these pairs, not every probe against the gallery.")
+]
+Draws = Annotated[int, typer.Option(min=0, max=100_000, help="Draws for the intervals. 0 gives none.")]
+ReportPath = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write one HTML page.")]
 
 
 def print_figures(methods: Mapping[str, Metrics]) -> None:

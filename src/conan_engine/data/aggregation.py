@@ -96,7 +96,13 @@ class _Run:
         found, medium_of, sizes = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
         owners, order = found[:, 0], np.argsort(medium_of, kind="stable")
         media = Dataset(chunk.matrix, chunk.places[order], sizes, chunk.template_ids[owners], chunk.roles[owners])
-        inner, inner_weights = self.flat(media)
+        try:
+            inner, inner_weights = self.flat(media)
+        except TemplateError as error:
+            if error.cause != Cause.ROW_NORM:
+                raise
+            hint = "each medium is checked alone here, and one may be unusual (see --no-check-row-norm)"
+            raise TemplateError(error.template, error.cause, hint) from None
 
         # The model expects rows on the extractor's scale, so a medium's unit vector gets its rows' mean norm.
         norms = np.bincount(media.owners, np.linalg.norm(media.rows().astype(np.float32), axis=1), len(media)) / sizes

@@ -39,6 +39,8 @@ def files_in(path: Path) -> list[Path]:
         return [path]
     found = []
     for folder, inner, names in os.walk(path, onerror=_raise, followlinks=True):
+        if any(map(Path(folder).samefile, Path(folder).parents[: len(Path(folder).relative_to(path).parts)])):
+            raise InputError(f"{folder}: it links to a folder above it")
         inner[:] = [name for name in inner if not name.startswith(".")]
         found += [Path(folder, name) for name in names if not name.startswith(".")]
     return sorted((file for file in found if file.suffix.lower() in (*ARRAY_FORMATS, *HDF5_SUFFIXES)), key=_in_order)
@@ -70,7 +72,9 @@ def _file_piece(root: Path, file: Path, key: str | None) -> _Piece:
     roles = [_ROLE_FOLDERS[part.casefold()] for part in name.parts[:-1] if part.casefold() in _ROLE_FOLDERS]
     others = [part for part in name.parts[:-1] if part.casefold() not in _ROLE_FOLDERS]
     subject = others[0] if len(others) == len(roles) == 1 else ""
-    rows = pick_rows(file, open_arrays(file), key)
+    if "fingerprint" in (arrays := open_arrays(file)):
+        raise InputError(f"{file}: it holds finished vectors, not a template: move it out of the folder")
+    rows = pick_rows(file, arrays, key)
     return _Piece(str(file), name.as_posix(), subject, roles[0] if len(roles) == 1 else NO_ROLE, rows)
 
 

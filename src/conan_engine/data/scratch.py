@@ -16,7 +16,11 @@ _BLOCK_VALUES = 1 << 22
 def scratch_matrix(rows: int, dim: int, folder: Path | None = None) -> NDArray[np.float32]:
     """Zeros [rows, dim]."""
     with tempfile.TemporaryFile(dir=folder) as file:
-        return np.asarray(np.memmap(file, np.float32, "w+", shape=(rows, dim)))
+        # Written out, so that a full disk is an error here and not a crash in a later store.
+        for zeros in blocks_of(np.broadcast_to(np.float32(0), (rows, dim))):
+            file.write(bytes(zeros.nbytes))
+        file.flush()
+        return np.asarray(np.memmap(file, np.float32, "r+", shape=(rows, dim)))
 
 
 def stacked(blocks: Iterable[NDArray[Any]]) -> NDArray[np.float32]:

@@ -103,10 +103,11 @@ def _reader(lines: Iterable[str], separator: str) -> Reader:
 
 
 def _batches(lines: Iterable[str], form: _Form) -> Iterator[Batch]:
-    reader = _reader(lines, form.separator)
+    reader = _reader(chain(lines, ["\n"]), form.separator)  # only an open quote keeps this line from ending the rows
     getters, done = [itemgetter(place) for place in form.places.values()], form.skipped
     try:
         while rows := list(islice(reader, _BATCH)):
+            last = rows[-1]
             numbers: Sequence[int] = range(done + 1, form.skipped + reader.line_num + 1)
             is_regular = len(numbers) == len(rows) and set(map(len, rows)) == {form.width}
             if not (is_regular and all(map(str.strip, map(getters[0], rows)))):
@@ -115,6 +116,8 @@ def _batches(lines: Iterable[str], form: _Form) -> Iterator[Batch]:
             done = form.skipped + reader.line_num
     except csv.Error as error:
         raise InputError(f"line {form.skipped + reader.line_num}: {error}") from None
+    if last:
+        raise InputError("a quote is never closed, so the lines after it would be lost")
 
 
 def _regular(rows: list[list[str]], line: int, form: _Form) -> tuple[list[int], list[list[str]]]:

@@ -36,9 +36,8 @@ def _pooled(dataset: Dataset, shares: Callable[[Dataset], NDArray[np.float64]]) 
     vectors = np.empty((len(dataset), dataset.dim), np.float32)
     for span, chunk in dataset.chunks():
         parts = (np.split(whole, chunk.offsets[1:-1]) for whole in (shares(chunk), chunk.rows()))
-        with np.errstate(invalid="ignore"):  # NaN is refused by template when the vectors are scored
+        with np.errstate(invalid="ignore"):
             sums = np.stack([np.einsum("n,nd->d", share, rows) for share, rows in zip(*parts, strict=True)])
             vectors[span] = sums / np.maximum(np.linalg.norm(sums, axis=1, keepdims=True), MIN_NORM)
-        is_spoilt = ~np.isfinite(sums).all(1)
-        vectors[span][is_spoilt] = np.inf
+        vectors[span][~np.isfinite(sums).all(1)] = np.inf  # scoring refuses this, where all NaN would pass as a miss
     return vectors

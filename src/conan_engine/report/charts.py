@@ -18,8 +18,8 @@ _RANK_TICKS = (1, 2, 5, 10, 20, 50, 100)
 
 
 def style(method: int) -> tuple[str, str]:
-    """A colour and a kind of line, which Matplotlib and CSS both know."""
-    return _COLOURS[method % len(_COLOURS)], _LINES[method // len(_COLOURS) % len(_LINES)]
+    """A colour and a kind of line, which Matplotlib and CSS both know. Gaps show a curve that lies under another."""
+    return _COLOURS[method % len(_COLOURS)], _LINES[method % len(_LINES)]
 
 
 def roc_chart(results: Sequence[Metrics]) -> bytes:
