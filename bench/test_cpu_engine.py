@@ -74,7 +74,8 @@ def race(measure, contender, group, name, preset, rows, lengths, roles, **option
 @pytest.mark.parametrize("batch", BATCHES)
 @pytest.mark.parametrize("preset", PRESETS)
 def test_mixed_lengths(measure, contender, mixed, preset, batch, name):
-    race(measure, contender, mixed_group(preset, batch), name, preset, *some_of(mixed, batch))
+    is_slow = (name, batch) == ("plain PyTorch", "all")
+    race(measure, contender, mixed_group(preset, batch), name, preset, *some_of(mixed, batch), brief=is_slow)
 
 
 @pytest.mark.parametrize("preset", PRESETS)

@@ -32,9 +32,9 @@ def write_plot(report: Report, path: Path) -> None:
         row[-1].axhline(report.p99_ms, color="grey", linestyle="dashed", label=f"limit, {report.p99_ms:g} ms")
     if (best := report.highest) and best.latency_ms:
         point = best.templates_per_second, best.latency_ms["p99"]
-        row[-1].plot(*point, "k*", markersize=12, label=f"highest rate within it, {best.label}")
-    for axes in row:
-        axes.legend(frameon=False, fontsize="small", loc="upper left")
+        row[-1].plot(*point, "k*", markersize=12, label=f"highest rate, {best.label}")
+    lines = {line.get_label(): line for axes in row for line in axes.get_lines()}
+    figure.legend(handles=list(lines.values()), frameon=False, fontsize="small", loc="outside lower center", ncols=6)
     row[0].set_ylabel("Latency (ms)")
     low, high = row[0].get_ylim()
     row[0].yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high > 4 * low else range(1, 10)))
