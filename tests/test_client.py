@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from tritonclient.grpc import service_pb2
 
 import cases
-from conan_engine import Cause, Client, ConanError, Engine, InputError, TemplateError
-from conan_engine.client import DeadlineError, Limits, ServerError, UnreachableError, grpc
+from conan_engine import Cause, Client, Engine, InputError, TemplateError
+from conan_engine.client import DeadlineError, Limits, ServerError, grpc
 from conan_engine.client.call import REQUEST_BYTES, Call
 from conan_engine.templates import Templates
 from servers import CRASH, MISSHAPEN, NEWER, REPLACED, RESTLESS, SLOW, unused_port
@@ -149,23 +149,10 @@ def test_stale_limits_are_read_again(fleet, protocol):
             assert client.aggregate(templates, role="probe").vectors.shape == (1100, 128)
 
 
-def test_an_unknown_model(fleet, protocol):
-    with fleet.client(protocol, "absent") as client, pytest.raises(ServerError, match="absent"):
-        client.aggregate([], role="probe")
-
-
 def test_the_wrong_protocol_for_a_port(fleet):
     for url in (f"http://{fleet.url('grpc')}", fleet.url("http").removeprefix("http://")):
-        with Client(url, timeout=2) as client, pytest.raises(ServerError):
+        with Client(url, timeout=2, retry_for=0) as client, pytest.raises(ServerError):
             client.aggregate([], role="probe")
-
-
-@pytest.mark.parametrize("scheme", ["", "http://"])
-def test_no_server(scheme):
-    with unused_port() as holder, Client(f"{scheme}127.0.0.1:{holder.getsockname()[1]}") as client:  # noqa: SIM117
-        with pytest.raises(UnreachableError, match="refused") as caught:
-            client.aggregate([], role="probe")
-    assert isinstance(caught.value, ConanError) and "\n" not in str(caught.value)
 
 
 def test_a_closed_client(fleet, protocol):

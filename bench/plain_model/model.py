@@ -1,0 +1,28 @@
+"""Plain PyTorch on the python backend, with CoNAN's signature: what one would serve without this project."""
+
+from pathlib import Path
+
+import numpy as np
+
+import peers
+from conan_engine.checkpoint import Checkpoint
+from conan_engine.serving.messages import read_request, write_response
+from conan_engine.serving.model import CHECKPOINT_FILE
+from conan_engine.templates import present
+
+
+class TritonPythonModel:
+    def initialize(self, args):
+        checkpoint = Checkpoint.load(Path(args["model_repository"], args["model_version"], CHECKPOINT_FILE))
+        self.plain, self.fingerprint = peers.Plain(checkpoint), checkpoint.fingerprint
+
+    def execute(self, requests):
+        return [write_response(self.answer(**read_request(request))) for request in requests]
+
+    def answer(self, embeddings, lengths, role):
+        mask = present(lengths, embeddings.shape[1])
+        vectors, packed = self.plain(embeddings[mask], lengths.ravel(), role.ravel())
+        weights = np.zeros(mask.shape, np.float32)
+        weights[mask] = packed.numpy()
+        status, fingerprint = np.zeros(role.shape, np.int32), np.full(role.shape, self.fingerprint, np.int64)
+        return {"vectors": vectors.numpy(), "weights": weights, "status": status, "fingerprint": fingerprint}
