@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import os
 import re
 import tracemalloc
 
@@ -91,10 +92,10 @@ def test_embeddings_and_their_vectors_match_alike(tmp_path, model_file):
 
 
 def test_vectors_of_other_tools(tmp_path):
-    np.savez(tmp_path / "P.npz", vectors=[[2.0, 0], [0, 0]], template_id=["=a", "faceless"])
+    np.savez(tmp_path / "P.npz", vectors=[[2.0, 0], [0, 0]], template_id=["=a", "Zoë"])
     np.savez(tmp_path / "G.npz", vectors=[[-1.0, 0], [3, 4]], template_id=["x", "y"])
-    done = command("match", "P.npz", "G.npz", cwd=tmp_path)
-    assert done.stdout.splitlines()[1:] == ["'=a,1,y,,0.600000", "'=a,2,x,,-1.000000", "faceless,,,,"]
+    done = command("match", "P.npz", "G.npz", cwd=tmp_path, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert done.stdout.splitlines()[1:] == ["'=a,1,y,,0.600000", "'=a,2,x,,-1.000000", "Zoë,,,,"]
     assert "--exact-ids" in done.stderr
     assert "one of the inputs" in command("match", "P.npz", "G.npz", "-o", "G.npz", cwd=tmp_path).stderr
 

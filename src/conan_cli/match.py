@@ -3,6 +3,7 @@
 import sys
 from contextlib import ExitStack
 from dataclasses import replace
+from io import TextIOWrapper
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -72,6 +73,8 @@ def match(
         file = sys.stdout
         if output:
             file = stack.enter_context(stack.enter_context(atomic(output)).open("w", encoding="utf-8", newline=""))
+        elif isinstance(file, TextIOWrapper):
+            file.reconfigure(encoding="utf-8", newline="")  # the same bytes as in a file, whatever the locale
         if as_json or (output and output.suffix.lower() == ".json"):
             write_json(file, found, left.fingerprint)
         elif write_csv(file, found, exact_ids):
