@@ -1,6 +1,7 @@
 """Atomic output."""
 
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +23,8 @@ def atomic(path: PathLike) -> Iterator[Path]:
         raise InputError(f"can't write {path}: the folder {target.parent} doesn't exist")
     if target.is_dir() and any(target.iterdir()):
         raise InputError(f"can't write {path}: it is a folder that isn't empty")
+    if target.exists() and not (target.is_file() or target.is_dir()):
+        raise InputError(f"can't write {path}: it is a device or a pipe, which the output would replace")
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".conan-") as folder:
         draft = Path(folder, target.name)
         yield draft
@@ -29,4 +32,6 @@ def atomic(path: PathLike) -> Iterator[Path]:
             if written.is_file():
                 with written.open("rb") as file:
                     os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)  # a file that was kept private stays so
         draft.replace(target)
