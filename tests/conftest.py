@@ -19,7 +19,7 @@ if not HAS_GPU:
 
 # Subprocesses import the checkout too, so the tests need no install.
 ROOT = Path(__file__).parents[1]
-_paths = [str(ROOT / folder) for folder in ("kernels", "src", "export")]
+_paths = [str(ROOT / folder) for folder in ("kernels", "src", "export", "bench")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*_paths, os.environ.get("PYTHONPATH")]))
 
 
