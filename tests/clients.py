@@ -13,6 +13,7 @@ import pytest
 
 from conan_engine import AsyncClient, Client
 from conan_engine.serving.server import run_server
+from conan_export.repository import Layout
 from servers import SMALL, Fleet, add_model, unused_port
 from support import faces, random_checkpoint
 
@@ -85,6 +86,7 @@ def spare(tmp_path_factory):
     checkpoints = {"d128": random_checkpoint(1, **SMALL), "faulty": random_checkpoint(**SMALL)}
     add_model(repository, "d128", checkpoints["d128"], max_rows=50_000)
     add_model(repository, "faulty", checkpoints["faulty"], code="faulty.py")
+    add_model(repository, "narrow", checkpoints["faulty"], code="faulty.py", layout=Layout(max_batch=1, max_queue=1))
     with run_server(repository, shared_memory=True) as server:
         yield Fleet(server, repository, checkpoints)
 

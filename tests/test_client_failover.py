@@ -3,17 +3,17 @@
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from clients import several_requests, some_templates
-from conan_engine import DeadlineError, InputError, ServerError, TemplateError, UnreachableError
+from conan_engine import DeadlineError, InputError, OverloadedError, ServerError, TemplateError, UnreachableError
 from conan_engine.client.errors import UnknownModelError
 from conan_engine.client.retry import Patience, Retry
-from servers import CRASH, eventually, unused_port
+from servers import CRASH, HELD, eventually, unused_port
 from support import assert_matches_oracle
 
 pytest_plugins = ["servers", "clients"]
@@ -65,6 +65,26 @@ def test_a_failure_that_would_recur_is_sent_once(fleet, protocol, connect, wire,
     with pytest.raises(error):
         connect([line.url for line in lines], "faulty", retry_for=500).aggregate([rows], role="probe")
     assert sum(line.sent.count(rows.tobytes()) for line in lines) == 1
+
+
+def test_overload_is_an_error_or_is_waited_out(spare, protocol, connect):
+    notes, (rows, held) = spare.repository / "narrow", some_templates(2, 2)
+    held[0, 0] = HELD
+    hasty, patient = (connect(spare.url(protocol), "narrow", retry_for=seconds) for seconds in (0, 500))
+    for name in (".busy", ".go"):
+        (notes / name).unlink(missing_ok=True)
+    with ThreadPoolExecutor(5) as pool:
+        try:
+            running = pool.submit(patient.aggregate, [held], role="probe")
+            eventually((notes / ".busy").exists)
+            calls = [pool.submit(hasty.aggregate, [rows], role="probe") for _ in range(2)]
+            assert isinstance(next(as_completed(calls)).exception(), OverloadedError)
+            waiting = pool.submit(check, patient, spare.checkpoints["faulty"], [rows])
+            with pytest.raises(TimeoutError):
+                waiting.result(0.2)
+        finally:
+            (notes / ".go").touch()
+        running.result(), waiting.result()
 
 
 def test_a_wrong_name_is_not_waited_for(fleet, protocol, connect):

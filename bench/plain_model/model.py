@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import triton_python_backend_utils  # noqa: F401  # first, as under `serve` it sets the path that finds the rest
 
 import peers
 from conan_engine.checkpoint import Checkpoint

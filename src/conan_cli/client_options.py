@@ -18,21 +18,25 @@ URL_HELP = "host:port for gRPC, or grpcs://, http:// or https://host:port. Comma
 _TOKEN_FILE_BYTES = 4096
 
 
-def _file(text: str) -> Any:
-    return typer.Option(help=text, metavar="FILE", rich_help_panel="With a server", show_default=False)
+def _option(text: str, metavar: str = "FILE") -> Any:
+    return typer.Option(help=text, metavar=metavar, rich_help_panel="With a server", show_default=False)
 
 
 @dataclass(frozen=True)
 class ClientOptions:
-    tls_ca: Annotated[Path | None, _file("Use TLS, and trust the authorities in this PEM file.")] = None
-    tls_cert: Annotated[Path | None, _file("This client's certificate, for mutual TLS.")] = None
-    tls_key: Annotated[Path | None, _file("Its private key.")] = None
-    token_file: Annotated[Path | None, _file(f"Holds the token. Without it, {TOKEN_VARIABLE} is used if set.")] = None
+    tls_ca: Annotated[Path | None, _option("Use TLS, and trust the authorities in this PEM file.")] = None
+    tls_cert: Annotated[Path | None, _option("This client's certificate, for mutual TLS.")] = None
+    tls_key: Annotated[Path | None, _option("Its private key.")] = None
+    tls_server_name: Annotated[
+        str | None, _option("The name in the server's certificate, if not its host.", "NAME")
+    ] = None
+    token_file: Annotated[Path | None, _option(f"Holds the token. Without it, {TOKEN_VARIABLE} is used if set.")] = None
 
     def keywords(self) -> dict[str, Any]:
         """For `Client` or `AsyncClient`. Only what was given is there."""
-        given = {"tls_ca": self.tls_ca, "tls_cert": self.tls_cert, "tls_key": self.tls_key}
-        return {name: value for name, value in {**given, "token": read_token(self.token_file)}.items() if value}
+        given: dict[str, Any] = {"tls_ca": self.tls_ca, "tls_cert": self.tls_cert, "tls_key": self.tls_key}
+        given |= {"tls_server_name": self.tls_server_name, "token": read_token(self.token_file)}
+        return {name: value for name, value in given.items() if value}
 
     def client(self, url: str, **options: Any) -> "Client":
         """`options` go to `Client`."""

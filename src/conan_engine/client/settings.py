@@ -33,6 +33,8 @@ class Tls:
     def context(self) -> SSLContext:
         import ssl
 
+        if "" in (self.ca, self.cert, self.key, self.server_name):  # an unset variable, as a rule
+            raise InputError("a TLS option is empty")
         if self.key and not self.cert:
             raise InputError("a TLS key needs its certificate")
         try:
