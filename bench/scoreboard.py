@@ -1,5 +1,6 @@
 """The figures of a run: each row beside the fp32 engine, the speed targets, and the cells where a peer is ahead."""
 
+import re
 from collections import defaultdict
 from functools import partial
 from itertools import pairwise
@@ -14,6 +15,7 @@ LONE_LENGTHS = (8, 32)
 GROWTH, GROWTH_LENGTHS = "paper: one long template", (10, 105, 1049, 10_486, 104_858, 1_048_576)
 START = "a new process"
 
+_CLIENTS = ("client gRPC", "client HTTP")
 _MARGIN = 1.1
 
 
@@ -56,8 +58,9 @@ class Scoreboard:
     def races(self):
         """(group, engine, its time over the best peer's, that peer), wherever an engine and a peer were both timed."""
         for group, seconds in self.seconds.items():
-            if peer := min(seconds.keys() & {*PEERS, SIX_CALLS}, key=seconds.get, default=None):
-                yield from ((group, name, seconds[name] / seconds[peer], peer) for name in ENGINES if name in seconds)
+            for ours, theirs in ((ENGINES, {*PEERS, SIX_CALLS}), (_CLIENTS, {"plain PyTorch served"})):
+                if peer := min(seconds.keys() & theirs, key=seconds.get, default=None):
+                    yield from ((group, name, seconds[name] / seconds[peer], peer) for name in ours if name in seconds)
 
     def as_json(self):
         races = [dict(zip(("group", "engine", "ratio", "peer"), race, strict=True)) for race in self.races()]
@@ -94,6 +97,15 @@ class Scoreboard:
             groups = [statistics_group(dim, *shape) for dim in (128, 512) for shape in shapes]
             return min(lead(group, FP32, [SIX_CALLS]) for group in groups)
 
+        def served_lead(client):
+            # The group is named after its number of templates, which depends on the data.
+            groups = [group for group in seconds if re.fullmatch(r"served, paper, [\d,]{3,} templates", group)]
+            return lead(groups[0], client, PEERS[:1])
+
+        def served_overhead(protocol):
+            lone = seconds["served, paper, one template"]
+            return lone[f"client {protocol}"] / (lone[f"no-op model {protocol}"] + lone[FP32])
+
         def growth(short, long):
             return seconds[GROWTH][f"{long:,} rows"] / seconds[GROWTH][f"{short:,} rows"]
 
@@ -112,6 +124,11 @@ class Scoreboard:
         yield "one template over the best peer: paper fp32", "≥", 1, partial(lead, lone_paper, FP32)
         yield "  paper int8", "≥", 6, partial(lead, lone_paper, INT8)
         yield "  compact fp32", "≥", 4, partial(lead, lone_compact, FP32)
+        for client in (*_CLIENTS, *(f"{client}, shared memory" for client in _CLIENTS)):
+            yield f"served paper fp32 over plain PyTorch in process: {client}", "≥", 12, partial(served_lead, client)
+        for protocol in ("gRPC", "HTTP"):
+            figure = f"served, one template's time over the no-op model's plus the engine's: {protocol}"
+            yield figure, "≤", 1.3, partial(served_overhead, protocol)
         for kind in ("float32", "float16"):
             yield f"extra memory over the input's size, 1,048,576 rows of {kind}", "≤", 1.5, lambda k=kind: memory[k]
         for short, long in pairwise(GROWTH_LENGTHS):

@@ -143,8 +143,23 @@ def test_the_servers_times_are_of_the_step_alone():
         return {"inference_count": 6 * requests, "execution_count": requests // 2, "inference_stats": times}
 
     before, after = Counters.read([statistics(10), {}]), Counters.read([statistics(30), statistics(20)])
-    assert ServerTimes.between(before, after) == ServerTimes(40, 2, 7, 12)
+    assert ServerTimes.between(before, after) == ServerTimes(40, 240, 2, 7, 12)
     assert ServerTimes.between(after, before) is ServerTimes.between(after, after) is None
+
+
+@pytest.mark.parametrize(
+    ("server", "notes"),
+    [
+        (ServerTimes(101, 304, 20, 15, 3), []),
+        (None, ["no_server_times"]),
+        (ServerTimes(200, 600, 20, 15, 3), ["other_clients"]),
+        (ServerTimes(100, 300, 1, 1, 3), ["unaccounted"]),
+    ],
+)
+def test_doubts_about_the_servers_times(server, notes):
+    step = step_of([(0, 0, 0, 0.04)] * 100)
+    step.add_server_times(server, batch=3)
+    assert step.notes == notes
 
 
 def test_the_table_of_targets():

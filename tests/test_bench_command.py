@@ -12,8 +12,10 @@ import pytest
 
 from conan_bench.perf_input import write_perf_input
 from conan_bench.workload import Accepted, Workload
+from conan_engine.serving.security import Security
+from conan_export.repository import Layout
 from conan_export.serving import serve
-from servers import Footprint, eventually
+from servers import Footprint, certificates, eventually
 from support import command
 
 pytest_plugins = ["servers"]
@@ -76,11 +78,20 @@ def test_a_running_server_with_no_extras(fleet, protocol):
         assert step["server"]["batch"] >= 3 and step["server"]["compute_ms"] > 0
 
 
-def test_a_server_that_goes_away(model_file, tmp_path):
+def test_a_protected_server_that_is_overloaded_and_then_goes_away(model_file, tmp_path):
+    keys, token = certificates(tmp_path / "keys"), tmp_path / "token"
+    token.write_text("a-token-for-this-test")
+    security = Security(certificate=keys.certificate, key=keys.key, token=token.read_text())
     with ExitStack() as stack:
-        server = stack.enter_context(serve(model_file(dim=128)[0]))
+        server = stack.enter_context(serve(model_file(dim=128)[0], security=security, layout=Layout(max_queue=1)))
+        target = ("--url", server.grpc_url, "--tls-ca", keys.ca, "--token-file", token)
+        done = command("bench", *target, "--concurrency", 64, "--rows", 2000, *SHORT, "--duration", 1, "--json")
+        [step] = report_of(done)["steps"]
+        assert step["refused"] and step["answered"] + step["refused"] == step["requests"] and step["server"]
+        assert token.read_text() not in done.stdout + done.stderr
+
         steps = ("--concurrency", ",".join("1" * 100), "--duration", 0.01, "--warmup", 0)
-        with after_one_step("--url", server.grpc_url, *steps, "-o", tmp_path / "bench.json") as process:
+        with after_one_step(*target, *steps, "-o", tmp_path / "bench.json") as process:
             process.send_signal(signal.SIGSTOP)
             stack.close()
             process.send_signal(signal.SIGCONT)

@@ -36,6 +36,7 @@ class ServerTimes:
     """Means over the requests that the server answered, from any client."""
 
     requests: int
+    templates: int
     queue_ms: float
     compute_ms: float  # the whole batch that a request ran in
     batch: float  # templates
@@ -46,5 +47,5 @@ class ServerTimes:
         run = Counters(*(new - old for old, new in zip(before, after, strict=True)))
         if min(run) < 0 or not run.requests or not run.batches:
             return None
-        per_request = 1e6 * run.requests
-        return cls(run.requests, run.queue_ns / per_request, run.compute_ns / per_request, run.templates / run.batches)
+        queue_ms, compute_ms = (total / 1e6 / run.requests for total in (run.queue_ns, run.compute_ns))
+        return cls(run.requests, run.templates, queue_ms, compute_ms, run.templates / run.batches)

@@ -25,11 +25,16 @@ NOTES = {
     "fingerprints": "More than one checkpoint answered.",
     "no_server_times": "The server withheld its statistics, or restarted them.",
     "other_clients": "The server's times include other clients' requests.",
+    "unaccounted": "Queue and compute explain little of the latency. Triton doesn't count a backlog inside the model "
+    "(see the metric conan_queue_duration_us), the network or the client.",
 }
 
 _WHOLE_CORE = 0.9
 _LATE_MS, _LATE_SHARE = 1.0, 0.25
 """A delay in the generator is noted if its p99 passes both: this long, and this share of the latency's p99."""
+_UNACCOUNTED_MS, _UNACCOUNTED_SHARE = 10, 0.75
+_PROBED_TEMPLATES = 10
+"""In a second. Health checks send fewer."""
 _BACKLOG_SLOPE = 0.02
 """The latency gained in each second. A rate that is 2 % above capacity gives this."""
 
@@ -89,6 +94,19 @@ class Step:
             holds["backlog"] = step.unsent > 0 or _slope(due[answered > 0], latency) > _BACKLOG_SLOPE
         step.notes = [note for note in NOTES if holds.get(note)]
         return step
+
+    def add_server_times(self, server: ServerTimes | None, batch: int) -> None:
+        self.server = server
+        if not self.latency_ms:
+            return
+        if not server:
+            self.notes.append("no_server_times")
+            return
+        if server.templates > self.requests * batch + _PROBED_TEMPLATES * (self.seconds + 1):
+            self.notes.append("other_clients")
+        mean = self.latency_ms["mean"]
+        if mean - server.queue_ms - server.compute_ms > max(_UNACCOUNTED_MS, _UNACCOUNTED_SHARE * mean):
+            self.notes.append("unaccounted")
 
     @property
     def label(self) -> str:

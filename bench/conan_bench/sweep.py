@@ -76,11 +76,7 @@ class Sweep:
         batch = len(target.requests[0].lengths)
         step = Step.of(load, traces, rate, batch, remote=target.client is not None)
         if target.client:
-            step.server = ServerTimes.between(before, after) if before and after else None
-            if step.answered and not step.server:
-                step.notes.append("no_server_times")
-            elif before and after and after.templates - before.templates > _RESOLUTION * (step.requests + 1) * batch:
-                step.notes.append("other_clients")
+            step.add_server_times(ServerTimes.between(before, after) if before and after else None, batch)
         self.steps.append(step)
         self.progress(step)
         return step
