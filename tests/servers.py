@@ -21,6 +21,7 @@ import numpy as np
 import psutil
 import pytest
 import tritonclient.utils
+import urllib3
 
 from cases import STRICT
 from conan_engine import Client
@@ -117,6 +118,13 @@ def fleet(tmp_path_factory):
 @pytest.fixture(params=PROTOCOLS)
 def protocol(request):
     return request.param
+
+
+def metric(url, name, **labels):
+    """The sum of the series that have these labels."""
+    lines = urllib3.request("GET", url, headers={"Connection": "close"}).data.decode().splitlines()
+    wanted = [f'{key}="{value}"' for key, value in labels.items()]
+    return sum(float(x.split()[-1]) for x in lines if x.startswith(name + "{") and all(one in x for one in wanted))
 
 
 def triton_of(server):

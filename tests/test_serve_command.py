@@ -9,24 +9,26 @@ import socket
 import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import psutil
 import pytest
+import urllib3
 
 import cases
 from conan_engine import Client, UnavailableError
 from conan_engine.backends import cuda_is_usable
 from conan_engine.serving import install
-from conan_export.repository import write_repository
+from conan_export.repository import Layout, write_repository
 from conan_export.serving import serve
-from servers import ANY_PORTS, SLOW, SMALL, Footprint, add_model, eventually, serving
+from servers import ANY_PORTS, HELD, PROTOCOLS, SLOW, SMALL, Footprint, add_model, eventually, metric, serving
 from support import assert_matches_oracle, command, faces, random_checkpoint
 
 wheel_only = pytest.mark.skipif(bool(install.server_on_path()), reason="a tritonserver is on PATH")
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_nothing_is_left_after_a_signal(model_file, tmp_path, number):
     path, checkpoint = model_file(**SMALL)
     with serving(path, tmp_path / "scratch") as process:
@@ -59,6 +61,34 @@ def test_running_requests_finish_despite_a_second_ctrl_c(model_file, tmp_path):
             assert_matches_oracle(call.result(), checkpoint, [rows], "probe")
         process.send_signal(signal.SIGINT)
         assert (process.wait(), process.stderr.read()) == (0, "stopped\n")
+
+
+def test_sigterm_drains_the_queue_and_exits_with_0_despite_idle_connections(model_file, tmp_path):
+    _, checkpoint = model_file(**SMALL)
+    add_model(tmp_path, "held", checkpoint, code="faulty.py", layout=Layout(max_batch=1))
+    rows = faces(np.random.default_rng(0), 3, 128)
+    rows[0, 0] = HELD
+    with serving(tmp_path, tmp_path.with_suffix(".scratch"), "--drain-timeout", 6) as process:
+        ready = json.loads(process.stdout.readline())
+        clients = [Client(ready[protocol], model="held", retry_for=0) for protocol in PROTOCOLS * 2]
+        assert all(client.limits for client in clients)  # two stay idle
+        with ThreadPoolExecutor() as pool:
+            calls = [pool.submit(client.aggregate, [rows], role="probe") for client in clients[:2]]
+            eventually((tmp_path / "held" / ".busy").exists)
+            eventually(lambda: metric(ready["metrics"], "conan_queued_requests") >= 1)
+            process.send_signal(signal.SIGTERM)
+            eventually(lambda: not _answers(ready["http"]))
+            (tmp_path / "held" / ".go").touch()
+            for call in calls:
+                assert_matches_oracle(call.result(), checkpoint, [rows], "probe")
+        assert process.wait() == 0
+        for client in clients:
+            client.close()
+
+
+def _answers(url):
+    with suppress(urllib3.exceptions.HTTPError), urllib3.PoolManager() as pool:
+        return pool.request("GET", f"{url}/v2/health/live", retries=False)
 
 
 def mistake(*arguments):

@@ -50,6 +50,7 @@ def serve(
     shared_memory: Annotated[bool, _security("Let local clients use shared memory.", "--shared-memory")] = False,
     hang_timeout: Annotated[float, _supervision("Seconds without a finished batch before a restart.")] = 30,
     drain_timeout: Annotated[int, _supervision("Seconds that requests get to finish on SIGTERM.")] = 5,
+    connection_age: Annotated[int | None, _supervision("Seconds until a gRPC client must connect anew.")] = None,
     ready_file: Annotated[Path | None, _supervision("Write what `probe` needs here.", envvar=READY_VARIABLE)] = None,
     *,
     layout: LayoutOptions,
@@ -78,7 +79,7 @@ def serve(
                 endpoints=endpoints,
                 security=security,
                 shared_memory=shared_memory,
-                timeouts=Timeouts(hang=hang_timeout, drain=drain_timeout),
+                timeouts=Timeouts(hang=hang_timeout, drain=drain_timeout, connection=connection_age),
             )
             server = stack.enter_context(running)
             if not endpoints.address.is_loopback and not tls_cert:

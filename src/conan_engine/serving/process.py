@@ -76,8 +76,9 @@ class Run:
         found = set()
         for pid in filter(str.isdecimal, os.listdir("/proc")):  # noqa: PTH208  # as text, which is cheaper
             with suppress(OSError, ValueError):
-                state, parent, *_ = _status(pid)
-                if state == "Z" and int(parent) == self.pid:
+                status = _status(pid)
+                # With threads left it is still ending, which takes seconds on a GPU, and Triton can't yet reap it.
+                if status[0] == "Z" and int(status[1]) == self.pid and int(status[17]) <= 1:
                     found.add(int(pid))
         return found
 

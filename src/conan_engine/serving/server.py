@@ -36,10 +36,11 @@ class Timeouts:
     start: float = 600  # for the models to load, which may compile kernels
     hang: float = HANG_SECONDS  # for a model to finish a batch
     drain: int = 5  # for requests, and also idle HTTP connections, when the server stops
+    connection: int | None = None  # after which a gRPC client is asked to connect anew, so that load spreads
 
     def __post_init__(self) -> None:
         for name, seconds in vars(self).items():
-            if not 1 <= seconds <= 86_400:
+            if seconds is not None and not 1 <= seconds <= 86_400:
                 raise InputError(f"the {name} timeout must be 1 to 86,400 seconds, not {seconds}")
 
 
@@ -125,6 +126,7 @@ def run_server(
             f"--exit-timeout-secs={math.ceil(timeouts.drain)}",
             f"--backend-config=python,shm-region-prefix-name={prefix}",
             *_listening(endpoints),
+            *([f"--grpc-max-connection-age={timeouts.connection * 1000}"] if timeouts.connection else []),
             *protection,
             *installation.arguments(shared_memory),
         ]
