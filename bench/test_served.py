@@ -60,7 +60,8 @@ def race(measure, mixed, engine, preset, batch):
     )
 
     def run(name, aggregate, is_real=True):
-        result = measure(group, name, len(lengths), lambda: aggregate(**given))
+        is_slow = name.startswith("plain") and batch == "all"
+        result = measure(group, name, len(lengths), lambda: aggregate(**given), brief=is_slow)
         expected = engine(preset).aggregate(**given)
         assert result.vectors.shape == expected.vectors.shape
         if is_real:

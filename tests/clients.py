@@ -133,10 +133,10 @@ class Wire:
 
     async def _join(self, from_client, to_client):
         with suppress(asyncio.CancelledError):
-            from_server, to_server = await asyncio.open_connection("127.0.0.1", self._port)
+            from_server, to_server = await asyncio.open_connection("127.0.0.1", port := self._port)
             self._writers |= {to_client, to_server}
-            if self.is_cut:
-                await self._cut()
+            if self.is_cut or port != self._port:
+                to_client.transport.abort()
             await asyncio.gather(self._pump(from_client, to_server, True), self._pump(from_server, to_client, False))
 
     async def _pump(self, reader, writer, is_outward):

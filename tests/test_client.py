@@ -1,5 +1,6 @@
 """`Client` against the real server, over both protocols."""
 
+import cProfile
 import os
 import subprocess
 import sys
@@ -204,3 +205,32 @@ def test_requests_hold_each_template_once_within_the_limits(lengths, max_batch, 
             sent, group.indices, np.frombuffer(message.raw_input_contents[1], np.int32), strict=True
         ):
             assert length == lengths[index] and (rows[:length] == index + 1).all() and not rows[length:].any()
+
+
+@given(
+    lengths=st.lists(st.integers(1, 9), min_size=1, max_size=12),
+    dtype=st.sampled_from(["<f2", "<f4", ">f4", "<f8"]),
+    order=st.sampled_from("CF"),
+    is_packed=st.booleans(),
+    data=st.data(),
+)
+def test_one_array_is_cut_into_requests_without_its_padding(lengths, dtype, order, is_packed, data):
+    mask = np.arange(10) < np.array(lengths)[:, None]
+    expected = np.where(mask[..., None], np.arange(1, mask.size * 3 + 1).reshape(-1, 10, 3), 0)
+    source = np.array(expected[mask] if is_packed else np.where(mask[..., None], expected, np.nan), dtype, order=order)
+    indices = np.array(sorted(data.draw(st.sets(st.sampled_from(range(len(lengths))), min_size=1))))
+    used = np.full((len(indices), 12, 3), np.nan, np.float32)
+    Templates.read(source, lengths, "probe", 3).padded(indices, 12, used)
+    np.testing.assert_array_equal(used, np.pad(expected[indices], [(0, 0), (0, 2), (0, 0)]))
+
+
+@pytest.mark.parametrize("shape", [(-1, 128), (-1, 2, 128)])
+def test_one_array_takes_no_python_for_each_template(fleet, shape):
+    def function_calls(count):
+        rows, profile = np.ones((2 * count, 128), np.float32).reshape(shape), cProfile.Profile()
+        profile.runcall(client.aggregate, rows, lengths=np.full(count, 2), role=np.zeros(count, int))
+        return sum(entry.callcount for entry in profile.getstats())
+
+    with fleet.client("grpc", "d128") as client:
+        client.wait_until_ready()
+        assert function_calls(1000) < function_calls(10) + 900

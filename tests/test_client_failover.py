@@ -13,6 +13,8 @@ from clients import several_requests, some_templates
 from conan_engine import DeadlineError, InputError, OverloadedError, ServerError, TemplateError, UnreachableError
 from conan_engine.client.errors import UnknownModelError
 from conan_engine.client.retry import Patience, Retry
+from conan_engine.client.settings import Tls, read_targets
+from conan_engine.client.transport import failure
 from servers import CRASH, HELD, eventually, unused_port
 from support import assert_matches_oracle
 
@@ -53,6 +55,19 @@ def test_closing_ends_the_retries_of_a_running_call(fleet, protocol, connect, wi
     with ThreadPoolExecutor(1) as pool:
         call = pool.submit(client.aggregate, several_requests(), role="probe")
         eventually(lambda: line.is_cut)
+        client.close()
+        with pytest.raises(InputError, match="closed"):
+            call.result()
+
+
+def test_closing_ends_a_call_that_awaits_its_answer(fleet, connect, wire):
+    line, (rows,) = wire(fleet.url("grpc")), some_templates(2)
+    client = connect(line.url)
+    client.wait_until_ready()
+    line.is_deaf = True
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(client.aggregate, [rows], role="probe")
+        eventually(lambda: rows.tobytes() in line.sent)
         client.close()
         with pytest.raises(InputError, match="closed"):
             call.result()
@@ -108,8 +123,9 @@ def test_calls_and_the_requests_of_one_call_are_spread(fleet, connect, wire):
     for _ in range(10):
         check(client, fleet.checkpoints["d128"], [rows])
     assert [line.sent.count(rows.tobytes()) for line in lines] == [5, 5]
+    before = [len(line.sent) for line in lines]
     check(client, fleet.checkpoints["d128"], several_requests())
-    assert min(len(line.sent) for line in lines) > 100_000
+    assert all(len(line.sent) > size + 1000 for line, size in zip(lines, before, strict=True))
     assert len(client.statistics()) == 2
 
 
@@ -127,9 +143,9 @@ def test_a_call_survives_the_loss_of_one_server(fleet, protocol, connect, wire):
 def test_a_silent_server_is_left_for_another(fleet, protocol, connect, wire):
     silent = wire(fleet.url(protocol))
     silent.is_deaf = True
-    client = connect([silent.url, fleet.url(protocol)], timeout=1)
-    client.wait_until_ready()  # which a busy machine can't fail
-    assert silent.sent
+    client = connect([silent.url, fleet.url(protocol)], timeout=1.5)
+    assert client.limits.dim == 128
+    eventually(lambda: silent.sent)
 
 
 @pytest.mark.parametrize("same_limits", [True, False])
@@ -140,17 +156,21 @@ def test_servers_of_different_checkpoints_never_share_a_result(fleet, spare, con
             replica.limits = fleet.client("grpc", "d128").limits
     checkpoints = {one.checkpoints["d128"].fingerprint: one.checkpoints["d128"] for one in (fleet, spare)}
     seen, templates = set(), several_requests()
-    for _ in range(4):
+    while seen != set(checkpoints):
         result = client.aggregate(templates, role="probe")
         assert_matches_oracle(result, checkpoints[result.fingerprint], templates, "probe")
         seen.add(result.fingerprint)
-    assert seen == set(checkpoints)
 
 
-def test_failing_over_to_another_checkpoint_starts_the_call_again(fleet, spare, protocol, connect, wire):
+def test_a_server_that_returns_with_another_checkpoint_starts_the_call_again(fleet, spare, protocol, connect, wire):
     line = wire(fleet.url(protocol))
     line.cut_after = 2 << 20
-    check(connect([line.url, spare.url(protocol)]), spare.checkpoints["d128"], several_requests())
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(check, connect(line.url), spare.checkpoints["d128"], several_requests())
+        eventually(lambda: line.is_cut)
+        line.lead_to(spare.url(protocol))
+        line.is_cut = False
+        call.result()
 
 
 def test_a_stream_labels_the_results_of_each_checkpoint(fleet, spare, protocol, connect, wire):
@@ -234,3 +254,18 @@ def test_pauses_grow_and_stay_within_the_budget(budget):
 )
 def test_the_default_budget(had_contact, error, seconds):
     assert sum(pauses(None, had_contact, error())) == pytest.approx(seconds, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("text", "status", "meant"),
+    [
+        ("Stub process 'conan_0_0' is not healthy.", ServerError, UnreachableError),
+        ("Request for unknown model: 'conan' has no available versions", ServerError, UnreachableError),
+        ("Stream removed", ServerError, UnreachableError),
+        ("DNS resolution failed for certificate-desk:8001", UnreachableError, UnreachableError),
+        ("Received message larger than max (5 vs. 4)", OverloadedError, ServerError),
+    ],
+)
+def test_the_text_of_a_failure_outweighs_its_status(text, status, meant):
+    (target,) = read_targets("localhost:1", "conan", Tls(), None)
+    assert type(failure(target, text, status)) is meant

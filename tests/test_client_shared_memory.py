@@ -75,7 +75,7 @@ def test_threads_that_need_more_than_the_region_get_their_own_answers(spare):
     calls = [some_templates(12_000 + 100 * i, seed=i) for i in range(8)]
     with spare.client("grpc", "d128", shared_memory=False) as client:
         expected = [client.aggregate(call, role="probe").vectors for call in calls]
-        assert not registered(spare)
+        assert not keepers()
     with spare.client("grpc", "d128") as client, ThreadPoolExecutor(8) as pool:
         found = list(pool.map(lambda call: client.aggregate(call, role="probe").vectors, calls * 2))
     np.testing.assert_allclose(found, expected * 2, atol=1e-5)

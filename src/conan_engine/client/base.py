@@ -34,9 +34,9 @@ class BaseClient:
 
         `url` is "host:port" or "grpcs://host:port" for gRPC, or "http(s)://host:port". Several, in a list or between
         commas, share the load. `timeout` is in seconds, for each request. `retry_for` is for how many seconds a request
-        is tried again while no server can take it: by default 30, but 1 until some server has answered. The `tls_`
-        files are PEM; with any of these options "host:port" uses TLS. `shared_memory` is used with a server on loopback
-        that allows it.
+        is tried again while no server can take it: by default 30, at most `timeout`, and 1 until some server has
+        answered. The `tls_` files are PEM; with any of these options "host:port" uses TLS. `shared_memory` is used with
+        a server on loopback that allows it.
         """
         targets = read_targets(url, model, Tls(tls_ca, tls_cert, tls_key, tls_server_name), token)
         retry_for = None if retry_for is None else seconds("retry_for", retry_for, may_be_zero=True)

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from conan_engine.client.call import Call, ModelChangedError
-from conan_engine.client.errors import DeadlineError, OverloadedError, ServerError, UnreachableError
+from conan_engine.client.errors import DeadlineError, ServerError, UnreachableError
 from conan_engine.client.limits import Limits
 from conan_engine.client.replica import Replica, choose, may_be_stale
 from conan_engine.client.retry import Patience, Retry
@@ -174,7 +174,7 @@ class Core:
                 replica.running.discard(attempt)
             now = time.monotonic()
             replica.note_failure(failure, now - began)
-            retry = retry or Retry(patience, self._had_contact or isinstance(failure, OverloadedError), now)
+            retry = retry or Retry(patience, self._had_contact, now)
             retry.note(replica, failure)
             self.check_usable()
             while not (replica := choose(self.replicas, retry.tried, home)):

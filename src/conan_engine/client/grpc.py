@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -104,6 +105,10 @@ class GrpcTransport:
         except grpc.RpcError as error:
             code, text = error.code().name, error.details() or ""
         except (ValueError, grpc.aio.UsageError):  # the channel was closed meanwhile
+            code, text = "CANCELLED", "the connection is closed"
+        except asyncio.CancelledError:  # which is also what closing the channel does to its calls
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
             code, text = "CANCELLED", "the connection is closed"
         except DecodeError:
             raise misfit() from None

@@ -1,4 +1,4 @@
-"""Shared memory that only this user can read, and that keeps no embedding once its request or its client has ended.
+"""Shared memory that only this user can open, and that keeps no embedding once its request or its client has ended.
 
 It has a name in /dev/shm only while it is empty, until the server has mapped it. The server's mapping outlasts a
 client that is killed, so a small process, the keeper, then gives the pages back.

@@ -25,7 +25,7 @@ class Retry:
     """The failures of one request. A round tries each server once, and pauses between rounds grow."""
 
     def __init__(self, patience: Patience, had_contact: bool, now: float) -> None:
-        default = DEFAULT_SECONDS if had_contact else FIRST_CONTACT_SECONDS
+        default = min(DEFAULT_SECONDS if had_contact else FIRST_CONTACT_SECONDS, patience.timeout)
         self._end = now + (default if patience.retry_for is None else patience.retry_for)
         self._had_contact, self._pause = had_contact, _FIRST_PAUSE
         self._given_up: set[object] = set()

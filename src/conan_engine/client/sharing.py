@@ -24,7 +24,8 @@ class Sharing:
     def __init__(self) -> None:
         self._region: Region | None = None
         self._is_refused = False
-        self._may_open = sys.platform == "linux" and not getattr(sys, "frozen", False)  # the keeper needs a Python
+        has_python = bool(sys.executable) and not getattr(sys, "frozen", False)  # to run the region's keeper
+        self._may_open = sys.platform == "linux" and has_python
         self._opening = threading.Lock()
 
     async def infer(self, transport: Transport, call: Call, group: Group, timeout: float) -> Tensors | None:

@@ -32,14 +32,21 @@ CONNECT_SECONDS = 5
 # Triton's status codes don't tell these apart: a wrong token is UNAVAILABLE, and a dead model INTERNAL.
 _MEANINGS = (
     (r"is restricted", AccessError, "refused the token, or needs one"),
-    (r"(?i)certificate|verification check|peer name", AccessError, "and this client didn't agree on TLS"),
-    (r"maximum queue size|timeout expired", OverloadedError, "is overloaded"),
+    (
+        r"(?i)certificate.verify.failed|verification check|not in peer certificate"
+        r"|alert.(bad.)?(certificate|unknown.ca)",
+        AccessError,
+        "and this client didn't agree on TLS",
+    ),
+    (r"Exceeds maximum queue size|Request timeout expired", OverloadedError, "is overloaded"),
+    (r"message larger than max", ServerError, "refused the request"),
     (r"unknown model.* is not found", UnknownModelError, "doesn't serve that model"),
     (
         r"unknown model|is not healthy|Failed to process the request\(s\)|Server (is stopping|not ready|exiting)",
         UnreachableError,
         "can't answer just now",
     ),
+    (r"Stream removed|RST_STREAM|Socket closed", UnreachableError, "hung up"),
 )
 
 
@@ -122,9 +129,7 @@ def failure(target: Target, message: object, kind: type[ServerError]) -> ConanEr
     text = str(message)
     if refusal := read_refusal(text):
         return refusal
-    what = "is unavailable" if kind is UnreachableError else "refused the request"
-    # Quoted names are the user's, and say nothing about the fault.
-    bare = re.sub(r"'[^']*'", "", text).replace(target.netloc.rpartition(":")[0] or target.netloc, "")
-    kind, what = next(((meant, said) for pattern, meant, said in _MEANINGS if re.search(pattern, bare)), (kind, what))
+    what = "is unavailable" if issubclass(kind, UnreachableError) else "refused the request"
+    kind, what = next(((meant, said) for pattern, meant, said in _MEANINGS if re.search(pattern, text)), (kind, what))
     text = text.replace(target.token, "***") if target.token else text  # a proxy may echo what it was sent
     return kind(f"{target.url} {what}: {' '.join(text.split())[:300]}")
