@@ -44,7 +44,7 @@ def test_a_plan_built_with_no_gpu_is_called_unverified(model, tmp_path):
         "path": str(target),
         "format": "tensorrt",
         "precision": "fp32",
-        "fingerprint": checkpoint.fingerprint,
+        "fingerprint": str(checkpoint.fingerprint),
         "verified": False,
         "error": None,
     }

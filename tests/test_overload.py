@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from conan_engine import OverloadedError, TemplateError
+from conan_engine import DeadlineError, OverloadedError, TemplateError
 from conan_engine.serving import backlog
 from conan_engine.serving.backlog import Backlog, QueueFullError
 from conan_engine.serving.server import run_server
@@ -54,6 +54,23 @@ def test_a_full_queue_refuses_while_the_model_is_busy_and_the_rest_are_right(pai
     eventually(lambda: metric(url, "conan_queue_duration_us", model="narrow") > 0)
 
 
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_clients_that_give_up_on_queued_requests_harm_no_other(pair, protocol):
+    rng, folder = np.random.default_rng(0), pair.repository / "narrow"
+    held, rows = faces(rng, 3, 128), faces(rng, 5, 128)
+    held[0, 0] = HELD
+    (folder / ".go").unlink(missing_ok=True)
+    with pair.client(protocol, "narrow", timeout=0.3, retry_for=0) as hasty:
+        try:
+            for _ in range(4):
+                with pytest.raises((DeadlineError, OverloadedError)):
+                    hasty.aggregate([held], role="probe")
+        finally:
+            (folder / ".go").touch()
+    with pair.client(protocol, "narrow", retry_for=60) as client:
+        assert_matches_oracle(client.aggregate([rows], role="probe"), pair.checkpoints, [rows], "probe")
+
+
 def test_metrics_count_templates_rows_sizes_and_refusals(pair):
     rng = np.random.default_rng(0)
     with pair.client("grpc", "counted") as client:
@@ -80,9 +97,10 @@ def request(templates, rows):
     return {"embeddings": np.empty((templates, rows, 4), np.uint8)}
 
 
-def test_batches_keep_to_the_row_budget_and_the_queue_to_its_bytes(monkeypatch):
+def test_batches_keep_to_the_row_budget_and_the_queue_to_its_bounds(monkeypatch):
     monkeypatch.setattr(backlog, "BATCH_BYTES", 4 * 100)
     monkeypatch.setattr(backlog, "QUEUE_BYTES", 4 * 400)
+    monkeypatch.setattr(backlog, "QUEUE_TEMPLATES", 12)
     batches, replies = [], {}
 
     def answer(requests):
@@ -95,9 +113,9 @@ def test_batches_keep_to_the_row_budget_and_the_queue_to_its_bytes(monkeypatch):
     short = [request(1, 30), request(2, 30)]
     assert queue.submit(short, None) is short
     long = [request(1, 60), request(1, 40), request(1, 1), request(1, 250), request(1, 50), request(8, 1)]
-    at_once = queue.submit(long, lambda index: lambda answer: replies.update({index: answer}))
+    at_once = queue.submit([*long, request(1, 1)], lambda index: lambda answer: replies.update({index: answer}))
     queue.close()
-    assert [type(one) for one in at_once] == [type(None)] * 4 + [QueueFullError, type(None)]
+    assert [type(one) for one in at_once] == [type(None)] * 4 + [QueueFullError, type(None), QueueFullError]
     assert batches == [("MainThread", [30, 60]), *(("backlog", rows) for rows in ([60, 40], [1], [250], [8]))]
     assert isinstance(replies.pop(3), MemoryError)
     assert len(replies) == 4 and all(answer is long[index] for index, answer in replies.items())

@@ -33,7 +33,7 @@ def test_nothing_is_left_after_a_signal(model_file, tmp_path, number):
     path, checkpoint = model_file(**SMALL)
     with serving(path, tmp_path / "scratch") as process:
         ready = json.loads(process.stdout.readline())
-        assert ready["fingerprint"] == checkpoint.fingerprint
+        assert ready["fingerprint"] == str(checkpoint.fingerprint)
         with Client(ready["grpc"]) as client:
             cases.check(client, checkpoint, "1, 2 and 3 rows")
         footprint = Footprint(process.pid)

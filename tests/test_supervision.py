@@ -152,7 +152,7 @@ def test_probe_sees_the_dead_model_that_the_health_endpoint_misses(faulty):
         assert json.loads(done.stdout) == {
             "state": "ok",
             "model": "conan",
-            "fingerprint": random_checkpoint(**SMALL).fingerprint,
+            "fingerprint": str(random_checkpoint(**SMALL).fingerprint),
         }
         stubs_of(server)[0].suspend()
         with pytest.raises(SilenceError):

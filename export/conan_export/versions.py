@@ -95,13 +95,14 @@ class Stage:
         """The model's copy, in a repository of its own."""
         copy = self._scratch / str(next(self._numbers)) / folder.name
         try:
+            for version in _served(folder):  # an ensemble's is empty
+                (copy / version.name).mkdir(parents=True)
+                (copy / version.name / "__pycache__").touch()  # blocks Python's, which Triton would take for a change
             for path in _files(folder):
                 target = copy / path.relative_to(folder)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, target)
                 target.chmod(path.stat().st_mode | 0o600)
-            for version in _versions(copy):
-                (version / "__pycache__").touch()  # in the way of Python's, which Triton would take for a change
             _follow_row_norm(copy)
         except BaseException:
             shutil.rmtree(copy.parent, ignore_errors=True)
@@ -125,9 +126,14 @@ def _versions(folder: Path) -> list[Path]:
     return sorted(found, key=lambda path: int(path.name))
 
 
+def _served(folder: Path) -> list[Path]:
+    """The versions that Triton may load."""
+    return _versions(folder)[0 if read_config(folder).HasField("version_policy") else -1 :]
+
+
 def _files(folder: Path) -> Iterator[Path]:
     """All but hidden files, and the older versions that Triton wouldn't load."""
-    older = [] if read_config(folder).HasField("version_policy") else _versions(folder)[:-1]
+    older = set(_versions(folder)) - set(_served(folder))
     for parent, folders, files in os.walk(folder, followlinks=True):
         folders[:] = [
             one for one in folders if one[0] != "." and one != "__pycache__" and Path(parent, one) not in older

@@ -70,7 +70,7 @@ def export(
         options |= {"backend": backend or "auto", "max_rows": max_rows, "layout": layout.layout()}
     report = _write(kind, model, output, options)
 
-    facts = {"path": str(output), "format": kind, "precision": precision, "fingerprint": report.fingerprint}
+    facts = {"path": str(output), "format": kind, "precision": precision, "fingerprint": str(report.fingerprint)}
     if as_json:
         print(json.dumps({**facts, "verified": report.verified, "error": report.error}))
     else:

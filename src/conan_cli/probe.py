@@ -34,11 +34,11 @@ def probe(
 
     access = Access.load(ready_file) if ready_file and not url else _access(url or Access.url, name, credentials)
     fingerprint = Monitor(access, timeout).check()
-    state = "busy" if fingerprint is None else "ok"
+    state, text = ("busy", None) if fingerprint is None else ("ok", str(fingerprint))
     if as_json:
-        print(json.dumps({"state": state, "model": access.model, "fingerprint": fingerprint}))
+        print(json.dumps({"state": state, "model": access.model, "fingerprint": text}))
     else:
-        print(f"{state}: model {access.model}" + ("" if fingerprint is None else f", fingerprint {fingerprint}"))
+        print(f"{state}: model {access.model}" + (f", fingerprint {text}" if text else ""))
 
 
 def _access(url: str, name: str, given: ClientOptions) -> "Access":
@@ -50,9 +50,9 @@ def _access(url: str, name: str, given: ClientOptions) -> "Access":
         raise InputError("--tls-cert and --tls-key go together")
     files = given.tls_ca, given.tls_cert, given.tls_key
     ca, certificate, key = (path.read_text(errors="replace") if path else None for path in files)
-    tls, token = bool(parts[1] or any(files)), read_token(given.token_file)
+    tls, token = bool(parts[1] or any(files) or given.tls_server_name), read_token(given.token_file)
     if token and not re.fullmatch(r"[ -~]+", token):
         raise InputError("a token holds only printable ASCII characters")
     if token and not tls and not re.fullmatch(r"localhost|127(\.\d+){3}|\[::1\]", parts[3]):
         raise InputError("a token goes beyond loopback only under TLS")
-    return Access(parts[2], name, tls, ca, certificate, key, token=token)
+    return Access(parts[2], name, tls, ca, certificate, key, given.tls_server_name, token)

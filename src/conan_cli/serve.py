@@ -88,7 +88,7 @@ def serve(
                 server.access.save(ready_file)
                 stack.callback(ready_file.unlink, missing_ok=True)
             urls = {"grpc": server.grpc_url, "http": server.http_url, "metrics": server.metrics_url}
-            facts = {"model": server.model, "fingerprint": server.fingerprint, **urls}
+            facts = {"model": server.model, "fingerprint": str(server.fingerprint), **urls}
             line = ", ".join(f"{name} {'closed' if value is None else value}" for name, value in facts.items())
             print(json.dumps(facts) if as_json else f"ready: {line}", flush=True)
             raise UnavailableError(server.failure.result())

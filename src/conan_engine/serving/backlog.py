@@ -19,7 +19,8 @@ from conan_engine.wire import Tensors
 Answer = Tensors | Exception
 Reply = Callable[[Answer], None]
 
-QUEUE_BYTES = 512 << 20
+QUEUE_BYTES, QUEUE_TEMPLATES = 512 << 20, 16_384
+"""They bound the memory and the work that wait, however large the requests are."""
 BATCH_BYTES = 32 << 20
 """The row budget, padding included: 16,384 rows of 512. A larger request runs alone."""
 
@@ -49,7 +50,7 @@ class Backlog:
         self.waited = 0.0  # seconds, summed over all requests
         self._answer, self._max_requests, self._max_batch = answer, max_requests, max_batch
         self._queue: deque[_Waiting] = deque()
-        self._bytes = 0
+        self._bytes = self._templates = 0
         self._working = self._closed = False
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._work, args=[prepare], name="backlog", daemon=True)
@@ -66,12 +67,14 @@ class Backlog:
         answers: list[Answer | None] = []
         with self._changed:
             for index, request in enumerate(requests):
-                size = request["embeddings"].nbytes
-                if len(self._queue) >= self._max_requests or (self._queue and self._bytes + size > QUEUE_BYTES):
+                rows = request["embeddings"]
+                has_room = self._bytes + rows.nbytes <= QUEUE_BYTES and self._templates + len(rows) <= QUEUE_TEMPLATES
+                if self._queue and not (has_room and len(self._queue) < self._max_requests):
                     answers.append(QueueFullError())
                 else:
                     self._queue.append(_Waiting(request, reply_to(index), time.monotonic()))
-                    self._bytes += size
+                    self._bytes += rows.nbytes
+                    self._templates += len(rows)
                     answers.append(None)
             self._working = True
             self._changed.notify()
@@ -104,6 +107,7 @@ class Backlog:
                     break
                 batch.append(self._queue.popleft())
                 self._bytes -= rows.nbytes
+                self._templates -= len(rows)
                 self.waited += time.monotonic() - batch[-1].since
             return batch
 
