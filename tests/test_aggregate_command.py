@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 import cases
-from servers import unused_port
+from conan_engine.serving.security import Security
+from conan_export.serving import serve
+from servers import SMALL, certificates, unused_port
 from support import command, faces
 
 pytest_plugins = ["servers"]
@@ -78,3 +80,13 @@ def test_mistakes_get_one_line(data):
             done = command("aggregate", data, *arguments)
             assert done.returncode == 1 and done.stderr.count("\n") == 1 and words in done.stderr
     assert not out.exists()
+
+
+def test_a_server_behind_tls_and_a_token(model_file, data, tmp_path):
+    (folder := tmp_path / "tls").mkdir()
+    (token := folder / "token").write_text("long-enough\n")
+    (path, checkpoint), files = model_file(**SMALL), certificates(folder)
+    with serve(path, backend="cpu", security=Security(files.certificate, files.key, token="long-enough")) as server:
+        line = ["aggregate", data, "--url", server.grpc_url, "--tls-ca", files.ca, "-o", tmp_path / "out.npz"]
+        assert command(*line).returncode == 1
+        assert str(checkpoint.fingerprint) in command(*line, "--token-file", token).stdout

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from conan_cli.client_options import URL_HELP, ClientOptions
 from conan_engine.errors import InputError, needs_extra
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ GalleryPooling = Annotated[
 
 
 @dataclass(frozen=True)
-class Source:
+class Source(ClientOptions):
     """Where vectors come from: a model file that the command names, or the server at `url`."""
 
     backend: Annotated[str, typer.Option(help="auto, cpu or cuda.", rich_help_panel=_LOCAL)] = "auto"
@@ -35,9 +36,7 @@ class Source:
     check_row_norm: Annotated[
         bool, typer.Option(help="Refuse rows that aren't scaled as in training.", rich_help_panel=_LOCAL)
     ] = True
-    url: Annotated[
-        str | None, typer.Option(help="host:port for gRPC, or http://host:port.", rich_help_panel=_REMOTE)
-    ] = None
+    url: Annotated[str | None, typer.Option(help=URL_HELP, rich_help_panel=_REMOTE)] = None
     name: Annotated[str, typer.Option(help="The served model's name.", rich_help_panel=_REMOTE)] = "conan"
     timeout: Annotated[float, typer.Option(help="Seconds for each request.", rich_help_panel=_REMOTE)] = 60
 
@@ -65,9 +64,7 @@ class Source:
 
     def _open(self, model: Path | None, stack: ExitStack) -> "Aggregator":
         if model is None:
-            from conan_engine import Client
-
-            return stack.enter_context(Client(str(self.url), model=self.name, timeout=self.timeout))
+            return stack.enter_context(self.client(str(self.url), model=self.name, timeout=self.timeout))
         with needs_extra("serve"):
             from conan_engine import Engine
 
