@@ -79,7 +79,7 @@ def _run(folder: Path, seed: int) -> dict[str, Any]:
     return {
         "people": _PEOPLE["test"],
         "templates": len(test),
-        "fingerprint": fingerprint,
+        "fingerprint": str(fingerprint),
         "far": _FAR,
         **{name: {"tar": metrics.tar_at_far[_FAR], "rank_1": metrics.rank_1} for name, metrics in scores.items()},
         "call_seconds": seconds,

@@ -93,7 +93,7 @@ def import_weights(
     if as_json:
         report = {"difference": difference, "unmatched": unmatched, "filled": filled}
         config = json.loads(checkpoint.config.to_json())
-        print(json.dumps({"path": str(output), "fingerprint": checkpoint.fingerprint, **report, "config": config}))
+        print(json.dumps({"path": str(output), "fingerprint": str(checkpoint.fingerprint), **report, "config": config}))
     else:
         verdict = "NOT verified" if difference is None else f"within {difference:.1e} of the reference"
         print(f"wrote {output}: fingerprint {checkpoint.fingerprint}, {verdict}")
