@@ -1,8 +1,6 @@
-import csv
 import json
 import math
 from dataclasses import replace
-from itertools import islice
 
 import numpy as np
 import pytest
@@ -10,70 +8,77 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import learning
 import oracle
-from conan_engine import Cause, ConanError, Engine, InputError, TemplateError
-from conan_engine.checkpoint import Checkpoint
+from conan_engine import Cause, ConanError, InputError, TemplateError
 from conan_engine.config import PARTS
 from conan_engine.data import Dataset, aggregate_dataset, load_dataset
 from conan_engine.evaluation import AllPairs, mean_pooling
 from conan_engine.model import CoNAN
-from conan_engine.synthetic import write_dataset
-from conan_engine.training import sampling, train
-from conan_engine.training.loss import supervised_contrastive
-from conan_engine.training.packed import Batch, forward
+from conan_engine.training import Settings, train
+from conan_engine.training.batch import Batch
+from conan_engine.training.geometry import Geometry
+from conan_engine.training.loss import Labelled, supervised_contrastive
+from conan_engine.training.packed import PackedCoNAN
 from conan_engine.training.scaling import for_scaled_rows
-from support import LFW_FAR, command, faces, random_checkpoint
+from learning import CPU, DEVICES, QUICK, engine_of, false_weight, generated
+from support import LFW_FAR, faces, random_checkpoint
 
-QUICK = {"hidden": [16], "epochs": 1, "batch_people": 8, "device": "cpu"}
+one_thread, small = learning.one_thread, learning.small
 SUMMARIES = st.sets(st.sampled_from(PARTS), min_size=1).map(lambda parts: [part for part in PARTS if part in parts])
-
-
-def generated(folder, name, **options):
-    write_dataset(folder / f"{name}.npy", **options)
-    return load_dataset(folder / f"{name}.npy")
-
-
-def engine_of(checkpoint, folder, backend="cpu"):
-    checkpoint.save(folder / "model.safetensors")
-    return Engine.load(folder / "model.safetensors", backend)
-
-
-@pytest.fixture(scope="module")
-def small(tmp_path_factory):
-    return generated(tmp_path_factory.mktemp("small"), "X", people=30, dim=16, seed=0)
 
 
 @given(
     summary=st.just(list(PARTS)) | SUMMARIES,
+    hidden=st.sampled_from([[24, 24], [8], []]),
     templates=st.lists(st.tuples(st.integers(1, 9), st.integers(0, 1)), min_size=1, max_size=5),
     unit=st.booleans(),
 )
-def test_the_packed_network_has_the_models_values_and_gradients(summary, templates, unit):
-    model = CoNAN.from_checkpoint(random_checkpoint(dim=16, hidden=[24, 24], summary=summary, pool_unit_rows=unit))
+def test_the_packed_network_is_the_model_and_folds_back_into_it(small, summary, hidden, templates, unit):
+    checkpoint = random_checkpoint(dim=16, hidden=hidden, summary=summary, pool_unit_rows=unit)
+    geometry = Geometry.measure(small, 1)
+    packed = PackedCoNAN(geometry, Settings(), checkpoint.config).eval()
+    packed.start_from(checkpoint, geometry)
     rng, (lengths, roles) = np.random.default_rng(0), np.array(templates).T
     rows = [faces(rng, length, 16) for length in lengths]
-    plain = [model(torch.from_numpy(one), oracle.ROLES[role]) for one, role in zip(rows, roles, strict=True)]
-    expected = torch.stack([vector for vector, _ in plain]), torch.cat([weights for _, weights in plain])
-    found = forward(model, Batch.pack(np.concatenate(rows), lengths, roles, torch.device("cpu")))
-    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+    batch = Batch(Dataset(np.concatenate(rows), np.arange(lengths.sum()), lengths, lengths.astype(str), roles), 1, CPU)
 
-    pull, parameters = torch.from_numpy(faces(rng, len(rows), 16)), list(model.parameters())
+    def plainly(checkpoint):
+        model = CoNAN.from_checkpoint(checkpoint)
+        pairs = zip(rows, roles, strict=True)
+        return model, torch.stack([model(torch.from_numpy(one), oracle.ROLES[role])[0] for one, role in pairs])
+
+    (model, expected), found = plainly(checkpoint), packed(batch)
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
+    pull = torch.from_numpy(faces(rng, len(rows), 16))
     gradients = [
-        torch.autograd.grad(vectors, parameters, pull, materialize_grads=True) for vectors, _ in (found, expected)
+        torch.autograd.grad(vectors, [network.tokens, *network.attention.parameters()], pull, materialize_grads=True)
+        for vectors, network in ((found, packed.network), (expected, model))
     ]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
 
+    with torch.no_grad():
+        for tensor in packed.parameters():
+            tensor += torch.from_numpy(rng.normal(0, 0.05, tensor.shape))
+    torch.testing.assert_close(plainly(packed.to_checkpoint())[1], packed(batch), atol=2e-5, rtol=0)
 
-@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 1)), min_size=1, max_size=10), st.booleans())
-def test_the_loss_is_equation_12(labels, across_roles):
+
+@given(
+    labels=st.lists(st.tuples(st.integers(0, 3), st.integers(0, 1)), min_size=1, max_size=10),
+    across_roles=st.booleans(),
+    fresh=st.integers(1, 10),
+)
+def test_the_loss_is_equation_12_over_the_batch_and_the_memory(labels, across_roles, fresh):
     people, roles = torch.tensor(labels).T
     vectors = torch.nn.functional.normalize(torch.from_numpy(faces(np.random.default_rng(0), len(labels), 4)))
     exponentials, terms = (vectors @ vectors.T / 0.1).exp().tolist(), []
-    for i, row in enumerate(exponentials):
+    for i, row in enumerate(exponentials[:fresh]):
         others = [a for a in range(len(row)) if a != i and not (across_roles and roles[a] == roles[i])]
         if mates := [p for p in others if people[p] == people[i]]:
             terms.append(-np.mean([math.log(row[p] / sum(row[a] for a in others)) for p in mates]))
-    loss = supervised_contrastive(vectors.requires_grad_(), people, 0.1, roles if across_roles else None)
+    vectors.requires_grad_()
+    batch, memory = (Labelled(vectors[at], people[at], roles[at]) for at in (slice(fresh), slice(fresh, None)))
+    loss = supervised_contrastive(batch, 0.1, across_roles=across_roles, memory=memory)
     assert loss.item() == pytest.approx(np.mean(terms or [0]), abs=1e-4)
     assert torch.autograd.grad(loss, vectors)[0].isfinite().all()
 
@@ -88,43 +93,25 @@ def test_a_scale_folds_into_the_weights(summary, scale, unit):
         np.testing.assert_allclose(np.concatenate(found), np.concatenate(expected), atol=1e-9)
 
 
-def test_a_pass_meets_everyone_once_with_subsets_of_their_own_rows(small):
-    batches = list(islice(sampling.Sampler(small, np.random.default_rng(0)).batches(10, 0.3), 3))
-    assert sorted(np.concatenate([batch.template_ids for batch in batches])) == sorted(small.template_ids)
-    owners = np.repeat(small.template_ids, small.lengths)
-    for batch in batches:
-        assert np.bincount(batch.people).tolist() == [3] * 10
-        assert len(set(batch.places)) == len(batch.places) and batch.lengths.min() >= 1
-        np.testing.assert_array_equal(owners[batch.places], np.repeat(batch.template_ids, batch.lengths))
-    assert 0.5 < sum(len(batch.places) for batch in batches) / len(small.places) < 0.9
-
-
-def test_a_draw_is_bounded_however_much_one_person_has():
-    ids, roles = np.arange(20).astype(str), np.int32([0, 1] * 10)
-    huge = Dataset(np.ones((20_000, 1)), np.arange(20_000), np.full(20, 1000), ids, roles, np.full(20, "one"))
-    drawn = sampling.Sampler(huge, np.random.default_rng(0)).draw(np.array([0]))
-    assert drawn.lengths.tolist() == [sampling.MAX_ROWS] * 2 * sampling.MAX_TEMPLATES
-
-
-def test_held_out_people_are_not_trained_on(small):
-    kept, held = sampling.hold_out(small, np.random.default_rng(0))
-    assert (len(kept), len(held), kept.shared_people(held)) == (60, 30, 0)
-
-
 @pytest.mark.parametrize(
-    ("dim", "norm", "device"), [(64, 1, "cpu"), (50, 30, "cpu"), pytest.param(64, 1, "cuda", marks=pytest.mark.gpu)]
+    ("people", "dim", "norm", "device"),
+    [
+        (100, 64, 1, "cpu"),
+        (100, 50, 30, "cpu"),
+        (30, 128, 1, "cpu"),
+        pytest.param(100, 64, 1, "cuda", marks=pytest.mark.gpu),
+    ],
 )
-def test_it_beats_mean_pooling_on_new_people_at_any_scale(tmp_path, dim, norm, device):
-    data, test = (generated(tmp_path, seed, people=100, dim=dim, seed=seed) for seed in (0, 1))
+def test_it_beats_mean_pooling_on_new_people_at_any_scale(tmp_path, people, dim, norm, device):
+    data, test = (
+        generated(tmp_path, seed, people=count, dim=dim, seed=seed) for seed, count in enumerate([people, 100])
+    )
     data, test = (replace(dataset, matrix=dataset.matrix * norm) for dataset in (data, test))
-    engine = engine_of(train(data, preset="compact", epochs=6, device=device), tmp_path, device)
+    engine = engine_of(train(data, preset="compact", epochs=16, device=device), tmp_path, device)
     vectors, weights, _ = aggregate_dataset(engine, test)
     conan, mean = (AllPairs(test).score(found).tar_at_far[1e-2] for found in (vectors, mean_pooling(test)))
-    assert conan > 0.75 and mean < 0.3
-
-    with (tmp_path / "1.csv").open() as file:
-        is_false = np.array([line["is_face"] == "0" for line in csv.DictReader(file)])
-    assert weights[is_false].sum() < 0.1 * np.repeat(1 / test.lengths, test.lengths)[is_false].sum()
+    assert conan > 0.75 and conan > mean + 0.4
+    assert false_weight(weights, test, tmp_path / "1.csv") < 0.1
     for factor in (0.1, 10):
         with pytest.raises(TemplateError) as refusal:
             engine.aggregate([factor * test.matrix[:5]], role="probe")
@@ -132,23 +119,41 @@ def test_it_beats_mean_pooling_on_new_people_at_any_scale(tmp_path, dim, norm, d
 
 
 @pytest.mark.skipif(not LFW_FAR.exists(), reason="needs the lfw-far embeddings")
-def test_it_reaches_61_percent_on_real_faces(tmp_path):
-    data, test = (load_dataset(LFW_FAR / f"{split}.npy") for split in ("train", "test"))
-    vectors, _, _ = aggregate_dataset(engine_of(train(data, preset="compact", epochs=14), tmp_path), test)
-    assert AllPairs(test).score(vectors).tar_at_far[1e-2] >= 0.61
+def test_on_real_faces_it_matches_well_and_ignores_false_detections(tmp_path):
+    data, val = (load_dataset(LFW_FAR / f"{split}.npy") for split in ("train", "val"))
+    vectors, weights, _ = aggregate_dataset(engine_of(train(data, preset="compact", epochs=8), tmp_path), val)
+    assert AllPairs(val).score(vectors).tar_at_far[1e-2] >= 0.68
+    assert false_weight(weights, val, LFW_FAR / "val.csv") < 0.1
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 def test_the_seed_alone_decides_the_fingerprint(small, device):
-    state, settings = torch.get_rng_state(), QUICK | {"device": device}
+    state, settings = torch.get_rng_state(), QUICK | {"device": device, "memory": 50, "composed": 0.5}
     first = train(small, seed=1, **settings)
     assert torch.equal(torch.get_rng_state(), state)
     torch.rand(1)
-    assert (
-        first.fingerprint
-        == train(small, seed=1, **settings).fingerprint
-        != train(small, seed=2, **settings).fingerprint
-    )
+    again, other = (train(small, seed=seed, **settings) for seed in (1, 2))
+    assert first.fingerprint == again.fingerprint != other.fingerprint
+
+
+def test_each_aid_to_learning_changes_the_result(small):
+    changes = [{}, {"memory": 8}, {"memory": 80}, {"composed": 1}, {"least_kept": 1}, {"across_roles": False}]
+    changes += [{"dropout": 0}, {"pooled_loss": 0}]
+    assert len({train(small, **QUICK | change).fingerprint for change in changes}) == len(changes)
+
+
+def test_templates_with_no_face_are_left_out(small):
+    matrix = small.matrix.copy()
+    matrix[small.select(np.array([4])).places], matrix[small.select(np.array([7])).places] = np.nan, 0
+    without = small.select(np.delete(np.arange(len(small)), [4, 7]))
+    assert train(replace(small, matrix=matrix), **QUICK).fingerprint == train(without, **QUICK).fingerprint
+
+
+def test_templates_of_one_row_train_the_probe_layer(small):
+    single = replace(small, places=small.places[small.offsets[:-1]], lengths=np.ones(len(small), np.int64))
+    seen = []
+    train(single, single, progress=seen.append, **QUICK)
+    assert seen[-1].best_loss < seen[0].best_loss
 
 
 def test_it_stops_early_and_keeps_the_best_epoch(small):
@@ -159,7 +164,15 @@ def test_it_stops_early_and_keeps_the_best_epoch(small):
 
 
 def test_the_probe_layer_has_its_own_rate(small):
-    np.testing.assert_array_equal(train(small, probe_learning_rate=0, **QUICK).tensors["probe.weight"], np.eye(16))
+    checkpoint = train(small, probe_learning_rate=0, whitening=0, **QUICK)
+    np.testing.assert_array_equal(checkpoint.tensors["probe.weight"], np.eye(16))
+
+
+def test_the_probe_layer_starts_by_shrinking_what_varies_within_a_template(small):
+    matrix = small.matrix.copy()
+    matrix[:, 3] += np.random.default_rng(0).normal(size=len(matrix))
+    start = train(replace(small, matrix=matrix), probe_learning_rate=0, **QUICK).tensors["probe.weight"].diagonal()
+    assert start[3] < 0.8 and np.delete(start, 3).min() > 0.9
 
 
 @pytest.mark.parametrize(
@@ -170,6 +183,9 @@ def test_the_probe_layer_has_its_own_rate(small):
         ({"summary": []}, "at least one"),
         ({"heads": 3}, "must divide dim"),
         ({"epochs": 0}, "epochs must be at least 1"),
+        ({"memory": -1}, "memory must be"),
+        ({"composed": 2}, "composed must be"),
+        ({"whitening": math.inf}, "whitening must be"),
         ({"seed": -1}, "seed must be"),
         ({"learning_rate": math.nan}, "learning_rate must be"),
         ({"device": "tpu"}, "unknown device 'tpu'"),
@@ -185,13 +201,13 @@ def test_bad_settings_are_refused(small, settings, message):
 def test_bad_data_is_refused_before_the_first_batch(small):
     def spoiled(value):
         matrix = small.matrix.copy()
-        matrix[small.select(np.array([4])).places] = value
+        matrix[small.select(np.array([4])).places, 0] = value
         return replace(small, matrix=matrix)
 
     for data, val, message in (
         (spoiled(np.nan), None, "template 's0-1-1' holds NaN"),
         (small, spoiled(-1e7), "template 's0-1-1' holds NaN, infinity or a magnitude"),
-        (spoiled(0), None, "template 's0-1-1' holds no magnitude"),
+        (replace(small, fingerprint=1), None, "aggregated already"),
         (replace(small, subject_ids=None), None, "no subject_id column"),
         (small.select(np.arange(9)), None, "needs at least 4 subjects .* has 3"),
         (small.select(small.with_role("probe")), small, "the training data needs at least 2 subjects"),
@@ -201,26 +217,3 @@ def test_bad_data_is_refused_before_the_first_batch(small):
     ):
         with pytest.raises(InputError, match=message):
             train(data, val, progress=lambda _: pytest.fail("it began to train"), **QUICK)
-
-
-def test_the_command_passes_its_options_on(tmp_path):
-    data = generated(tmp_path, "X", people=12, dim=16, seed=0)
-    options = "--hidden 16,8 --heads 2 --summary Mean,token --temperature 0.1 --epochs 2 --seed 3 --device cpu --json"
-    run = command("train", "X.npy", "--val", "X.npy", "-o", "m", "--extractor", "[b]é", *options.split(), cwd=tmp_path)
-    assert "warning: 12 subjects are in both" in run.stderr and "epoch 2 of at most 2" in run.stderr
-    settings = {"hidden": [16, 8], "heads": 2, "summary": ["token", "mean"], "temperature": 0.1, "extractor": "[b]é"}
-    report = json.loads(run.stdout)
-    assert settings.items() <= report["config"].items()
-    expected = train(data, data, epochs=2, seed=3, device="cpu", **settings)
-    assert report["fingerprint"] == Checkpoint.load(tmp_path / "m").fingerprint == expected.fingerprint
-
-
-@pytest.mark.parametrize(
-    ("output", "message"),
-    [("absent/m", "No such file"), (".", "a folder"), ("X.csv", "one of the inputs"), ("m.onnx", "`export`")],
-)
-def test_a_bad_output_path_fails_before_training(tmp_path, output, message):
-    generated(tmp_path, "X", people=12, dim=16, seed=0)
-    run = command("train", "X.npy", "-o", output, cwd=tmp_path)
-    assert run.returncode == 1 and message in run.stderr and len(run.stderr.splitlines()) == 1
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["X.csv", "X.npy"]

@@ -1,18 +1,38 @@
-"""The paper's equation 12."""
+"""The paper's equation 12, and its cross-batch memory."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 
-def supervised_contrastive(vectors: Tensor, people: Tensor, temperature: float, roles: Tensor | None = None) -> Tensor:
-    """The mean over the templates that have a mate, for unit `vectors` [B, D] of `people` [B]; 0 if none has.
+class Labelled(NamedTuple):
+    vectors: Tensor  # [B, D]
+    people: Tensor  # [B]
+    roles: Tensor  # [B]
 
-    Each template is compared with all others, or given `roles` [B], with those of the other role, as in a search.
+    def before(self, older: Labelled | None) -> Labelled:
+        return self if older is None else Labelled(*map(torch.cat, zip(self, older, strict=True)))
+
+    def newest(self, count: int) -> Labelled:
+        """Without gradients, to be remembered."""
+        return Labelled(*(part[:count].detach() for part in self))
+
+
+def supervised_contrastive(
+    batch: Labelled, temperature: float, *, across_roles: bool = True, memory: Labelled | None = None
+) -> Tensor:
+    """The mean over the batch's templates that have a mate; 0 if none has.
+
+    Each is compared with all others of the batch and the memory or, as in a search, with those of the other role.
     """
-    kinds = torch.arange(len(people), device=people.device) if roles is None else roles
-    is_compared = kinds[:, None] != kinds
-    is_mate = (people[:, None] == people) & is_compared
-    logits = vectors @ vectors.T / temperature
+    others = batch.before(memory)
+    kinds = others.roles if across_roles else torch.arange(len(others.roles), device=others.roles.device)
+    is_compared = kinds[: len(batch.roles), None] != kinds
+    is_mate = (batch.people[:, None] == others.people) & is_compared
+    logits = batch.vectors @ others.vectors.T / temperature
     surprise = logits.masked_fill(~is_compared, torch.finfo(logits.dtype).min).logsumexp(1, keepdim=True) - logits
     mates = is_mate.sum(1)
     losses = torch.where(is_mate, surprise, 0).sum(1) / mates.clamp(min=1)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from dataclasses import replace
 
 import numpy as np
 
 from conan_engine.data import Dataset
 from conan_engine.errors import InputError
 from conan_engine.templates import Integers
+from conan_engine.training.settings import Settings
 
 MAX_TEMPLATES = 4
 """Of one person in one role, in one batch."""
@@ -16,40 +18,64 @@ MAX_ROWS = 256
 """Of one template, in one batch."""
 MAX_VALIDATION_PEOPLE = 500
 
-_MIN_BATCHES = 10
+_MIN_BATCHES, _MAX_BATCHES = 10, 250
 
 
 class Sampler:
     """Draws people with their probe and gallery templates. A draw's size is bounded, whatever the dataset's."""
 
-    def __init__(self, dataset: Dataset, rng: np.random.Generator) -> None:
-        self._dataset, self._rng = dataset, rng
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
         groups = 2 * dataset.people + dataset.roles
-        self.people = int(dataset.people.max()) + 1
-        counts = np.bincount(groups, minlength=2 * self.people)
-        self._templates = np.split(np.argsort(groups, kind="stable"), np.cumsum(counts)[:-1])
+        self._people = int(dataset.people.max()) + 1
+        self._by_group = np.argsort(groups, kind="stable")
+        self._group_starts = np.concatenate([[0], np.cumsum(np.bincount(groups, minlength=2 * self._people))])
 
     def batches_per_epoch(self, batch_people: int) -> int:
-        return max(self.people // batch_people, _MIN_BATCHES)
+        return min(max(self._people // batch_people, _MIN_BATCHES), _MAX_BATCHES)
 
-    def batches(self, batch_people: int, least_kept: float) -> Iterator[Dataset]:
-        """Endless passes over the people, each in a new order."""
-        while True:
-            for people in np.array_split(self._rng.permutation(self.people), max(self.people // batch_people, 1)):
-                yield self.draw(people, least_kept)
+    def batch(self, number: int, settings: Settings) -> tuple[Dataset, Integers]:
+        """A run's batch of that number, and its templates' people as the whole dataset numbers them.
 
-    def draw(self, people: Integers, least_kept: float = 1.0) -> Dataset:
-        """Templates of `people`, each cut to a random share of its rows, from `least_kept` to 1."""
-        rng = self._rng
-        groups = [self._templates[2 * person + role] for person in people.tolist() for role in (0, 1)]
-        drawn = self._dataset.select(np.concatenate([self._some(group, MAX_TEMPLATES) for group in groups]))
-        lengths = np.ceil(np.minimum(drawn.lengths, MAX_ROWS) * rng.uniform(least_kept, 1, len(drawn)))
-        lengths = np.maximum(lengths, 1).astype(np.int64)
-        places = np.concatenate(list(map(self._some, np.split(drawn.places, drawn.offsets[1:-1]), lengths.tolist())))
-        return Dataset(drawn.matrix, places, lengths, drawn.template_ids, drawn.roles, drawn.subject_ids)
+        Batches pass over the people again and again, each time in a new order. None depends on the one before.
+        """
+        per_pass = max(self._people // settings.batch_people, 1)
+        passes, place = divmod(number, per_pass)
+        order = np.random.default_rng([settings.seed, 1, passes]).permutation(self._people)
+        people = order[place * self._people // per_pass : (place + 1) * self._people // per_pass]
+        rng = np.random.default_rng([settings.seed, 2, number])
+        return self.draw(people, rng, settings.least_kept, settings.composed)
 
-    def _some(self, among: Integers, count: int) -> Integers:
-        return among if len(among) <= count else self._rng.choice(among, count, replace=False)
+    def draw(
+        self, people: Integers, rng: np.random.Generator, least_kept: float = 1, composed: float = 0
+    ) -> tuple[Dataset, Integers]:
+        """Templates of `people`. A share of them is `composed`, and each keeps from `least_kept` to all of its rows."""
+        dataset, indices, places = self._dataset, [], []
+        for group in (2 * people[:, None] + np.arange(2)).ravel():
+            templates = self._by_group[self._group_starts[group] : self._group_starts[group + 1]]
+            for index in (drawn := _some(templates, MAX_TEMPLATES, rng)):
+                rows = self._compose(drawn, rng) if rng.random() < composed else self._places(index)
+                kept = math.ceil(min(len(rows), MAX_ROWS) * rng.uniform(least_kept, 1))
+                indices.append(index)
+                places.append(_some(rows, max(kept, 1), rng))
+        lengths = np.array([len(rows) for rows in places])
+        chosen = replace(dataset.select(np.array(indices)), places=np.concatenate(places), lengths=lengths)
+        return chosen, dataset.people[indices]
+
+    def _places(self, index: int) -> Integers:
+        return self._dataset.places[self._dataset.offsets[index] : self._dataset.offsets[index + 1]]
+
+    def _compose(self, indices: Integers, rng: np.random.Generator) -> Integers:
+        """The rows of some of these templates' media. Where media aren't known, a template is one medium."""
+        places = np.concatenate([self._places(index) for index in indices])
+        known = self._dataset.media
+        media = np.repeat(indices, self._dataset.lengths[indices]) if known is None else known[places]
+        distinct = np.unique(media)
+        return places[np.isin(media, _some(distinct, int(rng.integers(len(distinct))) + 1, rng))]
+
+
+def _some(among: Integers, count: int, rng: np.random.Generator) -> Integers:
+    return among if len(among) <= count else rng.choice(among, count, replace=False)
 
 
 def mated_people(dataset: Dataset, name: str, least: int) -> Integers:
@@ -70,7 +96,7 @@ def hold_out(dataset: Dataset, rng: np.random.Generator) -> tuple[Dataset, Datas
     return dataset.select(np.flatnonzero(~is_held)), dataset.select(np.flatnonzero(is_held))
 
 
-def validation_sample(val: Dataset, rng: np.random.Generator) -> Dataset:
-    """The one draw that every epoch is judged on."""
-    mated = rng.permutation(mated_people(val, "the validation data", 2))
-    return Sampler(val, rng).draw(mated[:MAX_VALIDATION_PEOPLE])
+def sample(dataset: Dataset, name: str, rng: np.random.Generator) -> Dataset:
+    """A bounded draw of people who have both roles, with no augmentation."""
+    mated = rng.permutation(mated_people(dataset, name, 2))
+    return Sampler(dataset).draw(mated[:MAX_VALIDATION_PEOPLE], rng)[0]

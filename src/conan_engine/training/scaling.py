@@ -34,9 +34,10 @@ def mean_row_norms(dataset: Dataset) -> NDArray[np.float64]:
     return norms
 
 
-def row_norm_bounds(norms: NDArray[np.float64]) -> tuple[float, float]:
-    """The config's `row_norm`, to three digits."""
-    return float(f"{norms.min() / ROW_NORM_MARGIN:.3g}"), float(f"{norms.max() * ROW_NORM_MARGIN:.3g}")
+def row_norm_bounds(norms: NDArray[np.float64], earlier: tuple[float, float] | None = None) -> tuple[float, float]:
+    """The config's `row_norm`, to three digits. It takes in the `earlier` one."""
+    low, high = float(f"{norms.min() / ROW_NORM_MARGIN:.3g}"), float(f"{norms.max() * ROW_NORM_MARGIN:.3g}")
+    return (min(low, earlier[0]), max(high, earlier[1])) if earlier else (low, high)
 
 
 def for_scaled_rows(checkpoint: Checkpoint, scale: float) -> Checkpoint:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from conan_engine.config import PARTS, PRESETS, Config
 from conan_engine.errors import InputError
+
+NETWORK_SETTINGS = ("preset", "hidden", "heads", "temperature", "summary")
+SAVE_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -21,12 +24,18 @@ class Settings:
 
     seed: int = 0
     epochs: int = 40
-    patience: int = 6
+    patience: int = 4
     batch_people: int = 64
     learning_rate: float = 3e-4
-    probe_learning_rate: float = 1e-4
+    probe_learning_rate: float = 1.5e-4
+    dropout: float = 0.5  # after each layer of the MLP
     loss_temperature: float = 0.1
+    across_roles: bool = True  # the loss compares probes with gallery templates only
+    pooled_loss: float = 1.0  # the weight of a second loss, on the vectors before the probe layer
+    memory: int = 0  # templates of earlier batches that the loss also compares with
+    whitening: float = 0.5  # how far the probe layer starts from the identity
     least_kept: float = 0.3  # a template keeps between this share of its rows and all of them
+    composed: float = 0.3  # the share of templates that are put together from a person's media
     device: str = "auto"
 
     def __post_init__(self) -> None:
@@ -42,6 +51,11 @@ class Settings:
             ("learning_rate", 0 < self.learning_rate <= 1, "above 0 and at most 1"),
             ("probe_learning_rate", 0 <= self.probe_learning_rate <= 1, "from 0 to 1"),
             ("loss_temperature", 0 < self.loss_temperature < math.inf, "a positive number"),
+            ("pooled_loss", 0 <= self.pooled_loss < math.inf, "a number from 0 up"),
+            ("dropout", 0 <= self.dropout < 1, "from 0 to under 1"),
+            ("memory", self.memory >= 0, "at least 0"),
+            ("whitening", 0 <= self.whitening < math.inf, "a number from 0 up"),
+            ("composed", 0 <= self.composed <= 1, "from 0 to 1"),
             ("least_kept", 0 <= self.least_kept <= 1, "from 0 to 1"),
         ):
             if not holds:
@@ -65,3 +79,6 @@ class Progress:
     epoch: int = 0  # finished so far
     best_epoch: int = 0
     best_loss: float = math.inf  # on the validation people
+
+
+Report = Callable[[Progress], object]
