@@ -75,9 +75,9 @@ class Scoreboard:
                 yield f"  {name:<46}{each * 1e6:>14,.2f}{1 / each:>14,.1f}{ratio:>15}"
         verdicts = self.verdicts()
         if any(one.measured is not None for one in verdicts):
-            yield f"\n{'CPU speed targets':<80}{'target':>8}{'measured':>10}"
+            yield f"\n{'CPU speed targets':<82}{'target':>8}{'measured':>10}"
             for figure, target, value, verdict in verdicts:
-                yield f"  {figure:<78}{target:>8}{'' if value is None else f'{value:.2f}':>10}  {verdict}"
+                yield f"  {figure:<80}{target:>8}{'' if value is None else f'{value:.2f}':>10}  {verdict}"
         if races := sorted(self.races(), key=lambda race: -race[2]):
             behind = [race for race in races if race[2] > _MARGIN]
             yield f"\nMore than 10 % behind a peer: {len(behind)} of {len(races)}.{'' if behind else ' The closest:'}"
