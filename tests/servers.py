@@ -25,6 +25,7 @@ import urllib3
 
 from cases import STRICT
 from conan_engine import Client
+from conan_engine.serving.process import Run
 from conan_engine.serving.server import Server
 from conan_export.repository import write_repository
 from conan_export.repository_config import read_config, write_config
@@ -165,6 +166,11 @@ def serving(model, scratch, *options, env=None):
             yield process
         finally:
             process.kill()
+
+
+def skip_draining(monkeypatch):
+    """Triton takes 2 s to stop in good order, even when idle."""
+    monkeypatch.setattr(Run, "stop", lambda run, drain, stop=Run.stop: stop(run, drain=False))
 
 
 def unused_port():

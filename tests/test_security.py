@@ -15,7 +15,7 @@ from conan_engine.serving.health import Monitor
 from conan_engine.serving.security import Security
 from conan_export.repository import Layout, write_repository
 from conan_export.serving import serve
-from servers import SMALL, Footprint, certificates, eventually, metric, serving, triton_of
+from servers import SMALL, Footprint, certificates, eventually, metric, serving, skip_draining, triton_of
 from support import command
 
 TOKEN = "s3cr3t:to=ken,$(x)"
@@ -29,6 +29,11 @@ def files(tmp_path_factory):
 @pytest.fixture(scope="module")
 def strangers(tmp_path_factory):
     return certificates(tmp_path_factory.mktemp("tls"), "DNS:*.faces.example")
+
+
+@pytest.fixture(autouse=True)
+def hasty(monkeypatch):
+    skip_draining(monkeypatch)
 
 
 def listening(process):

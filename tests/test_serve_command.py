@@ -22,10 +22,27 @@ from conan_engine.backends import cuda_is_usable
 from conan_engine.serving import install
 from conan_export.repository import Layout, write_repository
 from conan_export.serving import serve
-from servers import ANY_PORTS, HELD, PROTOCOLS, SLOW, SMALL, Footprint, add_model, eventually, metric, serving
+from servers import (
+    ANY_PORTS,
+    HELD,
+    PROTOCOLS,
+    SLOW,
+    SMALL,
+    Footprint,
+    add_model,
+    eventually,
+    metric,
+    serving,
+    skip_draining,
+)
 from support import assert_matches_oracle, command, faces, random_checkpoint
 
 wheel_only = pytest.mark.skipif(bool(install.server_on_path()), reason="a tritonserver is on PATH")
+
+
+@pytest.fixture(autouse=True)
+def hasty(monkeypatch):
+    skip_draining(monkeypatch)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
@@ -49,7 +66,7 @@ def test_nothing_is_left_after_a_signal(model_file, tmp_path, number):
 
 def test_running_requests_finish_despite_a_second_ctrl_c(model_file, tmp_path):
     _, checkpoint = model_file(**SMALL)
-    add_model(tmp_path, "slow", checkpoint, code="faulty.py")
+    add_model(tmp_path, "slow", checkpoint, code="faulty.py", layout=Layout(max_batch=1))  # in the model's own queue
     rows = faces(np.random.default_rng(0), 3, 128)
     rows[0, 0] = SLOW
     with serving(tmp_path, tmp_path.with_suffix(".scratch")) as process, ThreadPoolExecutor() as pool:

@@ -13,11 +13,22 @@ import pytest
 from conan_engine import Client, Engine, ServerError
 from conan_engine.serving import supervisor
 from conan_engine.serving.health import Monitor, SilenceError
-from conan_engine.serving.process import Run
 from conan_engine.serving.server import Timeouts, run_server
 from conan_export.repository import Layout
 from conan_export.serving import serve
-from servers import COSTLY, HANG, POISON, SMALL, Footprint, add_model, eventually, serving, stubs_of, triton_of
+from servers import (
+    COSTLY,
+    HANG,
+    POISON,
+    SMALL,
+    Footprint,
+    add_model,
+    eventually,
+    serving,
+    skip_draining,
+    stubs_of,
+    triton_of,
+)
 from support import command, faces, random_checkpoint
 from traffic import Traffic, make_calls
 
@@ -39,7 +50,7 @@ def provoke(server, fault):
 def eager(monkeypatch):
     monkeypatch.setattr(supervisor, "_LOOK_SECONDS", 0.1)
     monkeypatch.setattr(supervisor, "_PROBE_SECONDS", 0.5)
-    monkeypatch.setattr(Run, "stop", lambda run, drain, stop=Run.stop: stop(run, drain=False))  # 2 s less each
+    skip_draining(monkeypatch)
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from conan_export import versions
 from conan_export.repository import Layout, write_repository
 from conan_export.repository_config import read_config, write_config
 from conan_export.serving import serve
-from servers import SMALL, eventually, metric, stubs_of, triton_of
+from servers import SMALL, eventually, metric, skip_draining, stubs_of, triton_of
 from support import command
 from traffic import Traffic, make_calls
 
@@ -22,6 +22,11 @@ WRONG = """
 from conan_engine import Engine
 Engine.run = lambda self, templates, run=Engine.run: (lambda out: out.vectors.fill(0) or out)(run(self, templates))
 """
+
+
+@pytest.fixture(autouse=True)
+def hasty(monkeypatch):
+    skip_draining(monkeypatch)
 
 
 def tree(folder):
