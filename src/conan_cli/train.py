@@ -48,6 +48,8 @@ def train(
     earlier = Checkpoint.load(start) if start else None
     dataset, val = reading.load(data, need_subjects=True), validation.load(reading)
     warn_of_shared_people({"DATA": dataset, "--val": val})
+    for doubt in dataset.subject_doubts():
+        print(f"warning: {doubt}", file=sys.stderr)
 
     last = Progress(batches=0)
     with progress_bar(options.epochs) as show:
