@@ -107,13 +107,15 @@ def test_one_long_template(measure, engines, preset_file, name, length):
 
 
 @pytest.mark.parametrize("name", ["engine fp32", "no-op model"])
-@pytest.mark.parametrize(("count", "clients"), [(1, 1), (1, 16), (1000, 1)])
-def test_served(measure, servers, name, count, clients):
+@pytest.mark.parametrize(
+    ("count", "clients", "shared"), [(1, 1, False), (1, 16, False), (1000, 1, False), (1000, 1, True)]
+)
+def test_served(measure, servers, name, count, clients, shared):
     from conan_engine import Client
 
     rows, roles = batch(count)
     host = rows.cpu().numpy()
-    with Client(servers[name].grpc_url) as client, ThreadPoolExecutor(clients) as pool:
+    with Client(servers[name].grpc_url, shared_memory=shared) as client, ThreadPoolExecutor(clients) as pool:
 
         def send(times):
             for _ in range(times):
@@ -121,7 +123,8 @@ def test_served(measure, servers, name, count, clients):
 
         times = 1 if clients == 1 else 20
         call = (lambda: send(1)) if clients == 1 else lambda: list(pool.map(send, [times] * clients))
-        measure(f"served, {count} x 32 rows, {clients} at a time", name, count * clients * times, call)
+        group = f"served, {count} x 32 rows, {'shared memory' if shared else f'{clients} at a time'}"
+        measure(group, name, count * clients * times, call)
 
 
 @pytest.fixture(scope="module")
@@ -136,7 +139,10 @@ def servers(preset_file):
         find_server()
     except UnavailableError as error:
         pytest.skip(str(error))
-    with serve(preset_file("paper")[0], backend="cuda") as engine, serve_noop() as noop:
+    with (
+        serve(preset_file("paper")[0], backend="cuda", shared_memory=True) as engine,
+        serve_noop(shared_memory=True) as noop,
+    ):
         yield {"engine fp32": engine, "no-op model": noop}
 
 

@@ -31,9 +31,6 @@ class InterpretedGpu(Gpu):
     def download(self, tensor):
         return tensor.numpy().copy()
 
-    def make_current(self):
-        pass
-
     def product(self, x, weight):
         assert x.dtype == weight.dtype == torch.float16
         return x.float() @ weight.float().T

@@ -194,6 +194,9 @@ def test_the_cuda_backend_has_one_instance_on_each_gpu(model_file, precision):
     with serve(path, backend="cuda", precision=precision) as server, Client(server.grpc_url) as client:
         cases.check(client, checkpoint, "around short tiles", precision)
         cases.check_threads(client, checkpoint, precision)
+        (templates, roles), answers = cases.case("1, 2 and 3 rows", 128), cases.expected(checkpoint, "1, 2 and 3 rows")
+        crowd = client.aggregate(templates * 500, role=roles * 500)  # enough to go through the model's own queue
+        cases.assert_answers(crowd, answers * 500, cases.VECTOR_BOUNDS[precision])
         stubs = [one for one in Footprint(server.process.pid).processes if one.name().startswith("triton_python")]
         assert len(stubs) == torch.cuda.device_count()
 

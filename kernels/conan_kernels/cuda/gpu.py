@@ -43,10 +43,6 @@ class Gpu:
     def current(self) -> AbstractContextManager[object]:
         return torch.cuda.device(self._index)
 
-    def make_current(self) -> None:
-        """For a new thread, which would otherwise open a context on the first GPU."""
-        torch.cuda.set_device(self._index)
-
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 

@@ -63,7 +63,8 @@ class CudaBackend:
     def _run_from_host(self, templates: Templates) -> Outputs:
         chunks = list(templates.chunks(staged_rows(templates.dim), self._graphs.most))
         if len(chunks) == 1:
-            return self._run_in_place(upload(self._gpu, templates), to_host=True)
+            with self._gpu.current():  # or pinning would open a context on the thread's own GPU
+                return self._run_in_place(upload(self._gpu, templates), to_host=True)
         outputs = Outputs.empty(templates)
 
         def run_chunk(first: int, chunk: Templates) -> None:
@@ -71,7 +72,7 @@ class CudaBackend:
             outputs.vectors[first:stop], outputs.status[first:stop] = done.vectors, done.status
             outputs.weights[templates.offsets[first] : templates.offsets[stop]] = done.weights
 
-        with ThreadPoolExecutor(HOST_THREADS, initializer=self._gpu.make_current) as pool:
+        with ThreadPoolExecutor(HOST_THREADS) as pool:
             list(pool.map(run_chunk, *zip(*chunks, strict=True)))
         return outputs
 
