@@ -5,12 +5,15 @@ import sys
 import typer
 
 from conan_cli.aggregate import aggregate
+from conan_cli.bench import bench
+from conan_cli.compare import compare
 from conan_cli.demo import demo
 from conan_cli.doctor import doctor
 from conan_cli.evaluate import evaluate
 from conan_cli.export import export
 from conan_cli.import_weights import import_weights
 from conan_cli.match import match
+from conan_cli.probe import probe
 from conan_cli.serve import serve
 from conan_cli.train import train
 from conan_engine.errors import ConanError
@@ -25,14 +28,18 @@ app.command()(demo)
 app.command()(train)
 app.command("import")(import_weights)
 app.command()(evaluate)
+app.command()(compare)
 app.command()(export)
 app.command()(serve)
+app.command()(probe)
 app.command()(aggregate)
 app.command()(match)
+app.command()(bench)
 app.command()(doctor)
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app()
     except (ConanError, OSError) as error:
