@@ -9,6 +9,7 @@ import pytest
 
 from conan_bench.workload import mixed_lengths
 from conan_engine.config import PRESETS
+from conan_engine.data import load_dataset
 from scoreboard import Scoreboard
 from support import random_checkpoint
 
@@ -31,13 +32,8 @@ def pytest_addoption(parser):
 def mixed(request):
     """Packed float32 rows, lengths and roles. Generated ones have a few photos in a gallery, and a clip in a probe."""
     if path := request.config.getoption("--data"):
-        import pandas
-
-        table = pandas.read_csv(path.removesuffix(".npy") + ".csv", dtype=str, keep_default_na=False)
-        owners = pandas.factorize(table.template_id)[0]
-        order, lengths = np.argsort(owners, kind="stable"), np.bincount(owners)
-        roles = table.role.to_numpy()[order[np.cumsum(lengths) - 1]] == "gallery"
-        return np.load(path)[order].astype(np.float32), lengths, roles.astype(np.int32)
+        dataset = load_dataset(path)
+        return np.array(dataset.rows(), np.float32), dataset.lengths, dataset.roles
     rng = np.random.default_rng(0)
     lengths, roles = mixed_lengths(rng, 1000)
     rows = np.repeat(rng.normal(size=(1000, 512)), lengths, 0) + rng.normal(size=(lengths.sum(), 512))

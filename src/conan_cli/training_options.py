@@ -65,7 +65,7 @@ class TrainingOptions:
             hidden = None if self.hidden is None else [int(width) for width in split_list(self.hidden)]
         except ValueError:
             raise InputError(f"--hidden takes whole numbers, as in 512,512, not {self.hidden!r}") from None
-        keywords = asdict(self) | {"hidden": hidden, "summary": tuple(split_list(self.summary))}
+        keywords: dict[str, Any] = asdict(self) | {"hidden": hidden, "summary": tuple(split_list(self.summary))}
         Settings(**keywords)
         return keywords
 
