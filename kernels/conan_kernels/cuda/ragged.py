@@ -66,7 +66,7 @@ class Ragged:
                 *rows, gap, mirror, step > 0, dim, threads, **gpu.chaining
             )
         multipass.sorted_statistics_kernel[blocks(dim, multipass.STRIP.value), len(self)](
-            *rows, out, out.stride(0), dim, num_warps=16, **gpu.chaining
+            *rows, out, out.stride(0), dim, num_warps=16, maxnreg=128, **gpu.chaining
         )
 
     def summarise(self, tokens: Tensor, queries: Tensor, token_logits: Tensor) -> Tensor:
