@@ -72,6 +72,8 @@ class Templates:
     @cached_property
     def offsets(self) -> Integers:
         """[B + 1]: where each template starts, were they packed. Weights are laid out so."""
+        if len(self.lengths) == 1:
+            return np.array((0, self.longest))
         offsets = np.zeros(len(self) + 1, np.int64)
         np.add.accumulate(self.lengths, out=offsets[1:])
         return offsets
@@ -102,8 +104,10 @@ class Templates:
         """
         source = self.source[0] if isinstance(self.source, list) and len(self) == 1 else self.source
         if not isinstance(source, list) and source.dtype == np.float32 and _is_plain(source):
-            starts = np.arange(len(self)) * source.shape[1] if source.ndim == 3 else self.offsets[:-1]
-            return source.reshape(-1, self.dim), starts
+            if source.ndim == 2:
+                return source, self.offsets[:-1]
+            count, width, dim = source.shape
+            return source.reshape(-1, dim), np.arange(0, count * width, width)
         return self.pack(empty((int(self.offsets[-1]), self.dim), np.float32)), self.offsets[:-1]
 
     def pack(self, out: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -173,6 +177,8 @@ def _device(rows: Array) -> Any:
 
 
 def _as_rows(rows: Any, name: str = "the array") -> Array:
+    if type(rows) is np.ndarray and rows.dtype.kind == "f":
+        return rows
     if _is_tensor(rows):
         if not rows.is_floating_point() or rows.dtype is sys.modules["torch"].bfloat16:
             raise InputError(f"{name} is {rows.dtype}, but rows must be float16, float32 or float64")
@@ -231,6 +237,8 @@ def _lengths_of_array(shape: tuple[int, ...], lengths: Any) -> Integers:
 
 
 def _read_roles(role: Role, count: int) -> NDArray[np.int32]:
+    if type(role) in (str, int) and role in _ROLE_CODES:
+        return np.array(_ROLE_CODES[role], np.int32).repeat(count)
     if isinstance(role, list | tuple):
         codes = np.array([_role_code(one) for one in role], np.int32)
     elif getattr(role, "ndim", 0) or isinstance(role, range):

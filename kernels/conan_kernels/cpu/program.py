@@ -23,7 +23,7 @@ Floats = NDArray[np.float32]
 _JOB_WORDS = JOB.itemsize // 8
 _KEPT_SCRATCH = max(8 * THREADS, 64) << 20
 # Work is counted in multiply-adds. A thread is worth waking for each _WORK_PER_THREAD of it.
-_WORK_PER_THREAD = 2_000_000
+_WORK_PER_THREAD = 8_000_000
 _WORK_PER_VALUE = 40
 _LEAST_BATCH = 4  # below this, reading the weights takes longer than using them
 

@@ -24,7 +24,7 @@ from conan_kernels.cpu.tiles import PANEL
 PRECISIONS = ("fp32", "int8")
 
 # A chunk is long enough to repay reading the weights, and short enough to be in the cache when its rows are weighed.
-_CHUNK_TEMPLATES = 192 * min(max(THREADS // 2, 2), 16)
+_CHUNK_TEMPLATES = 192 * min(max(THREADS // 2, 4), 16)
 _CHUNK_VALUES = _CHUNK_TEMPLATES * 32 * 512
 _INT8_BLOCK = 512
 _HALF: np.dtype[Any] = np.dtype(np.float16)
