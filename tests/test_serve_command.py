@@ -273,3 +273,11 @@ def test_a_server_on_path_comes_first(tmp_path, monkeypatch):
     assert (found.program, found.from_wheel) == (program, False)
     assert found.arguments(shared_memory=False) == ["--http-max-input-size=1073741824"]
     assert found.arguments(shared_memory=True)[1:] == ["--allow-client-shm=true"]
+
+
+def test_the_server_has_one_heap_unless_the_user_chose(tmp_path, monkeypatch):
+    installation = install.Installation(tmp_path / "tritonserver", from_wheel=False)
+    monkeypatch.delenv("MALLOC_ARENA_MAX", raising=False)
+    assert installation.environment["MALLOC_ARENA_MAX"] == "1"
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "4")
+    assert installation.environment["MALLOC_ARENA_MAX"] == "4"

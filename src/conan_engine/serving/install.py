@@ -65,7 +65,9 @@ class Installation:
         if self.from_wheel:  # last, so that it shadows none of the user's own, such as a GPU driver's
             paths["LD_LIBRARY_PATH"] = [os.environ.get("LD_LIBRARY_PATH"), sysconfig.get_config_var("LIBDIR")]
             paths[_PATH_VARIABLE] = [json.dumps([str(Path(entry).absolute()) for entry in sys.path])]
-        return {**os.environ, **{name: os.pathsep.join(filter(None, parts)) for name, parts in paths.items()}}
+        joined = {name: os.pathsep.join(filter(None, parts)) for name, parts in paths.items()}
+        # glibc gives threads heaps of their own, each of which would creep up to the largest requests that it has met.
+        return {"MALLOC_ARENA_MAX": "1", **os.environ, **joined}
 
 
 def server_on_path() -> Path | None:
