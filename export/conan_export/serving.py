@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from conan_engine import wire
-from conan_engine.backends import cuda_is_usable
+from conan_engine.backends import EXPORTS, cuda_is_usable
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.client import Client
 from conan_engine.engine import Engine
@@ -94,7 +94,7 @@ def serve(
 
 
 def _write(model: Path, repository: Path, backend: str, precision: str, **options: Any) -> None:
-    if model.suffix.lower() in (".onnx", ".plan", ".engine"):
+    if model.suffix.lower() in EXPORTS:
         raise InputError(f"{model} is an exported graph: serve its checkpoint, with --backend onnx or tensorrt")
     checkpoint = Checkpoint.load(model)
     if backend in NATIVE_FILES:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from conan_engine.backends import EXPORTS
 from conan_engine.config import PARTS
 from conan_engine.errors import InputError
 
@@ -28,7 +29,7 @@ def check_output(output: Path, *inputs: Path | None) -> None:
         raise InputError(f"can't write {output}: it is a folder")
     if output.exists() and any(path and path.exists() and output.samefile(path) for path in inputs):
         raise InputError(f"can't write {output}: it is one of the inputs")
-    if output.suffix.lower() in (".onnx", ".plan", ".engine"):
+    if output.suffix.lower() in EXPORTS:
         raise InputError(f"can't write {output}: a checkpoint is a .safetensors file, which `export` then converts")
     try:
         tempfile.TemporaryFile(dir=output.resolve().parent).close()

@@ -11,13 +11,14 @@ from conan_cli.checkpoint_options import AsJson, check_output
 from conan_cli.data_options import DATA_HELP, DataOptions
 from conan_cli.figures import Draws, Pairs, ReportPath, print_figures
 from conan_cli.option_groups import with_groups
+from conan_engine.backends import EXPORTS
 from conan_engine.errors import InputError, needs_extra
 
 if TYPE_CHECKING:
     from conan_engine.data import Dataset
 
 _LABELS = {"conan": "CoNAN", "mean_pooling": "mean pooling", "media_pooling": "IJB media mean"}
-_MODEL_SUFFIXES = (".safetensors", ".onnx", ".plan", ".engine")
+_MODEL_SUFFIXES = (".safetensors", *EXPORTS)
 
 
 @with_groups

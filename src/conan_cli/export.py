@@ -10,6 +10,7 @@ import typer
 
 from conan_cli.layout_options import LayoutOptions
 from conan_cli.option_groups import with_groups
+from conan_engine.backends import EXPORTS
 from conan_engine.errors import InputError, needs_extra
 
 
@@ -19,7 +20,7 @@ class Format(StrEnum):
     REPOSITORY = "repository"
 
 
-_SUFFIXES = {Format.ONNX: (".onnx",), Format.TENSORRT: (".plan", ".engine")}
+_SUFFIXES = {Format(kind): tuple(suffix for suffix in EXPORTS if EXPORTS[suffix] == kind) for kind in EXPORTS.values()}
 
 
 def _plan_option(text: str, *names: str) -> Any:

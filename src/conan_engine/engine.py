@@ -7,15 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from conan_engine.backends import EXTRAS, Backend, backend_module, cuda_is_usable
+from conan_engine.backends import EXPORTS, EXTRAS, Backend, backend_module, cuda_is_usable
 from conan_engine.config import Config
 from conan_engine.errors import CheckpointError, InputError
 from conan_engine.files import PathLike
 from conan_engine.result import Outputs, Result, refuse_first
 from conan_engine.templates import Array, Role, Templates
 from conan_kernels import STATISTICS
-
-_EXPORTS = {".onnx": "onnx", ".plan": "tensorrt", ".engine": "tensorrt"}
 
 
 class Engine:
@@ -43,12 +41,12 @@ class Engine:
             raise InputError(f"unknown backend {backend!r}: choose from auto, {', '.join(EXTRAS)}")
         if not path.is_file():
             raise CheckpointError(f"{path}: no such file")
-        export = _EXPORTS.get(path.suffix.lower())
+        export = EXPORTS.get(path.suffix.lower())
         if backend == "auto":
             backend = export or ("cuda" if cuda_is_usable() else "cpu")
         elif export and backend != export:
             raise InputError(f"{path} runs on the {export} backend, not on {backend}")
-        elif not export and backend in _EXPORTS.values():
+        elif not export and backend in EXPORTS.values():
             raise InputError(
                 f"the {backend} backend runs the file that `conan-engine export --format {backend}` writes"
             )

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 EXTRAS = {"cpu": "serve", "cuda": "gpu", "onnx": "export", "tensorrt": "tensorrt"}
 """Each backend is the module of its name, and needs this extra."""
+EXPORTS = {".onnx": "onnx", ".plan": "tensorrt", ".engine": "tensorrt"}
+"""The suffixes of exported files, and the backend that runs each."""
 
 
 class Backend(Protocol):
