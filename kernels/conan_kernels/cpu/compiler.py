@@ -13,6 +13,8 @@ import numba
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
+from conan_kernels.cpu.cache import CheckedCache
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _TARGET = cpu_target.target_context.codegen().magic_tuple()  # triple, processor, features
@@ -36,11 +38,9 @@ def entry(*arguments: Any) -> Callable[[Function], Function]:
     """A kernel that Python calls: compiled now, for these argument types alone, or else read from the cache."""
 
     def build(function: Function) -> Function:
-        # Numba's cache watches only the function's own file. It names its files after the function, though.
-        function.__qualname__ += f"_{_build_digest()}"
         compiled = numba.njit(function, **_OPTIONS)
         with suppress(RuntimeError):  # neither the package's folder nor the user's cache is writable
-            compiled.enable_caching()
+            compiled._cache = CheckedCache(function, _build_digest())
         compiled.compile(arguments)
         compiled.disable_compile()
         return cast(Function, compiled)
@@ -67,6 +67,7 @@ def primitive(signature: Any) -> Callable[[Callable[..., Any]], Callable[..., An
 
 
 def _build_digest() -> str:
+    """Changes with the processor, and with the source of any kernel."""
     folder = Path(__file__).parent
     digest = hashlib.sha256(repr(_TARGET).encode())
     for source in sorted([*folder.glob("*.py"), *folder.parent.glob("*.py")]):

@@ -1,0 +1,54 @@
+"""The disk cache of compiled kernels. A damaged file is compiled again, and a failed write is ignored.
+
+Numba's own cache trusts its files, so a damaged one crashes every later process.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import pickle
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numba
+from numba.core import caching, serialize
+
+_DIGEST_SIZE = hashlib.sha256().digest_size
+
+
+class CheckedCache(caching.FunctionCache):  # type: ignore[misc]
+    """For a function with one signature. `build` identifies all else that its machine code depends on."""
+
+    def __init__(self, function: Any, build: str) -> None:
+        super().__init__(function)
+        versions = f"{sys.implementation.cache_tag}-{numba.__version__}-{llvmlite.__version__}"
+        self._cache_file = _CheckedFile(Path(self.cache_path, f"{function.__name__}-{build}-{versions}.kernel"))
+
+    @contextmanager
+    def _guard_against_spurious_io_errors(self) -> Iterator[None]:
+        """Numba loads and saves within this block."""
+        with suppress(OSError):
+            yield
+
+
+class _CheckedFile:
+    """The pickled kernel, after its SHA-256. It takes the place of Numba's index and data files."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def load(self, _key: object) -> Any:
+        stored = self._path.read_bytes()
+        digest, pickled = stored[:_DIGEST_SIZE], stored[_DIGEST_SIZE:]
+        return pickle.loads(pickled) if hashlib.sha256(pickled).digest() == digest else None
+
+    def save(self, _key: object, kernel: Any) -> None:
+        pickled = serialize.dumps(kernel)
+        with tempfile.TemporaryDirectory(dir=self._path.parent) as folder:
+            (draft := Path(folder, "draft")).write_bytes(hashlib.sha256(pickled).digest() + pickled)
+            draft.replace(self._path)
