@@ -1,8 +1,11 @@
-"""Atomic output."""
+"""Atomic output, temporary folders that a terminated process doesn't leave behind, and checksums of torch files."""
 
 import os
 import shutil
+import signal
 import tempfile
+import threading
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,12 +14,48 @@ from conan_engine.errors import InputError
 
 PathLike = str | os.PathLike[str]
 
+_STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_live_folders: dict[str, int] = {}
+"""Each temporary folder in use, and the id of the process that made it."""
+
 
 @contextmanager
-def atomic(path: PathLike) -> Iterator[Path]:
+def temporary_folder(parent: Path | None = None) -> Iterator[Path]:
+    """A hidden, private folder that is removed after the block, and also if SIGTERM or SIGHUP ends the process.
+
+    A signal that the program handles or ignores is left to it.
+    """
+    is_main = threading.current_thread() is threading.main_thread()  # no other thread may set a handler
+    unhandled = [number for number in _STOP_SIGNALS if is_main and signal.getsignal(number) == signal.SIG_DFL]
+    folder = ""
+    try:
+        for number in unhandled:
+            signal.signal(number, _remove_folders_and_stop)
+        with tempfile.TemporaryDirectory(dir=parent, prefix=".conan-") as folder:
+            _live_folders[folder] = os.getpid()
+            yield Path(folder)
+    finally:
+        _live_folders.pop(folder, None)
+        for number in unhandled:
+            if signal.getsignal(number) is _remove_folders_and_stop:
+                signal.signal(number, signal.SIG_DFL)
+
+
+def _remove_folders_and_stop(number: int, _: object) -> None:
+    for folder, owner in list(_live_folders.items()):
+        if owner == os.getpid():  # a forked child must leave its parent's alone
+            shutil.rmtree(folder, ignore_errors=True)
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+    os._exit(128 + number)  # the first process of a container survives a signal that has no handler
+
+
+@contextmanager
+def atomic(path: PathLike, *, private: bool = False) -> Iterator[Path]:
     """Yields a draft path of the same name, which becomes `path` only if the block succeeds.
 
-    The draft may be made a file or a folder. A folder never replaces one that holds anything.
+    The draft may be made a file or a folder. A folder never replaces one that holds anything. A file that is
+    replaced keeps its permissions, unless the new one is `private`: then only its owner can read it.
     """
     target = Path(path).resolve()
     if not target.parent.is_dir():
@@ -25,13 +64,29 @@ def atomic(path: PathLike) -> Iterator[Path]:
         raise InputError(f"can't write {path}: it is a folder that isn't empty")
     if target.exists() and not (target.is_file() or target.is_dir()):
         raise InputError(f"can't write {path}: it is a device or a pipe, which the output would replace")
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".conan-") as folder:
-        draft = Path(folder, target.name)
+    with temporary_folder(target.parent) as folder:
+        draft = folder / target.name
         yield draft
         for written in (draft, *draft.rglob("*")):
             if written.is_file():
                 with written.open("rb") as file:
                     os.fsync(file.fileno())
-        if target.exists():
+        if private:
+            draft.chmod(0o600)
+        elif target.exists():
             shutil.copymode(target, draft)  # a file that was kept private stays so
         draft.replace(target)
+
+
+def check_torch_file(path: PathLike) -> None:
+    """Refuses a file of `torch.save` whose checksums show damage, which `torch.load` wouldn't notice."""
+    if not zipfile.is_zipfile(path):  # the format before torch 1.6 has none
+        return
+    try:
+        with zipfile.ZipFile(path) as archive:
+            has_checksums = any(member.CRC for member in archive.infolist())  # they can be turned off
+            is_damaged = has_checksums and archive.testzip() is not None
+    except (zipfile.BadZipFile, ValueError, EOFError, RuntimeError):
+        is_damaged = True
+    if is_damaged:
+        raise InputError(f"{path}: it is damaged: its contents don't match their checksums")

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from conan_engine.errors import CheckpointError, InputError
-from conan_engine.files import PathLike
+from conan_engine.files import PathLike, check_torch_file
 
 KeyMap = Mapping[str, str | None]
 """Their key, or any run of its dotted pieces, to our name. None ignores what it matches."""
@@ -38,6 +38,7 @@ def read_state(path: PathLike) -> dict[str, Tensor]:
     path = Path(path)
     if not path.is_file():
         raise CheckpointError(f"{path}: no such file")
+    check_torch_file(path)
     try:
         with warnings.catch_warnings(action="ignore"):
             loaded = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)

@@ -40,8 +40,7 @@ class Access:
     token: str | None = None
 
     def save(self, path: Path) -> None:
-        with atomic(path) as draft:
-            draft.touch(0o600)
+        with atomic(path, private=True) as draft:
             draft.write_text(json.dumps(asdict(self)), encoding="ascii")
 
     @classmethod

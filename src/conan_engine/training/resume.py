@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from conan_engine.errors import InputError
-from conan_engine.files import PathLike, atomic
+from conan_engine.files import PathLike, atomic, check_torch_file
 from conan_engine.training.learner import Learner
 from conan_engine.training.settings import Progress
 
@@ -29,7 +29,7 @@ class StateFile:
         """Does nothing within `seconds` of the last time, as a large model's state takes long to write."""
         if time.monotonic() - self._saved >= self._seconds:
             state = {"format": _FORMAT, "run": self._run, "progress": asdict(progress), "learner": learner.state()}
-            with atomic(self._path) as draft, draft.open("wb") as file:
+            with atomic(self._path, private=True) as draft, draft.open("wb") as file:
                 torch.save(state, file)
             self._saved = time.monotonic()
 
@@ -45,6 +45,7 @@ class StateFile:
 
     def _read(self) -> dict[str, Any]:
         try:
+            check_torch_file(self._path)
             state = torch.load(self._path, map_location="cpu", weights_only=True)
         except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError, LookupError):
             state = None
