@@ -117,6 +117,6 @@ class TestServed:
         def aggregate(templates, role, lengths=None):
             read = Templates.read(templates, lengths, role, None)
             vectors, weights = plain(read.ragged()[0], read.lengths, read.roles)
-            return Result(vectors.numpy(), Weights(weights.numpy(), read.offsets), 0)
+            return Result(vectors.numpy(), Weights(weights.numpy(), read.offsets), 0, np.zeros(len(read), np.int32))
 
         race("plain PyTorch", aggregate)

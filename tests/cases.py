@@ -53,7 +53,7 @@ CASES = {
     "around long tiles": _around(TILE_SIZES[10:]),
     "5,000 rows": _of_lengths([5000, 3, 5000]),
     "65,536 identical rows": lambda rng, dim: [np.repeat(faces(rng, 1, dim), 65_536, axis=0)],
-    **{kind: _hard(kind) for kind in ("half precision", "heavy ties", "signed zeros", "zero rows", "large offset")},
+    **{kind: _hard(kind) for kind in ("half precision", "heavy ties", "signed zeros", "faint rows", "large offset")},
     "other scales": _scaled,
     "real rows": _real,
 }
@@ -85,7 +85,7 @@ def assert_answers(result, answers, bound):
         where = f"template {i}, {len(expected_weights)} rows"
         assert weights.shape == expected_weights.shape, where
         assert np.linalg.norm(vector - expected_vector) <= bound, where
-        assert np.abs(weights - expected_weights).max() <= bound, where
+        assert np.abs(weights - expected_weights).max(initial=0) <= bound, where
 
 
 def check(aggregator, checkpoint, name, precision="fp32"):
@@ -157,6 +157,10 @@ SPOILED = {
     "below -1e6": (_holding(-3e38), Cause.MAGNITUDE),
     "all zero": (lambda rng, dim: np.zeros((4, dim), np.float32), Cause.VANISHING),
     "at most 1e-6": (lambda rng, dim: np.full((200, dim), -1e-6, np.float32), Cause.VANISHING),
+    "a zero row": (_holding(0, 5, 3), Cause.ZERO_ROW),
+    "a row of -0.0 in a long template": (_holding(-0.0, 900, 700), Cause.ZERO_ROW),
+    "a row with no direction": (_holding(1e-20, 2, 0), Cause.ZERO_ROW),
+    "zero padding that lowers the norm": (_holding(0, 40, slice(1, None)), Cause.ZERO_ROW),
     "norms too small": (lambda rng, dim: faces(rng, 6, dim) / 100, Cause.ROW_NORM),
     "norms too large": (lambda rng, dim: faces(rng, 300, dim) * 100, Cause.ROW_NORM),
     "rows that cancel": (_opposed, Cause.CANCELLED),
@@ -215,3 +219,35 @@ def engine_for(path, backend, precision, check_row_norm=True):
         export_onnx(Checkpoint.load(path), exported, precision=precision, check_row_norm=check_row_norm)
         path = exported
     return Engine.load(path, backend, precision, check_row_norm=check_row_norm)
+
+
+def check_lenient(aggregator, checkpoint, precision="fp32"):
+    """With `strict=False`, every kind of bad template gets its cause and zeros. The model has the STRICT settings."""
+    rng, dim = np.random.default_rng(0), checkpoint.config.dim
+    rows = faces(rng, 5, dim)
+    bad = [(make(rng, dim), "probe", cause) for make, cause in SPOILED.values()]
+    bad += [(rows[:0], "probe", Cause.NO_ROWS), (rows[:, 1:], "probe", Cause.DIMENSION), (rows, "query", Cause.ROLE)]
+    bad += [(None, "probe", Cause.TYPE), (rows.astype(np.int8), "probe", Cause.TYPE)]
+    templates, roles, causes = zip(
+        *(one for item in bad for one in (item, (faces(rng, 3, dim), "gallery", 0))), strict=True
+    )
+    result = aggregator.aggregate(templates, role=roles, strict=False)
+    assert result.status.tolist() == list(causes) and result.fingerprint == checkpoint.fingerprint
+    assert [(index, error.template, error.cause) for index, error in result.errors.items()] == [
+        (index, index, cause) for index, cause in enumerate(causes) if cause
+    ]
+    answers = [(np.zeros(dim), np.zeros(len(rows) if getattr(rows, "dtype", "") == "f4" else 0)) for rows in templates]
+    answers[1::2] = oracle_answers(checkpoint, templates[1::2], roles[1::2])
+    assert_answers(result, answers, VECTOR_BOUNDS[precision])
+    assert not on_host(result.vectors)[::2].any() and not any(weights.any() for weights in result.weights[::2])
+
+    padded, good = np.stack([rows] * 3), oracle_answers(checkpoint, [rows[:2]], ["probe"])
+    blank = (np.zeros(dim), np.zeros(0))
+    for array, lengths in ((padded, [0, 2, 6]), (rows[:2], [0, 2, 0])):
+        result = aggregator.aggregate(array, lengths=lengths, role="probe", strict=False)
+        assert result.status.tolist() == [Cause.LENGTH, 0, Cause.LENGTH]
+        assert_answers(result, [blank, *good, blank], VECTOR_BOUNDS[precision])
+    for only_bad, cause in (([None], Cause.TYPE), ([rows * 0], Cause.VANISHING)):
+        result = aggregator.aggregate(only_bad, role="probe", strict=False)
+        assert (result.status.tolist(), result.fingerprint) == ([cause], checkpoint.fingerprint)
+    assert aggregator.aggregate(padded, role="probe").status.tolist() == [0, 0, 0]

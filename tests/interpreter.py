@@ -7,7 +7,6 @@ import torch
 
 from conan_engine.backends.cuda.backend import CudaBackend
 from conan_engine.engine import Engine
-from conan_engine.folding import fold
 from conan_engine.templates import Templates
 from conan_kernels.cuda.gpu import Gpu, chaining
 
@@ -42,9 +41,8 @@ class InterpretedGpu(Gpu):
         pass
 
 
-def interpreted_engine(checkpoint, precision="fp32", gpu=None, **folding):
-    folded = fold(checkpoint, merge_values=True, **folding)
-    return Engine("cuda", CudaBackend(gpu or InterpretedGpu(warp=1024), folded, precision))
+def interpreted_engine(checkpoint, precision="fp32", gpu=None, check_row_norm=True):
+    return Engine("cuda", CudaBackend(gpu or InterpretedGpu(warp=1024), checkpoint, precision, check_row_norm))
 
 
 def as_if_on_gpu(templates, lengths=None, role=0):

@@ -37,7 +37,7 @@ PROTOCOLS = ("grpc", "http")
 ANY_PORTS = ("--http-port", "0", "--grpc-port", "0", "--metrics-port", "0")
 GATHERED = 12
 """The models named `gathering…` run nothing until this many templates are waiting."""
-SLOW, CRASH, MISSHAPEN, RESTLESS, REPLACED, NEWER, HANG, HELD, POISON, COSTLY = range(101, 111)
+SLOW, CRASH, MISSHAPEN, RESTLESS, REPLACED, NEWER, HANG, HELD, POISON, COSTLY, OLDER = range(101, 112)
 """The faults of triton_models/faulty.py. SLOW, HANG and HELD make `.busy` in the model's folder; HELD awaits `.go`."""
 
 

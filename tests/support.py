@@ -32,14 +32,14 @@ def hard_templates(rng, length, dim):
     plain = faces(rng, length, dim)
     signed_zeros = np.where(rng.random(plain.shape) < 0.6, np.copysign(np.float32(0), plain), plain)
     signed_zeros[:, 0] = 1
-    zero_row = plain.copy()
-    zero_row[1::3] = 0
+    faint_rows = plain.copy()
+    faint_rows[1::3] *= np.float32(1e-9)
     return {
         "half precision": plain.astype(np.float16).astype(np.float32),
         "heavy ties": (rng.integers(-1, 4, plain.shape) / 8).astype(np.float32),
         "identical rows": np.repeat(plain[:1], length, axis=0),
         "signed zeros": signed_zeros,
-        "zero rows": zero_row,
+        "faint rows": faint_rows,
         "large offset": plain + np.float32(1000),
     }
 

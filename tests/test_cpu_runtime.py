@@ -16,8 +16,9 @@ import pytest
 import cases
 import conan_kernels
 from conan_engine import Engine, statistics
+from conan_engine.backends import cpu
 from conan_engine.templates import MAX_ROWS
-from conan_kernels.cpu import compiler
+from conan_kernels.cpu import compiler, program
 from support import assert_statistics_match, faces
 
 TESTS = Path(__file__).parent
@@ -88,6 +89,24 @@ def test_the_cache_survives_neither_an_edit_elsewhere_nor_another_processor(copi
     assert [run(), run(), run(NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")] == ["1 0", "1 1", "1 0"]
     (folder / "constant.py").write_text("VALUE = 2\n")
     assert run() == "2 0"
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda _: b"", lambda whole: whole[:-50], lambda whole: whole[:900] + whole[:899:-1]]
+)
+def test_a_damaged_cache_is_compiled_again(copied_package, damage):
+    folder, run = copied_package
+    assert run() == "1 0"
+    for file in (folder / "__pycache__").iterdir():
+        file.write_bytes(damage(file.read_bytes()))
+    assert [run(), run()] == ["1 0", "1 1"]
+
+
+def test_a_cache_with_no_room_is_done_without(copied_package):
+    folder, run = copied_package
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))\n"  # as on a full disk
+    (folder / "constant.py").write_text(limit + "VALUE = 1\n")
+    assert [run(), run()] == ["1 0", "1 0"] and not list((folder / "__pycache__").iterdir())
 
 
 def test_a_package_folder_that_cant_be_written(copied_package):
@@ -179,6 +198,32 @@ def test_memory_doesnt_grow_with_the_number_of_templates(model_file):
         return peak - result.vectors.nbytes - result.weights.packed.nbytes
 
     assert beyond_the_result(4000) + 64 * 20_000 >= beyond_the_result(20_000)
+
+
+def test_a_burst_of_threads_leaves_no_memory_behind(with_engine):
+    script = """
+        import psutil
+        templates, start = list(rows), threading.Barrier(64)
+        def call():
+            start.wait()
+            assert np.array_equal(engine.aggregate(templates, role="probe").vectors, expected)
+        before, threads = psutil.Process().memory_info().rss, [threading.Thread(target=call) for _ in range(64)]
+        [thread.start() for thread in threads], [thread.join() for thread in threads]
+        print(psutil.Process().memory_info().rss - before >> 20)
+    """
+    assert int(with_engine(script)) < 80  # MiB; each call works in about 12
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_what_other_calls_left_in_the_buffers_changes_nothing(model_file, precision):
+    engine = Engine.load(model_file(dim=75, heads=5, hidden=[50, 33])[0], "cpu", precision)
+    templates = [faces(np.random.default_rng(length), length, 75) for length in (1, 7, 300)]
+    expected = engine.aggregate(templates, role=[0, 1, 0]).vectors
+    for pool in (program._SCRATCH, cpu._ROW_COPIES):
+        buffer = pool.take()
+        buffer.fill(255)  # NaN
+        pool.give_back(buffer)
+    np.testing.assert_array_equal(engine.aggregate(templates, role=[0, 1, 0]).vectors, expected)
 
 
 def test_the_example_in_the_docs(model_file, monkeypatch):

@@ -1,6 +1,7 @@
 """The whole CUDA backend, host code and kernels, against the oracle in Triton-lang's interpreter."""
 
 import os
+import pickle
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 
 import cases
 import oracle
-from conan_engine import Cause
+from conan_engine import Cause, UnavailableError
 from conan_engine.backends.cuda import backend, batches, graphs, placement
 from conan_engine.result import refuse_first
 from conan_kernels.cuda import multipass, ragged
@@ -205,3 +206,27 @@ def test_a_context_that_overflows_is_refused():
     for lengths in ([3], [3, 3, 3]):
         outputs = interpreted_engine(checkpoint).run(as_if_on_gpu([torch.tensor(x) for x in people(lengths)]))
         assert set(outputs.status.tolist()) == {Cause.OVERFLOW}
+
+
+def test_a_zero_row_in_one_segment_of_a_long_template_gets_zeros(short_tiles):
+    checkpoint, (long, short) = random_checkpoint(**SMALL), people([100, 3])
+    long[70] = 0
+    read = as_if_on_gpu([torch.tensor(rows) for rows in (long, short)])
+    result = interpreted_engine(checkpoint).run(read).result(read, 0, strict=False)
+    assert result.status.tolist() == [Cause.ZERO_ROW, 0]
+    cases.assert_answers(
+        result, [(np.zeros(32), np.zeros(100)), *cases.oracle_answers(checkpoint, [short], ["probe"])], 1e-5
+    )
+
+
+def test_a_pickle_holds_the_checkpoint_and_no_address(monkeypatch):
+    checkpoint = random_checkpoint(**SMALL)
+    pickled = pickle.dumps(interpreted_engine(checkpoint, "fp16"))
+    with pytest.raises(UnavailableError, match="no NVIDIA GPU"):
+        pickle.loads(pickled)
+    monkeypatch.setattr(backend, "cuda_obstacle", lambda: None)
+    monkeypatch.setattr(backend, "gpu", lambda index: InterpretedGpu(warp=1024))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    engine = pickle.loads(pickled)
+    assert engine.precision == "fp16"
+    check(engine, checkpoint, people([2, 5]))

@@ -74,7 +74,7 @@ def test_settings(load, backend, name):
     templates, roles = mixed(checkpoint.config.dim)
     templates[3] = (np.round(templates[3] * 16) / 16).astype(np.float32)  # ties, so that mode isn't min
     templates[4][::2] *= 3
-    templates[4][1] = 0
+    templates[4][1] *= 1e-9
     expected = cases.oracle_answers(checkpoint, templates, roles)
     cases.assert_answers(engine.aggregate(templates, role=roles), expected, cases.VECTOR_BOUNDS[backend[1]])
 

@@ -256,7 +256,7 @@ def test_foreign_damaged_and_newer_files_are_refused(path, tmp_path, checkpoint,
     flipped = bytearray(good)
     flipped[len(good) // 2] ^= 1
     foreign = onnx.helper.make_model(onnx.GraphProto()).SerializeToString()
-    monkeypatch.setattr("conan_engine.backends.exported.FORMAT", "conan-engine-export/2")
+    monkeypatch.setattr("conan_engine.backends.labels.FORMAT", "conan-engine-export/2")
     newer = export_onnx(checkpoint, bad).path.read_bytes()
     monkeypatch.undo()
     for contents, message in [

@@ -73,6 +73,28 @@ def test_refused_templates_spoil_no_other(strict, backend):
 
 
 @every_backend
+def test_a_call_that_isnt_strict_gives_each_template_its_status(strict, backend):
+    cases.check_lenient(*strict, backend[1])
+
+
+@every_backend
+def test_zero_padding_without_lengths_is_refused(strict):
+    padded, lengths = cases.pad([good(9), good(2)], fill=0, extra=0)
+    with pytest.raises(TemplateError, match=r"template 1 has an all-zero row.*lengths"):
+        strict[0].aggregate(padded, role="probe")
+    assert not strict[0].aggregate(padded, lengths=lengths, role="probe").status.any()
+
+
+@every_backend
+def test_a_wrong_scale_is_explained(strict):
+    rows = 140 * good() / np.linalg.norm(good(), axis=1, keepdims=True)
+    with pytest.raises(TemplateError, match=r"the norm is 140, and the range is 0\.1 to 50\. .*check_row_norm=False"):
+        strict[0].aggregate([rows], role="probe")
+    with pytest.raises(TemplateError, match=r"is int8, .* - zero_point\) \* scale"):
+        strict[0].aggregate([rows.astype(np.int8)], role="probe")
+
+
+@every_backend
 @pytest.mark.parametrize("name", cases.MALFORMED)
 def test_malformed_calls_are_refused_by_index_and_cause(strict, name):
     call, cause = cases.MALFORMED[name]
@@ -82,7 +104,7 @@ def test_malformed_calls_are_refused_by_index_and_cause(strict, name):
 
 
 @every_backend
-def test_the_lowest_code_wins(strict):
+def test_the_cause_listed_first_wins(strict):
     cancelling = np.concatenate([good(), -good()])
     with_nan = np.zeros((3, DIM), np.float32)
     with_nan[1, 1] = np.nan
@@ -122,7 +144,7 @@ def test_values_at_the_bounds_are_accepted(model_file, backend):
 def test_the_row_norm_is_a_mean_and_its_check_can_be_turned_off(model_file, strict, backend):
     uneven = good(10)
     uneven[0] *= 100
-    uneven[1] = 0
+    uneven[1] /= 1000
     assert status_of(strict[0], [uneven, good() * 100], "gallery") == [0, Cause.ROW_NORM]
     lenient = cases.engine_for(model_file(dim=DIM, **cases.STRICT)[0], *backend, check_row_norm=False)
     assert status_of(lenient, [good() * 100, good() / 100], "gallery") == [0, 0]

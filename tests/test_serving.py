@@ -24,7 +24,8 @@ def refusal(fleet, protocol, model, *inputs):
         fleet.infer(protocol, model, *inputs)
     assert caught.value.status() == INVALID[protocol]
     message = caught.value.message()
-    assert "/" not in message and not re.search(r"\d\.\d", message), "no path, and no value of a row"
+    unexplained = re.sub(r"the norm is \S+, and the range is 0.1 to 50", "", message)
+    assert "/" not in message and not re.search(r"\d\.\d", unexplained), "no path, and no value of a row"
     return message
 
 
@@ -57,7 +58,7 @@ def test_padding_is_ignored(fleet, protocol, fill):
 def test_bad_values_are_refused(fleet, protocol, name):
     templates, cause = cases.spoiled_batch(name, 128)
     message = refusal(fleet, protocol, "strict", *cases.pad(templates), [1] * 4)
-    assert message == f"{cause.name}: {TemplateError(2, cause)}"
+    assert message.partition(": the norm is")[0] == f"{cause.name}: {TemplateError(2, cause)}"
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 
 from conan_export.nodes import Graph, Value
-from conan_kernels.status import MAX_MAGNITUDE, MIN_MAGNITUDE, Cause
+from conan_kernels.status import MAX_MAGNITUDE, MIN_MAGNITUDE, MIN_NORM, Cause
 
 LARGEST = float(np.finfo(np.float32).max)
 """`x <= LARGEST` is false for NaN and for infinity."""
@@ -50,8 +50,9 @@ class Batch:
             Cause.NO_ROWS: self.given_width.reshape(1, 1) < [[1]],
             Cause.LENGTH: ~lengths.op("Equal", self.lengths.reshape(0, 1)),
             Cause.ROLE: ~role.op("Equal", self.role.reshape(-1, 1)),
-            Cause.MAGNITUDE: (self.present & ~usable).cast(np.float32).reduce("Max", 1, keep=False) > 0.0,
+            Cause.MAGNITUDE: _any_row(self.present & ~usable),
             Cause.VANISHING: usable.where(peaks, 0.0).reduce("Max", 1, keep=False) <= MIN_MAGNITUDE,
+            Cause.ZERO_ROW: _any_row(usable & (self.norms <= MIN_NORM)),
         }
 
     def places(self, count: Value) -> Value:
@@ -79,12 +80,17 @@ class Batch:
         return grouped.reduce("Sum", 2, keep=False).reduce("Sum", 1).reshape(0, heads, columns)
 
     def status(self) -> Value:
-        """int32 [B, 1]: the lowest code among `faults`."""
+        """int32 [B, 1]: the one of `faults` that `Cause` lists first."""
         return reduce(
             lambda status, cause: self.faults[cause].where(np.int32(cause), status),
-            sorted(self.faults, reverse=True),
+            [cause for cause in reversed(Cause) if cause in self.faults],
             self.graph.value(np.int32(Cause.OK)),
         )
+
+
+def _any_row(flags: Value) -> Value:
+    """bool [B, P, 1] -> [B, 1]."""
+    return flags.cast(np.float32).reduce("Max", 1, keep=False) > 0.0
 
 
 def _divide_up(size: Value, divisor: int) -> Value:

@@ -7,7 +7,7 @@ from pathlib import Path
 from onnx import checker, helper
 
 from conan_engine.backends import onnx as backend
-from conan_engine.backends.exported import Label
+from conan_engine.backends.labels import BLANK_DIGEST, Label, seal_onnx
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.files import PathLike, atomic
 from conan_engine.folding import fold
@@ -29,5 +29,5 @@ def export_onnx(
 def _serialized(checkpoint: Checkpoint, precision: str, check_row_norm: bool) -> bytes:
     model = build_model(fold(checkpoint, check_row_norm=check_row_norm), precision)
     entries = Label.of(checkpoint, precision, check_row_norm).entries()
-    helper.set_model_props(model, {**entries, backend.DIGEST_KEY: "0" * backend.DIGEST_SIZE})
-    return backend.sealed(model.SerializeToString())
+    helper.set_model_props(model, entries | BLANK_DIGEST)
+    return seal_onnx(model.SerializeToString())

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from conan_engine import wire
+from conan_engine.backends.labels import read_label
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.errors import InputError, needs_extra
 from conan_engine.files import PathLike, atomic
@@ -25,10 +26,11 @@ from conan_export.repository_config import (
     Layout,
     ModelConfig,
     add_warmup,
+    describe_rows,
     native_config,
     python_config,
     read_config,
-    set_row_norm,
+    version_folders,
     write_config,
 )
 
@@ -104,7 +106,9 @@ def write_repository(
             config = native_config(checkpoint.config, backend, profile.max_batch if profile else _ONNX_BATCH, max_rows)
         if (existing := Path(path, folder.name)).exists():
             config = _continued(read_config(existing), config, existing)
-            set_row_norm(config, checkpoint.config.row_norm)
+            if backend in NATIVE_FILES:
+                _require_same_graph_options(existing, graph)
+            describe_rows(config, checkpoint.config)
         layout.apply(config)
         if backend in NATIVE_FILES:
             _add_warmups(config, folder, checkpoint, max_rows)
@@ -150,8 +154,24 @@ def _continued(old: ModelConfig, new: ModelConfig, folder: Path) -> ModelConfig:
     had = essentials(old)
     for key, value in essentials(new).items():
         if had.get(key) != value:
-            raise InputError(f"{folder} differs in its {key}: export with the same options, or under another name")
+            raise _differs(folder, key)
     return old
+
+
+def _require_same_graph_options(folder: Path, graph: Path) -> None:
+    """Compares a new graph with the model's newest one. What is built into a graph isn't in the config."""
+    earlier = [version / graph.name for version in version_folders(folder) if (version / graph.name).is_file()]
+    if not earlier:
+        return
+    old, new = read_label(earlier[-1]), read_label(graph)
+    if old.precision != new.precision:
+        raise _differs(folder, "precision")
+    if old.config.row_norm and new.config.row_norm and old.checks_row_norm != new.checks_row_norm:
+        raise _differs(folder, "check_row_norm")
+
+
+def _differs(folder: Path, setting: str) -> InputError:
+    return InputError(f"{folder} differs in its {setting}: export with the same options, or under another name")
 
 
 def _engine_for(backend: str, precision: str) -> str:

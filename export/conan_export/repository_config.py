@@ -71,6 +71,12 @@ def read_config(model_folder: Path) -> ModelConfig:
         raise InputError(f"{path}: not a Triton model config ({error})") from None
 
 
+def version_folders(model_folder: Path) -> list[Path]:
+    """The model's versions, from the oldest to the newest."""
+    found = [path for path in model_folder.iterdir() if path.name.isdecimal() and path.is_dir()]
+    return sorted(found, key=lambda path: int(path.name))
+
+
 def write_config(config: ModelConfig, model_folder: Path) -> None:
     text = text_format.MessageToString(config, use_short_repeated_primitives=True)
     (model_folder / CONFIG_FILE).write_text(text, encoding="utf-8")
@@ -114,10 +120,13 @@ def add_warmup(config: ModelConfig, model_folder: Path, batch: int, template: wi
         sample.inputs[port.name].CopyFrom(described)
 
 
-def set_row_norm(config: ModelConfig, row_norm: tuple[float, float] | None) -> None:
-    config.parameters.pop("row_norm", None)
-    if row_norm:
-        _set(config, {"row_norm": ",".join(map(repr, row_norm))})
+def describe_rows(config: ModelConfig, model: Config) -> None:
+    """Tells clients what rows the model expects."""
+    settings = {"row_norm": model.row_norm and ",".join(map(repr, model.row_norm)), "row_sketch": model.row_sketch}
+    for key, value in settings.items():
+        config.parameters.pop(key, None)
+        if value:
+            _set(config, {key: value})
 
 
 def _base(model: Config, backend: str, max_rows: int) -> ModelConfig:
@@ -126,7 +135,7 @@ def _base(model: Config, backend: str, max_rows: int) -> ModelConfig:
         declared.dims[:] = port.sized(1, -1, model.dim)[1:]
     config.instance_group[0].kind = schema.ModelInstanceGroup.Kind.Value(_KINDS[backend])
     _set(config, {"max_rows": str(max_rows)})
-    set_row_norm(config, model.row_norm)
+    describe_rows(config, model)
     return config
 
 

@@ -12,8 +12,8 @@ from polygraphy.exception import PolygraphyException
 from polygraphy.logger import G_LOGGER
 
 from conan_engine.backends import tensorrt as backend
-from conan_engine.backends.exported import Label
-from conan_engine.backends.tensorrt import IS_RTX, LIBRARY, LOG, Gpu, PlanLabel, trt
+from conan_engine.backends.labels import Label, PlanLabel, seal_plan
+from conan_engine.backends.tensorrt import IS_RTX, LIBRARY, LOG, Gpu, trt
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.errors import InputError, UnavailableError, needs_extra
 from conan_engine.files import PathLike, atomic
@@ -52,7 +52,7 @@ def export_plan(
     model = build_model(folded, precision, statistics=statistics, for_tensorrt=True)
     error = None
     with atomic(path) as draft:
-        draft.write_bytes(build_plan(model, name, profile.shapes(dim), timing_cache))
+        draft.write_bytes(seal_plan(build_plan(model, name, profile.shapes(dim), timing_cache)))
         if gpu is not None:
             corners = (profile.max_batch, profile.max_rows), profile.typical
             error = verify(backend.load(draft, precision, check_row_norm), checkpoint, *corners)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from conan_engine.checkpoint import Checkpoint
 from conan_engine.config import Config
 from conan_engine.engine import Engine
 from conan_engine.errors import Cause, ConanError
+from conan_engine.files import temporary_folder
 from conan_engine.templates import Templates, present
 
 TOLERANCES = {"fp32": 2e-5, "fp16": 2e-3}
@@ -68,8 +68,8 @@ def verify(exported: ExportedBackend, checkpoint: Checkpoint, *more_shapes: tupl
 
 
 def _reference(checkpoint: Checkpoint) -> Engine:
-    with tempfile.TemporaryDirectory() as folder:
-        checkpoint.save(path := Path(folder, "reference.safetensors"))
+    with temporary_folder() as folder:
+        checkpoint.save(path := folder / "reference.safetensors")
         return Engine.load(path, "cpu", check_row_norm=False)
 
 
@@ -97,3 +97,5 @@ def _bad_inputs(rng: np.random.Generator, config: Config, width: int) -> Iterato
         spoiled = good[name].copy()
         spoiled.flat[-1] = value
         yield cause, {**good, name: spoiled}
+    if width > 1:
+        yield Cause.ZERO_ROW, {**good, "embeddings": good["embeddings"] * (np.arange(width) > 0)[:, None]}

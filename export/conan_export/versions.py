@@ -16,11 +16,19 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from queue import Empty
 
+from conan_engine.backends.labels import check_export
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.errors import ConanError, UnavailableError
 from conan_engine.serving.model import CHECKPOINT_FILE
 from conan_engine.serving.server import Server
-from conan_export.repository_config import CONFIG_FILE, read_config, set_row_norm, write_config
+from conan_export.repository_config import (
+    CONFIG_FILE,
+    NATIVE_FILES,
+    describe_rows,
+    read_config,
+    version_folders,
+    write_config,
+)
 
 Trial = Callable[[Path, threading.Event], int]
 """Serves a model's folder apart, and gives its fingerprint if it works. The event cancels it."""
@@ -81,7 +89,9 @@ class Stage:
             raise UnavailableError(str(error).replace(str(new.parent), str(self.source))) from None
         finally:
             shutil.rmtree(unused.parent)
-        _logger.info("now serving version %s of %s, fingerprint %s", _versions(new)[-1].name, self.name, fingerprint)
+        _logger.info(
+            "now serving version %s of %s, fingerprint %s", version_folders(new)[-1].name, self.name, fingerprint
+        )
 
     def _look(self) -> object:
         """Differs whenever a file that would be served does."""
@@ -103,7 +113,10 @@ class Stage:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, target)
                 target.chmod(path.stat().st_mode | 0o600)
-            _follow_row_norm(copy)
+            _describe_newest_rows(copy)
+            for graph in (version / name for version in version_folders(copy) for name in NATIVE_FILES.values()):
+                if graph.is_file() and folder.name == self.name:  # Triton's own backends would run a damaged one
+                    check_export(folder / graph.relative_to(copy), graph.read_bytes())
         except BaseException:
             shutil.rmtree(copy.parent, ignore_errors=True)
             raise
@@ -117,23 +130,18 @@ class Stage:
 def newest_checkpoint(folder: Path) -> Path | None:
     """That of the version which answers, if it has one."""
     policy = read_config(folder).version_policy.specific.versions
-    versions = [version for version in _versions(folder) if not policy or int(version.name) in policy]
+    versions = [version for version in version_folders(folder) if not policy or int(version.name) in policy]
     return versions[-1] / CHECKPOINT_FILE if versions and (versions[-1] / CHECKPOINT_FILE).is_file() else None
-
-
-def _versions(folder: Path) -> list[Path]:
-    found = [path for path in folder.iterdir() if path.name.isdecimal() and path.is_dir()]
-    return sorted(found, key=lambda path: int(path.name))
 
 
 def _served(folder: Path) -> list[Path]:
     """The versions that Triton may load."""
-    return _versions(folder)[0 if read_config(folder).HasField("version_policy") else -1 :]
+    return version_folders(folder)[0 if read_config(folder).HasField("version_policy") else -1 :]
 
 
 def _files(folder: Path) -> Iterator[Path]:
     """All but hidden files, and the older versions that Triton wouldn't load."""
-    older = set(_versions(folder)) - set(_served(folder))
+    older = set(version_folders(folder)) - set(_served(folder))
     for parent, folders, files in os.walk(folder, followlinks=True):
         folders[:] = [
             one for one in folders if one[0] != "." and one != "__pycache__" and Path(parent, one) not in older
@@ -141,12 +149,12 @@ def _files(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in files if name[0] != ".")
 
 
-def _follow_row_norm(folder: Path) -> None:
-    """A version that was added by hand may expect other norms than the config tells clients and probes."""
+def _describe_newest_rows(folder: Path) -> None:
+    """A version that was added by hand may expect other rows than the config tells clients and probes."""
     if path := newest_checkpoint(folder):
         with suppress(ConanError):  # Triton reports a damaged checkpoint
             config = read_config(folder)
-            set_row_norm(config, Checkpoint.load(path).config.row_norm)
+            describe_rows(config, Checkpoint.load(path).config)
             write_config(config, folder)
 
 

@@ -7,20 +7,22 @@ MIN_MAGNITUDE = 1e-6
 MIN_SURVIVAL = 1e-5
 """Rows have cancelled when the norm of their weighted sum is at most this share of the weighted sum of their norms."""
 MIN_NORM = 1e-12
-"""The least divisor in a cosine. A vector whose norm is no larger has cancelled."""
+"""The least divisor in a cosine. A row whose norm is no larger counts as zero, and such a vector has cancelled."""
 
 
 class Cause(IntEnum):
-    """When several causes hold, the lowest code is reported."""
+    """When several causes hold, the one that is listed first is reported."""
 
     OK = 0
     NO_ROWS = 1
+    TYPE = 12
     DIMENSION = 2
     LENGTH = 3
     TOO_LONG = 4
     ROLE = 5
     MAGNITUDE = 6
     VANISHING = 7
+    ZERO_ROW = 11  # before ROW_NORM, as zero rows also pull the mean norm down
     ROW_NORM = 8
     OVERFLOW = 9
     CANCELLED = 10

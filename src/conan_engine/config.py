@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, field, fields
 from itertools import pairwise
 from typing import Any
 
@@ -31,6 +31,7 @@ class Config:
     pool_unit_rows: bool = False
     extractor: str | None = None
     row_norm: tuple[float, float] | None = None
+    row_sketch: str | None = field(default=None, repr=False)  # an encoded `RowSketch` of the training rows
 
     def __post_init__(self) -> None:
         def require(holds: bool, rule: str) -> None:
@@ -52,6 +53,9 @@ class Config:
             is_pair = _is_list(bounds) and len(bounds) == 2 and all(map(_is_real, bounds))
             require(is_pair and 0 <= bounds[0] < bounds[1], "row_norm must be [low, high] with 0 <= low < high")
             object.__setattr__(self, "row_norm", tuple(map(float, bounds)))
+        require(
+            self.row_sketch is None or _is_sketch(self.row_sketch, self.dim), "row_sketch isn't one that train wrote"
+        )
         # One spelling per value, as the fingerprint hashes the JSON.
         for name, kind in (("hidden", tuple), ("summary", tuple), ("temperature", float), ("negative_slope", float)):
             object.__setattr__(self, name, kind(getattr(self, name)))
@@ -105,6 +109,15 @@ def _is_count(value: Any) -> bool:
 
 def _is_real(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) <= sys.float_info.max
+
+
+def _is_sketch(value: Any, dim: int) -> bool:
+    from conan_engine.row_sketch import RowSketch  # not at the top, so that `--help` needn't import NumPy
+
+    try:
+        return bool(RowSketch.decode(value, dim))
+    except (ValueError, TypeError):
+        return False
 
 
 def _is_list(value: Any) -> bool:

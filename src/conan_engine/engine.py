@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from conan_engine.backends import EXPORTS, EXTRAS, Backend, backend_module, cuda_is_usable
 from conan_engine.config import Config
+from conan_engine.eager import eager
 from conan_engine.errors import CheckpointError, InputError
 from conan_engine.files import PathLike
 from conan_engine.result import Outputs, Result, refuse_first
@@ -17,7 +19,7 @@ from conan_kernels import STATISTICS
 
 
 class Engine:
-    """Runs one model. It may be shared between threads."""
+    """Runs one model. It may be shared between threads, copied and pickled. A pickle holds the whole model."""
 
     def __init__(self, name: str, backend: Backend) -> None:
         self.backend = name
@@ -52,29 +54,37 @@ class Engine:
             )
         return cls(backend, backend_module(backend).load(path, precision, check_row_norm))
 
-    def aggregate(self, templates: Any, *, role: Role, lengths: Any = None) -> Result:
+    @eager
+    def aggregate(self, templates: Any, *, role: Role, lengths: Any = None, strict: bool = True) -> Result:
         """One unit vector per template, and one weight per row.
 
         `templates` is a list of [N, D] arrays, a padded [B, N, D] array (with `lengths` unless all are N long), or a
         packed [sum(lengths), D] array with `lengths`. `role` is "probe" or "gallery": one for all, or one each.
+        With `strict=False`, a refused template raises nothing: it gets zeros, and its cause in the result's `status`.
         """
-        read = Templates.read(templates, lengths, role, self.config.dim, self.max_rows)
-        return self.run(read).result(read, self.fingerprint)
+        read = Templates.read(templates, lengths, role, self.config.dim, self.max_rows, strict=strict)
+        return self.run(read).result(read, self.fingerprint, self.config.row_norm, strict)
 
     def run(self, templates: Templates) -> Outputs:
-        """As `aggregate`, but a template with bad values gets a status and spoils no other."""
+        """The backend's raw outputs. A template with bad values gets a status, and spoils no other."""
         return self._backend.run(templates) if len(templates) else Outputs.empty(templates)
+
+    def __deepcopy__(self, _: object) -> Engine:
+        """Shares the backend, which never changes."""
+        return copy(self)
 
     def __repr__(self) -> str:
         return f"<Engine {self.backend} {self.precision}, fingerprint {self.fingerprint}>"
 
 
+@eager
 def statistics(templates: Any, *, lengths: Any = None) -> Array:
     """[B, 6, D] float32: max, min, mean, var, mode and median. CUDA tensors are computed on their GPU, and stay there.
 
     Takes templates as `Engine.aggregate` does, and refuses NaN, infinity and magnitudes above 1e6.
+    The result has no gradient, so rows that require one are refused too.
     """
-    read = Templates.read(templates, lengths, 0, None)
+    read = Templates.read(templates, lengths, 0, None, refuse_gradients=True)
     if not len(read):
         return np.empty((0, len(STATISTICS), read.dim), np.float32)
     values, status = backend_module("cpu" if read.device is None else "cuda").statistics(read)

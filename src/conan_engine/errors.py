@@ -11,12 +11,14 @@ __all__ = ["Cause", "CheckpointError", "ConanError", "InputError", "TemplateErro
 
 _REASONS = {
     Cause.NO_ROWS: "has no rows",
+    Cause.TYPE: "isn't a plain array of floats",
     Cause.DIMENSION: "has the wrong dimension",
     Cause.LENGTH: "has a length outside 1..N",
     Cause.TOO_LONG: "has more rows than the limit",
     Cause.ROLE: "has an unknown role (use 'probe' or 0, 'gallery' or 1)",
     Cause.MAGNITUDE: "holds NaN, infinity or a magnitude above 1e6",
     Cause.VANISHING: "holds no magnitude above 1e-6",
+    Cause.ZERO_ROW: "has an all-zero row: leave out frames with no face, and pass lengths with a zero-padded batch",
     Cause.ROW_NORM: "has a mean row norm outside the checkpoint's row_norm: its rows are not scaled as in training",
     Cause.OVERFLOW: "overflows the model's precision",
     Cause.CANCELLED: "has rows that cancel to nothing",
@@ -43,6 +45,8 @@ class TemplateError(InputError):
         self.template, self.cause, self.detail = template, cause, detail
 
     def __str__(self) -> str:
+        if self.cause == Cause.TYPE and self.detail:  # the detail says the same, more exactly
+            return f"template {self.template!r} {self.detail}"
         return f"template {self.template!r} {_REASONS[self.cause]}" + (f": {self.detail}" if self.detail else "")
 
     def named(self, template: int | str) -> TemplateError:

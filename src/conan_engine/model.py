@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from conan_engine.arguments import ROLES, role_code
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.config import Config
-from conan_engine.templates import ROLES
+from conan_engine.errors import Cause, TemplateError
 
 
 class CoNAN(nn.Module):
@@ -26,9 +27,16 @@ class CoNAN(nn.Module):
         nn.init.eye_(self.probe.weight)
         nn.init.zeros_(self.probe.bias)
 
-    def forward(self, rows: Tensor, role: str) -> tuple[Tensor, Tensor]:
-        """[N, D] rows of a "probe" or "gallery" template -> its unit vector [D] and its weights [N]."""
-        token = self.tokens[ROLES.index(role)]
+    def forward(self, rows: Tensor, role: str | int) -> tuple[Tensor, Tensor]:
+        """[N, D] rows of a "probe" (0) or "gallery" (1) template -> its unit vector [D] and its weights [N]."""
+        if (code := role_code(role)) >= len(ROLES):
+            raise TemplateError(0, Cause.ROLE)
+        rows = torch.as_tensor(rows).to(self.tokens.dtype)
+        if rows.shape[1:] != (self.config.dim,):
+            raise TemplateError(0, Cause.DIMENSION, f"its shape is {list(rows.shape)}, not [N, {self.config.dim}]")
+        if not len(rows):
+            raise TemplateError(0, Cause.NO_ROWS)
+        token = self.tokens[code]
         sequence = torch.vstack([token, rows])
         attended, _ = self.attention(sequence[:1], sequence, sequence, need_weights=False)
         parts = {"attention": attended[0], "token": token, **statistics(rows)}
@@ -37,7 +45,7 @@ class CoNAN(nn.Module):
         unit_rows = F.normalize(rows, dim=-1)
         weights = torch.softmax(unit_rows @ F.normalize(context, dim=-1) / self.config.temperature, dim=0)
         pooled = weights @ (unit_rows if self.config.pool_unit_rows else rows)
-        return F.normalize(self.probe(pooled) if role == "probe" else pooled, dim=-1), weights
+        return F.normalize(self.probe(pooled) if ROLES[code] == "probe" else pooled, dim=-1), weights
 
     def context(self, summary: Tensor) -> Tensor:
         """The MLP: [..., parts * D] -> [..., D]."""

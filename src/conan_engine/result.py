@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from conan_engine.errors import Cause, TemplateError
-from conan_engine.templates import Array, Integers, Templates
+from conan_engine.templates import Array, Integers, Malformed, Templates
+
+RowNorm = tuple[float, float] | None
 
 
 class Weights(Sequence[Array]):
@@ -40,9 +42,11 @@ class Weights(Sequence[Array]):
 class Result:
     """NumPy arrays, or CUDA tensors where the `cuda` backend was given CUDA tensors."""
 
-    vectors: Array  # [B, D] float32, unit length
+    vectors: Array  # [B, D] float32, unit length; zeros for a refused template
     weights: Weights
     fingerprint: int
+    status: NDArray[np.int32]  # [B], always NumPy: 0, or the code of the `Cause` for which a template was refused
+    errors: dict[int, TemplateError] = field(default_factory=dict)  # each refusal, by the template's index
 
 
 @dataclass(eq=False, slots=True)
@@ -56,11 +60,31 @@ class Outputs:
     @classmethod
     def empty(cls, templates: Templates) -> Outputs:
         count, rows = len(templates), int(templates.offsets[-1])
-        return cls(np.empty((count, templates.dim), np.float32), np.empty(rows, np.float32), np.empty(count, np.int32))
+        return cls(np.empty((count, templates.dim), np.float32), np.empty(rows, np.float32), np.zeros(count, np.int32))
 
-    def result(self, templates: Templates, fingerprint: int) -> Result:
-        refuse_first(self.status)
-        return Result(self.vectors, Weights(self.weights, templates.offsets), fingerprint)
+    def refuse_zero_rows(self, templates: Templates) -> None:
+        """Gives ZERO_ROW to the host templates that have one, which graphs exported by version 0.1 accept."""
+        found = templates.with_zero_rows()
+        self.status[found[~np.isin(self.status[found], (Cause.MAGNITUDE, Cause.VANISHING))]] = Cause.ZERO_ROW
+
+    def zero_refused(self, templates: Templates) -> None:
+        """Sets the vectors and weights of the refused templates to zero."""
+        is_refused = self.status != 0
+        self.vectors[is_refused] = 0
+        self.weights[np.repeat(is_refused, templates.lengths)] = 0
+
+    def result(self, templates: Templates, fingerprint: int, row_norm: RowNorm = None, strict: bool = True) -> Result:
+        """The user's result. If `strict`, the first refusal is raised. `row_norm` is the model's, for the message."""
+        result = Result(self.vectors, Weights(self.weights, templates.offsets), fingerprint, self.status)
+        if np.count_nonzero(self.status):
+            for index in np.flatnonzero(self.status).tolist():
+                cause = Cause(int(self.status[index]))
+                detail = _row_norm_detail(templates[index], row_norm) if cause == Cause.ROW_NORM else ""
+                if strict:
+                    raise TemplateError(index, cause, detail)
+                result.errors[index] = TemplateError(index, cause, detail)
+            self.zero_refused(templates)
+        return _with_malformed(result, templates.malformed) if templates.malformed else result
 
 
 def refuse_first(status: NDArray[np.int32]) -> None:
@@ -68,3 +92,31 @@ def refuse_first(status: NDArray[np.int32]) -> None:
     if np.count_nonzero(status):
         index = int(np.flatnonzero(status)[0])
         raise TemplateError(index, Cause(int(status[index])))
+
+
+def _row_norm_detail(rows: Array, row_norm: RowNorm) -> str:
+    rows = rows if isinstance(rows, np.ndarray) else rows.numpy(force=True)
+    norm = np.sqrt(np.einsum("nd,nd->n", rows, rows, dtype=np.float64, casting="same_kind")).mean()
+    allowed = f", and the range is {row_norm[0]:g} to {row_norm[1]:g}" if row_norm else ""
+    return (
+        f"the norm is {norm:{'.3g' if norm >= 0.1 else '.2e'}}{allowed}. L2-normalise rows only if the training rows "
+        "were normalised, or turn this check off where the model is loaded (check_row_norm=False, --no-check-row-norm)"
+    )
+
+
+def _with_malformed(result: Result, malformed: Malformed) -> Result:
+    """The result of the whole call, from that of its well-formed templates."""
+    kept, lengths = malformed.kept, malformed.lengths
+
+    def zeros(*shape: int) -> Array:
+        like = result.vectors
+        return np.zeros(shape, np.float32) if isinstance(like, np.ndarray) else like.new_zeros(shape)
+
+    vectors, weights = zeros(len(lengths), result.vectors.shape[1]), zeros(int(lengths.sum()))
+    is_kept, status = np.zeros(len(lengths), np.bool_), np.zeros(len(lengths), np.int32)
+    is_kept[kept] = True
+    vectors[is_kept], weights[np.repeat(is_kept, lengths)] = result.vectors, result.weights.packed
+    errors = malformed.errors | {int(kept[i]): error.named(int(kept[i])) for i, error in result.errors.items()}
+    status[list(errors)] = [error.cause for error in errors.values()]
+    offsets = np.concatenate([[0], np.cumsum(lengths)])
+    return Result(vectors, Weights(weights, offsets), result.fingerprint, status, dict(sorted(errors.items())))

@@ -5,26 +5,30 @@ Values are judged by the backends, which see them anyway. Rows become float32 he
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from conan_engine.arguments import ROLES, Array, Checker, Integers, Role, is_one_array, present
 from conan_engine.errors import Cause, InputError, TemplateError
+from conan_kernels.status import MIN_NORM
 
-Array = Any
-"""A NumPy array or a torch tensor."""
-Integers = NDArray[np.int64]
-Role = str | int | Sequence[str | int] | Array
+__all__ = ["MAX_ROWS", "ROLES", "Array", "Integers", "Malformed", "Role", "Templates", "present", "zero_rows"]
 
-ROLES = ("probe", "gallery")
 MAX_ROWS = 1 << 20
 
-_ROLE_CODES: dict[object, int] = {"probe": 0, "gallery": 1, 0: 0, 1: 1}
+
+@dataclass(frozen=True, eq=False)
+class Malformed:
+    """The templates of a call with `strict=False` that were refused for their form, and so reach no backend."""
+
+    errors: dict[int, TemplateError]  # by index in the call
+    lengths: Integers  # of all the call's templates; 0 where the rows can't be counted
+    kept: Integers  # the indices of the other templates
 
 
 @dataclass(eq=False)
@@ -39,32 +43,44 @@ class Templates:
     roles: NDArray[np.int32]
     dim: int
     device: Any = None
+    malformed: Malformed | None = None
     longest: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.longest = self.lengths.item(self.lengths.argmax()) if len(self.lengths) else 0
 
     @classmethod
-    def read(cls, templates: Any, lengths: Any, role: Role, dim: int | None, max_rows: int = MAX_ROWS) -> Templates:
-        """Checks what a user passed. With `dim` None, the first template sets the dimension."""
-        if hasattr(templates, "shape") and templates.dtype != object:
-            source = _as_rows(templates)
-            shape, device = source.shape, _device(source)
-            counts = _lengths_of_array(shape, lengths)
-            dims = [shape[-1]] if len(counts) else []
+    def read(
+        cls,
+        templates: Any,
+        lengths: Any,
+        role: Role,
+        dim: int | None,
+        max_rows: int = MAX_ROWS,
+        *,
+        strict: bool = True,
+        refuse_gradients: bool = False,
+    ) -> Templates:
+        """Checks what a user passed. With `dim` None, the first template sets the dimension.
+
+        Unless `strict`, a malformed template doesn't raise. It is left out, and noted in `malformed`.
+        """
+        checker = Checker(strict, refuse_gradients)
+        if is_one_array(templates):
+            source, counts, dim, device = checker.read_array(templates, lengths, dim)
         elif lengths is None:
-            source, counts, dims, device = _read_list(templates)
+            source, counts, dim, device = checker.read_list(templates, dim)
         else:
             raise InputError("lengths goes with one padded or packed array, not with a list of templates")
-        dim = dim or (dims[0] if dims else 0)
-        if dims and (dims.count(dim) != len(dims) or not dim):
-            index = next(i for i, found in enumerate(dims) if found != dim or not found)
-            raise TemplateError(index, Cause.DIMENSION, f"{dims[index]}, not {dim or 'at least 1'}")
-        read = cls(source, counts, _read_roles(role, len(counts)), dim, device)
+        read = cls(source, counts, checker.read_roles(role, len(counts)), dim, device)
         if read.longest > max_rows:
-            index = int(np.argmax(counts > max_rows))
-            raise TemplateError(index, Cause.TOO_LONG, f"{counts[index]:,} rows, and the limit is {max_rows:,}")
-        return read
+            for index in np.flatnonzero(counts > max_rows).tolist():
+                checker.refuse(index, Cause.TOO_LONG, f"{counts[index]:,} rows, and the limit is {max_rows:,}")
+        if not checker.errors:
+            return read
+        kept = np.delete(np.arange(len(read)), list(checker.errors))
+        others = [read[index] for index in kept.tolist()]
+        return cls(others, counts[kept], read.roles[kept], dim, device, Malformed(checker.errors, counts, kept))
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -83,7 +99,17 @@ class Templates:
             return self
         listed = isinstance(self.source, list)
         source = [rows.cpu().numpy() for rows in self.source] if listed else self.source.cpu().numpy()  # type: ignore[union-attr]
-        return Templates(source, self.lengths, self.roles, self.dim)
+        return replace(self, source=source, device=None)
+
+    def with_zero_rows(self) -> Integers:
+        """The indices of the host templates that have an all-zero row."""
+        source = self.source
+        if isinstance(source, list):
+            first_values = np.concatenate([rows[:, 0] for rows in source])
+        else:
+            first_values = source[:, 0] if source.ndim == 2 else source[..., 0][present(self.lengths, source.shape[1])]
+        doubtful = np.searchsorted(self.offsets, np.flatnonzero(np.abs(first_values) <= MIN_NORM), "right") - 1
+        return np.array([index for index in np.unique(doubtful) if zero_rows(self[index]).any()], np.int64)
 
     def chunks(self, max_rows: int, max_templates: int) -> Iterator[tuple[int, Templates]]:
         """Consecutive runs within both budgets, each with its first index. A longer template comes alone."""
@@ -158,121 +184,14 @@ class Templates:
         return Templates(source, self.lengths[first:stop], self.roles[first:stop], self.dim, self.device)
 
 
-def present(lengths: NDArray[np.integer], width: int) -> NDArray[np.bool_]:
-    """[B, width]: which places of a padded batch hold a row."""
-    return np.arange(width) < lengths.reshape(-1, 1)
+def zero_rows(rows: NDArray[Any]) -> NDArray[np.bool_]:
+    """[N]: which of the rows [N, D] are all zero, or so near it that they have no direction."""
+    is_zero: NDArray[np.bool_] = np.abs(rows[:, 0]) <= MIN_NORM  # the first value settles most rows
+    doubtful = rows[is_zero]
+    with np.errstate(over="ignore", invalid="ignore"):
+        is_zero[is_zero.copy()] = np.square(doubtful.astype(np.float64)).sum(1) <= MIN_NORM**2
+    return is_zero
 
 
 def _is_plain(rows: NDArray[Any]) -> bool:
     return rows.flags.c_contiguous and rows.flags.aligned
-
-
-def _is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
-
-
-def _device(rows: Array) -> Any:
-    return None if isinstance(rows, np.ndarray) else rows.device
-
-
-def _as_rows(rows: Any, name: str = "the array") -> Array:
-    if type(rows) is np.ndarray and rows.dtype.kind == "f":
-        return rows
-    if _is_tensor(rows):
-        if not rows.is_floating_point() or rows.dtype is sys.modules["torch"].bfloat16:
-            raise InputError(f"{name} is {rows.dtype}, but rows must be float16, float32 or float64")
-        return rows if rows.is_cuda else rows.numpy(force=True)
-    try:
-        rows = np.asarray(rows)
-    except ValueError:
-        raise InputError(f"{name} has rows of unequal width") from None
-    if rows.dtype.kind != "f":
-        raise InputError(f"{name} is {rows.dtype}, but rows must be float16, float32 or float64")
-    return rows
-
-
-def _read_list(templates: Any) -> tuple[list[Array], Integers, list[int], Any]:
-    if isinstance(templates, str | bytes | dict) or not hasattr(templates, "__iter__"):
-        raise InputError(f"templates must be a list of [N, D] arrays or one array, not {type(templates).__name__}")
-    source, counts, dims, devices = list(templates), [], [], set()
-    for index, rows in enumerate(source):
-        if type(rows) is not np.ndarray or rows.dtype.kind != "f":
-            rows = source[index] = _as_rows(rows, f"template {index}")
-        shape = rows.shape
-        if shape[:1] == (0,):
-            raise TemplateError(index, Cause.NO_ROWS)
-        if len(shape) != 2:
-            raise TemplateError(index, Cause.DIMENSION, f"its shape is {list(shape)}, not [N, D]")
-        counts.append(shape[0])
-        dims.append(shape[1])
-        devices.add(_device(rows))
-    if len(devices) > 1:
-        raise InputError("the templates are on different devices")
-    return source, np.array(counts, np.int64), dims, devices.pop() if devices else None
-
-
-def _lengths_of_array(shape: tuple[int, ...], lengths: Any) -> Integers:
-    if len(shape) != 3 and (len(shape) != 2 or lengths is None):
-        raise InputError(
-            f"an array of shape {list(shape)} isn't a batch: pass a list of [N, D] templates (even for one), "
-            "a padded [B, N, D] array, or a packed [rows, D] array with lengths"
-        )
-    is_padded = len(shape) == 3
-    if is_padded and shape[0] and not shape[1]:
-        raise TemplateError(0, Cause.NO_ROWS)
-    if lengths is None:
-        return np.array(shape[1], np.int64).repeat(shape[0])
-    counts = _flat(lengths, "lengths")
-    if counts.dtype.kind not in "iu" and counts.size:
-        raise InputError(f"lengths must be integers, not {counts.dtype}")
-    if is_padded and len(counts) != shape[0]:
-        raise InputError(f"{len(counts)} lengths for {shape[0]} templates")
-    if (outside := (counts < 1) | (counts > shape[-2])).any():
-        index = int(outside.argmax())
-        raise TemplateError(index, Cause.LENGTH, f"{counts[index]}, where N is {shape[-2]}")
-    if not is_padded and counts.sum() != shape[0]:
-        raise InputError(f"the lengths add up to {counts.sum()}, but the packed array has {shape[0]} rows")
-    return counts.astype(np.int64)
-
-
-def _read_roles(role: Role, count: int) -> NDArray[np.int32]:
-    if type(role) in (str, int) and role in _ROLE_CODES:
-        return np.array(_ROLE_CODES[role], np.int32).repeat(count)
-    if isinstance(role, list | tuple):
-        codes = np.array([_role_code(one) for one in role], np.int32)
-    elif getattr(role, "ndim", 0) or isinstance(role, range):
-        given = _flat(role, "role")
-        if given.dtype.kind in "iu":
-            # Only 0 and 1 have no other bit set, so one pass clears the usual case.
-            known = np.bitwise_or.reduce(given) in (0, 1)
-            codes = (given if known else np.where((given == 0) | (given == 1), given, 2)).astype(np.int32)
-            if known and len(codes) == count:
-                return codes
-        else:
-            codes = np.array([_role_code(one) for one in given.tolist()], np.int32)
-    elif (code := _role_code(role)) < len(ROLES):
-        return np.array(code, np.int32).repeat(count)
-    else:
-        raise TemplateError(0, Cause.ROLE)
-    if len(codes) != count:
-        raise InputError(f"{len(codes)} roles for {count} templates")
-    if (unknown := codes >= len(ROLES)).any():
-        raise TemplateError(int(unknown.argmax()), Cause.ROLE)
-    return codes
-
-
-def _role_code(role: Any) -> int:
-    """0, 1, or 2 for anything else. True is no role: it could as well mean 'is a probe'."""
-    if type(role) is str:
-        return _ROLE_CODES.get(role, 2)
-    role = role.item() if getattr(role, "ndim", None) == 0 else role
-    return _ROLE_CODES.get(role, 2) if isinstance(role, str | int) and not isinstance(role, bool) else 2
-
-
-def _flat(values: Any, name: str) -> NDArray[Any]:
-    """[B] from [B] or the wire's [B, 1]."""
-    array = np.asarray(values.numpy(force=True) if _is_tensor(values) else values)
-    if array.ndim == 0 or array.shape[1:] not in ((), (1,)):
-        raise InputError(f"{name} must hold one value per template, but its shape is {list(array.shape)}")
-    return array.reshape(-1)

@@ -16,6 +16,8 @@ from conan_engine.templates import Integers, Templates, present
 
 MODEL_NAME = "conan"
 MAX_SERVED_ROWS = 65_536
+STRICT = "strict"
+"""A request's parameter. If it is false, the python backend answers a bad template with a status, as a graph does."""
 
 Tensors = Mapping[str, NDArray[Any]]
 

@@ -9,7 +9,7 @@ import triton_python_backend_utils  # noqa: F401
 
 from conan_engine.serving.instance import Instance
 
-SLOW, CRASH, MISSHAPEN, RESTLESS, REPLACED, NEWER, HANG, HELD, POISON, COSTLY = range(101, 111)
+SLOW, CRASH, MISSHAPEN, RESTLESS, REPLACED, NEWER, HANG, HELD, POISON, COSTLY, OLDER = range(101, 112)
 
 
 class TritonPythonModel(Instance):
@@ -26,6 +26,9 @@ class TritonPythonModel(Instance):
         return self.run(templates)
 
     def answer_with_faults(self, inputs):
+        for request in inputs:
+            if request["embeddings"][0, :1, 0].sum() == OLDER:  # version 0.1 knows no such parameter
+                request.pop("strict", None)
         answers = self.answer(inputs)
         for request, answer in zip(inputs, answers, strict=True):
             fault = request["embeddings"][0, :1, 0].sum()

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from conan_kernels import STATISTICS
 from conan_kernels.cpu import dense, schedule
+from conan_kernels.cpu.buffers import BufferPool
 from conan_kernels.cpu.compiler import LANES
 from conan_kernels.cpu.records import DENSE, FINISH, JOB, MODEL, QUANTISE, STEP, SUMMARISE, WEIGH
 from conan_kernels.cpu.threads import THREADS, share
@@ -21,7 +22,7 @@ from conan_kernels.status import MIN_MAGNITUDE
 Floats = NDArray[np.float32]
 
 _JOB_WORDS = JOB.itemsize // 8
-_KEPT_SCRATCH = max(8 * THREADS, 64) << 20
+_SCRATCH = BufferPool()
 # Work is counted in multiply-adds. A thread is worth waking for each _WORK_PER_THREAD of it.
 _WORK_PER_THREAD = 8_000_000
 _WORK_PER_VALUE = 40
@@ -57,9 +58,12 @@ class Program:
         self._steps = np.zeros(0, STEP)
         self._add(kind=SUMMARISE)  # one pass over the rows serves both `attend` and `summarise`
         self._arrays: list[NDArray[Any]] = []
-        self._scratches: list[NDArray[np.uint8]] = []
         self._size = self._weight_words = 0
-        self._set(dim=self.width, partial_size=self.width + LANES, least_peak=-1, most_norm=math.inf)
+        self._set(dim=self.width, partial_size=self.width + LANES, least_peak=-1)
+        self._set(least_norm=-math.inf, most_norm=math.inf)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Program can't be copied or pickled, as it holds the addresses of its weights")
 
     def summarise(self, statistics: Sequence[int] = range(len(STATISTICS))) -> int:
         """These statistics, each `width` wide, in a row. A program that ends here gives them as its output."""
@@ -69,7 +73,7 @@ class Program:
         return place
 
     def require_scale(self, least_norm: float, most_norm: float) -> None:
-        """Refuses vanishing rows too, and a mean row norm outside these bounds."""
+        """Refuses vanishing templates and zero rows too, and a mean row norm outside these bounds."""
         self._set(least_peak=np.float32(MIN_MAGNITUDE), least_norm=least_norm, most_norm=most_norm)
 
     def attend(self, tokens: Floats, queries: Floats, token_logits: Floats, values: Floats) -> tuple[int, int]:
@@ -156,19 +160,15 @@ class Program:
         threads = min(THREADS, load // _WORK_PER_THREAD + 1)
         # The job's record is never reused, as a helper may come to it after its end.
         inputs = (np.empty(_JOB_WORDS, np.int64), self._address, rows, starts, offsets, roles, out, weights, status)
-        try:
-            scratch = self._scratches.pop()
-        except IndexError:
-            scratch = np.empty(0, np.uint8)
+        scratch = _SCRATCH.take()
         while (job := schedule.prepare(*inputs, scratch, threads)) < 0:
-            scratch = np.empty(-job, np.uint8)
+            scratch = _SCRATCH.grown(scratch, -job)
         if threads == 1:
             schedule.work(job, 0)
         else:
             share(partial(_work, job, (self, inputs, scratch)), threads)
         # An interrupted call doesn't get here, as helpers may still be writing to its scratch.
-        if len(scratch) <= _KEPT_SCRATCH:
-            self._scratches.append(scratch)
+        _SCRATCH.give_back(scratch)
 
     def _reserve(self, size: int) -> int:
         place, self._size = self._size, self._size + round_up(size, LANES)

@@ -25,7 +25,7 @@ from conan_kernels.cpu.threads import count_up
 from conan_kernels.status import MAX_MAGNITUDE, MIN_NORM, MIN_SURVIVAL, Cause
 
 _MAGNITUDE, _VANISHING, _ROW_NORM = int(Cause.MAGNITUDE), int(Cause.VANISHING), int(Cause.ROW_NORM)
-_OVERFLOW, _CANCELLED = int(Cause.OVERFLOW), int(Cause.CANCELLED)
+_ZERO_ROW, _OVERFLOW, _CANCELLED = int(Cause.ZERO_ROW), int(Cause.OVERFLOW), int(Cause.CANCELLED)
 
 
 @kernel
@@ -58,8 +58,9 @@ def _is_last(job: Any, template: int, pieces: int) -> bool:
 
 @kernel
 def _refuse(job: Any, template: int, cause: int) -> None:
+    """Keeps the cause that `Cause` lists first. Causes are found in that order, except the probe layer's overflow."""
     status = ints_at(job.status)
-    if status[template] == 0 or cause < status[template]:
+    if status[template] == 0 or status[template] == _CANCELLED:
         status[template] = cause
 
 
@@ -74,7 +75,7 @@ def summarise(job: Any, model: Any, piece: int, worker: int, workspace: Pointer)
     partial[dim + PEAK] = measure_rows(own_rows, count, dim, norms)
     total = 0.0
     for i in range(count):
-        total += norms[i]
+        total += norms[i] if norms[i] > MIN_NORM else -math.inf  # a zero row shows in the sum's sign
     partial[dim + NORMS] = total
     for head in range(heads):
         of_head = at(partial, head * (dim + LANES))
@@ -99,7 +100,7 @@ def summarise(job: Any, model: Any, piece: int, worker: int, workspace: Pointer)
     elif peak <= model.least_peak:
         _refuse(job, template, _VANISHING)
     elif not model.least_norm <= total / length <= model.most_norm:
-        _refuse(job, template, _ROW_NORM)
+        _refuse(job, template, _ZERO_ROW if total < 0 else _ROW_NORM)
     token = at(floats_at(model.tokens), role * dim)
     for head in range(heads):
         pooled, logit = at(state, model.pooled + head * dim), floats_at(model.token_logits)[role * heads + head]

@@ -14,7 +14,7 @@ from conan_kernels.cuda.table import LENGTH, ROLE, ROWS, VECTOR, WEIGHTS, number
 PEAK = tl.constexpr(0)  # the largest logit
 TOTAL = tl.constexpr(1)  # the sum of exp(logit - peak)
 MASS = tl.constexpr(2)  # `weigh_kernel` only: the weighted mean norm of what was summed
-NORMS = tl.constexpr(3)  # `weigh_kernel` only: the sum of the rows' norms
+NORMS = tl.constexpr(3)  # `weigh_kernel` only: the sum of the rows' norms, or -inf if one of them is zero
 TALLY = tl.constexpr(4)
 
 MAX_MAGNITUDE = tl.constexpr(status.MAX_MAGNITUDE)
@@ -23,6 +23,7 @@ MIN_SURVIVAL = tl.constexpr(status.MIN_SURVIVAL)
 MIN_NORM = tl.constexpr(status.MIN_NORM)
 MAGNITUDE = tl.constexpr(status.Cause.MAGNITUDE.value)
 VANISHING = tl.constexpr(status.Cause.VANISHING.value)
+ZERO_ROW = tl.constexpr(status.Cause.ZERO_ROW.value)
 ROW_NORM = tl.constexpr(status.Cause.ROW_NORM.value)
 OVERFLOW = tl.constexpr(status.Cause.OVERFLOW.value)
 CANCELLED = tl.constexpr(status.Cause.CANCELLED.value)
@@ -81,7 +82,7 @@ def weigh_kernel(
                 shares /= tl.maximum(norm, MIN_NORM)
             pooled = pooled * decay + tl.sum(shares * x, 0, keep_dims=True)
             mass = mass * decay + tl.sum(shares * norm, 0, keep_dims=True)
-            norms += tl.sum(norm, 0, keep_dims=True)
+            norms += tl.sum(tl.where(present & (norm <= MIN_NORM), -INF, norm), 0, keep_dims=True)
             peak = higher
             done += BLOCK_ROWS
         tl.store(out_ptr + line * DIM + column, pooled / total, column < DIM)
@@ -128,6 +129,7 @@ def finish_kernel(
         cause = tl.where(survives, 0, CANCELLED)
         cause = tl.where(norm < INF, cause, OVERFLOW)
         cause = tl.where((mean_norm < low_norm) | (mean_norm > high_norm), ROW_NORM, cause)
+        cause = tl.where(mean_norm < 0, ZERO_ROW, cause)
         cause = tl.where(magnitude > MIN_MAGNITUDE, cause, VANISHING)
         cause = tl.where(magnitude > MAX_MAGNITUDE, MAGNITUDE, cause)
         tl.store(status_ptr + line, cause)

@@ -27,6 +27,8 @@ EXPORTS = {".onnx": "onnx", ".plan": "tensorrt", ".engine": "tensorrt"}
 class Backend(Protocol):
     """A backend's module has `load(path, precision, check_row_norm) -> Backend`; `precision` None is the default.
 
+    A backend pickles as its model and its settings, and is built anew where it is unpickled.
+
     `cpu` and `cuda` also have `statistics(templates) -> ([B, 6, D], status [B])`.
     """
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from conan_engine.folding import Floats, Folded, fold
 from conan_engine.result import Outputs
 from conan_engine.templates import MAX_ROWS, Templates
 from conan_kernels import STATISTICS
+from conan_kernels.cpu.buffers import LARGE_BYTES, BufferPool
 from conan_kernels.cpu.compiler import LANES
 from conan_kernels.cpu.program import Program, padded, round_up
 from conan_kernels.cpu.threads import THREADS
@@ -28,14 +30,20 @@ _CHUNK_TEMPLATES = 192 * min(max(THREADS // 2, 4), 16)
 _CHUNK_VALUES = _CHUNK_TEMPLATES * 32 * 512
 _INT8_BLOCK = 512
 _HALF: np.dtype[Any] = np.dtype(np.float16)
+_ROW_COPIES = BufferPool()
 
 
 class CpuBackend:
     max_rows = MAX_ROWS
 
-    def __init__(self, folded: Folded, precision: str = "fp32") -> None:
-        self.config, self.fingerprint, self.precision = folded.config, folded.fingerprint, precision
-        self._program = _build(folded, precision == "int8")
+    def __init__(self, checkpoint: Checkpoint, precision: str, check_row_norm: bool) -> None:
+        self.config, self.fingerprint, self.precision = checkpoint.config, checkpoint.fingerprint, precision
+        self._arguments = checkpoint, precision, check_row_norm
+        self._program = _build(fold(checkpoint, check_row_norm=check_row_norm), precision == "int8")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The program holds addresses, and weights that are packed for this processor.
+        return CpuBackend, self._arguments
 
     def run(self, templates: Templates) -> Outputs:
         vectors, weights, status = _run(self._program, templates, 1)
@@ -45,7 +53,7 @@ class CpuBackend:
 def load(path: Path, precision: str | None, check_row_norm: bool) -> CpuBackend:
     if precision not in (None, *PRECISIONS):
         raise InputError(f"the cpu backend has no precision {precision!r}: choose from {', '.join(PRECISIONS)}")
-    return CpuBackend(fold(Checkpoint.load(path), check_row_norm=check_row_norm), precision or "fp32")
+    return CpuBackend(Checkpoint.load(path), precision or "fp32", check_row_norm)
 
 
 def statistics(templates: Templates) -> tuple[Floats, NDArray[np.int32]]:
@@ -101,32 +109,41 @@ def _run(program: Program, templates: Templates, vectors_each: int) -> tuple[Flo
     count, offsets, width = len(templates), templates.offsets, program.width
     out = np.empty((count, vectors_each * width), np.float32)
     weights, status = np.empty(offsets[-1], np.float32), np.empty(count, np.int32)
-    if count == 1:  # the slicing below would be a tenth of a short call
-        program.run(*_rows(templates, width), offsets, templates.roles, out, weights, status)
+    if count == 1 and templates.longest * width * 4 < LARGE_BYTES:  # the code below would be a tenth of a short call
+        program.run(*_rows(templates, width, np.empty), offsets, templates.roles, out, weights, status)
         return out, weights, status
+    buffer = _ROW_COPIES.take()
+
+    def empty(shape: tuple[int, int], dtype: Any) -> NDArray[Any]:
+        nonlocal buffer
+        if len(buffer) < (size := shape[0] * shape[1] * np.dtype(dtype).itemsize):
+            buffer = _ROW_COPIES.grown(buffer, size)
+        return np.ndarray(shape, dtype, buffer)
+
     for first, chunk in templates.chunks(max(_CHUNK_VALUES // width, 1), _CHUNK_TEMPLATES):
         stop = first + len(chunk)
         outputs = out[first:stop], weights[offsets[first] : offsets[stop]], status[first:stop]
-        rows, starts = _rows(chunk, width)
+        rows, starts = _rows(chunk, width, empty)
         program.run(rows, starts, chunk.offsets, np.ascontiguousarray(chunk.roles), *outputs)
-        del rows  # it may be a copy, and the next chunk's would lie beside it
+    _ROW_COPIES.give_back(buffer)
     return out, weights, status
 
 
-def _rows(templates: Templates, width: int) -> tuple[Floats, NDArray[np.int64]]:
-    """The rows as `Program.run` takes them, and each template's start.
+def _rows(templates: Templates, width: int, empty: Callable[..., NDArray[Any]]) -> tuple[Floats, NDArray[np.int64]]:
+    """The rows as `Program.run` takes them, and each template's start. Any copy goes into `empty(shape, dtype)`.
 
     float16 stays float16, which the kernels widen as they read: a float32 copy would be twice the input's size.
     """
     arrays = templates.source if isinstance(templates.source, list) else [templates.source]
     is_half = arrays[0].dtype == _HALF and all(rows.dtype == _HALF for rows in arrays)
     if width != templates.dim:
-        rows = np.zeros((templates.offsets[-1], width), _HALF if is_half else np.float32)
+        rows = empty((templates.offsets[-1], width), _HALF if is_half else np.float32)
+        rows[:, templates.dim :] = 0
         templates.pack(rows[:, : templates.dim])
     elif not is_half:
-        return templates.ragged()
+        return templates.ragged(empty)
     elif len(templates) > 1 or not (rows := templates[0]).flags.c_contiguous or rows.ctypes.data % 4:
-        rows = templates.pack(np.empty((templates.offsets[-1], width), _HALF))
+        rows = templates.pack(empty((templates.offsets[-1], width), _HALF))
     return rows.view(np.float32), templates.offsets[:-1]
 
 

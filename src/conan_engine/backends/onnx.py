@@ -2,39 +2,29 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
 from conan_engine import wire
-from conan_engine.backends.exported import ExportedBackend, Label
-from conan_engine.errors import CheckpointError
+from conan_engine.backends.exported import ExportedBackend
+from conan_engine.backends.labels import Label, check_onnx
 
 # From its import on, ONNX Runtime otherwise reports usage to its maker.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 onnxruntime = import_module("onnxruntime")
 
-DIGEST_KEY = "sha256"
-DIGEST_SIZE = 64
-"""The last metadata entry, and so the file's last bytes, is the hexadecimal SHA-256 of all the bytes before it."""
-
 _MAX_BATCH = 256
 _BATCH_VALUES = 1 << 21
 
 
-def sealed(model: bytes) -> bytes:
-    """The serialized model with the right digest at its end."""
-    body = model[:-DIGEST_SIZE]
-    return body + hashlib.sha256(body).hexdigest().encode()
-
-
 def load(path: Path, precision: str | None, check_row_norm: bool) -> ExportedBackend:
-    model = path.read_bytes()
-    if model != sealed(model):
-        is_ours = b"conan-engine" in model[:DIGEST_SIZE]  # the producer's name
-        problem = "damaged or edited since it was exported" if is_ours else "not written by `conan-engine export`"
-        raise CheckpointError(f"{path}: {problem}")
+    return _open(path, path.read_bytes(), precision, check_row_norm)
+
+
+def _open(path: Path, model: bytes, precision: str | None, check_row_norm: bool) -> ExportedBackend:
+    check_onnx(path, model)
     options = onnxruntime.SessionOptions()
     options.enable_mem_pattern = False  # it keeps a plan for every input shape that it has met
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
@@ -45,4 +35,5 @@ def load(path: Path, precision: str | None, check_row_norm: bool) -> ExportedBac
     def infer(inputs: wire.Tensors) -> wire.Tensors:
         return dict(zip(names, session.run(names, inputs), strict=True))
 
-    return ExportedBackend(label, infer, _MAX_BATCH, wire.MAX_SERVED_ROWS, _BATCH_VALUES // label.config.dim)
+    reopen = partial(_open, path, model, precision, check_row_norm)
+    return ExportedBackend(label, infer, _MAX_BATCH, wire.MAX_SERVED_ROWS, _BATCH_VALUES // label.config.dim, reopen)

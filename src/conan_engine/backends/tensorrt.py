@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import logging
+import os
 import threading
 import weakref
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -20,14 +21,13 @@ from polygraphy.backend.trt import TrtRunner
 from polygraphy.exception import PolygraphyException
 
 from conan_engine import wire
-from conan_engine.backends.exported import FAMILY, ExportedBackend, Label
-from conan_engine.errors import CheckpointError, InputError, UnavailableError
+from conan_engine.backends.exported import ExportedBackend
+from conan_engine.backends.labels import PlanLabel
+from conan_engine.errors import CheckpointError, UnavailableError
 
 IS_RTX: bool = polygraphy.config.USE_TENSORRT_RTX
 trt: Any = import_module("tensorrt_rtx" if IS_RTX else "tensorrt")
 LIBRARY = f"{'TensorRT-RTX' if IS_RTX else 'TensorRT'} {trt.__version__}"
-
-_MAX_NAME = 4095
 
 
 class Log(trt.ILogger):  # type: ignore[misc]
@@ -88,58 +88,35 @@ def first_gpu() -> Gpu | None:
     return Gpu(name.partition(b"\0")[0].decode(), 10 * major + minor)
 
 
-@dataclass(frozen=True)
-class PlanLabel:
-    """Kept as the network's name, so the plan stays plain, and found in its bytes, so any TensorRT can read it."""
-
-    label: Label
-    max_batch: int
-    max_rows: int
-    library: str
-    gpu: str | None  # None for TensorRT-RTX, whose plans are compiled for the GPU as they load
-
-    def to_name(self) -> str:
-        build = {"max_batch": self.max_batch, "max_rows": self.max_rows, "library": self.library, "gpu": self.gpu}
-        name = json.dumps({**self.label.entries(), **build})
-        if len(name) > _MAX_NAME:
-            raise InputError(f"a plan has room for {_MAX_NAME:,} characters of config: shorten its `extractor` text")
-        return name
-
-    @classmethod
-    def find(cls, path: Path, plan: bytes) -> PlanLabel:
-        start = plan.find(f'{{"format": "{FAMILY}'.encode())
-        if start < 0:
-            raise CheckpointError(f"{path}: not written by `conan-engine export`")
-        try:
-            entries, _ = json.JSONDecoder().raw_decode(plan[start : start + _MAX_NAME].decode("latin-1"))
-            build = [entries[key] for key in ("max_batch", "max_rows", "library", "gpu")]
-        except (KeyError, ValueError):
-            raise CheckpointError(f"{path}: its description of the model is damaged") from None
-        return cls(Label.read(path, entries), *build)
-
-    def require_host(self, path: Path, gpu: Gpu | None) -> None:
-        if self.library != LIBRARY:
-            raise UnavailableError(f"{path} was built by {self.library}, but this is {LIBRARY}: export it again here")
-        if gpu is None:
-            raise UnavailableError(f"{path} needs an NVIDIA GPU, and none is visible")
-        if self.gpu not in (None, str(gpu)):
-            raise UnavailableError(f"{path} was built for the {self.gpu}, but this is the {gpu}: export it again here")
-
-
 def load(path: Path, precision: str | None, check_row_norm: bool) -> ExportedBackend:
-    plan = path.read_bytes()
+    return _open(path, path.read_bytes(), precision, check_row_norm)
+
+
+def _open(path: Path, plan: bytes, precision: str | None, check_row_norm: bool) -> ExportedBackend:
     found = PlanLabel.find(path, plan)
     found.label.require(path, precision, check_row_norm)
-    found.require_host(path, first_gpu())
+    _require_host(path, found, first_gpu())
     # An execution context serves one call at a time, and CUDA's current device belongs to a thread.
-    thread = ThreadPoolExecutor(1, "conan-tensorrt")
+    thread, process = ThreadPoolExecutor(1, "conan-tensorrt"), os.getpid()
     runner = thread.submit(_activate, path, plan).result()
 
     def infer(inputs: wire.Tensors) -> wire.Tensors:
+        if os.getpid() != process:  # the call would wait forever for a thread that wasn't forked
+            raise UnavailableError("CUDA can't be used in a forked process: start it with the 'spawn' method")
         return thread.submit(_infer, runner, inputs).result()
 
     weakref.finalize(infer, runner.deactivate)
-    return ExportedBackend(found.label, infer, found.max_batch, found.max_rows, found.max_batch * found.max_rows)
+    limits = found.max_batch, found.max_rows, found.max_batch * found.max_rows
+    return ExportedBackend(found.label, infer, *limits, partial(_open, path, plan, precision, check_row_norm))
+
+
+def _require_host(path: Path, built: PlanLabel, gpu: Gpu | None) -> None:
+    if built.library != LIBRARY:
+        raise UnavailableError(f"{path} was built by {built.library}, but this is {LIBRARY}: export it again here")
+    if gpu is None:
+        raise UnavailableError(f"{path} needs an NVIDIA GPU, and none is visible")
+    if built.gpu not in (None, str(gpu)):
+        raise UnavailableError(f"{path} was built for the {built.gpu}, but this is the {gpu}: export it again here")
 
 
 def _activate(path: Path, plan: bytes) -> Any:

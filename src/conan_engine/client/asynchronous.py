@@ -64,9 +64,9 @@ class AsyncClient(BaseClient):
         """The model's dimension and limits, read from the server."""
         return await self._core.limits()
 
-    async def aggregate(self, templates: Any, *, role: Role, lengths: Any = None) -> Result:
+    async def aggregate(self, templates: Any, *, role: Role, lengths: Any = None, strict: bool = True) -> Result:
         """As `Client.aggregate`. The rows must not change until it returns."""
-        return await self._core.aggregate(templates, role, lengths)
+        return await self._core.aggregate(templates, role, lengths, strict)
 
     async def stream(
         self,

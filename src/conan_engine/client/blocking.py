@@ -15,6 +15,7 @@ from conan_engine.client.runtime import Event, Task, Work
 from conan_engine.client.settings import Target
 from conan_engine.client.stream import OnRefusal, Stream, StreamResult, each_of
 from conan_engine.client.transport import Transport
+from conan_engine.eager import eager
 from conan_engine.errors import InputError
 from conan_engine.result import Result
 from conan_engine.templates import Role
@@ -84,9 +85,10 @@ class Client(BaseClient):
         """The model's dimension and limits, read from the server."""
         return _run(self._core.limits())
 
-    def aggregate(self, templates: Any, *, role: Role, lengths: Any = None) -> Result:
+    @eager
+    def aggregate(self, templates: Any, *, role: Role, lengths: Any = None, strict: bool = True) -> Result:
         """As `Engine.aggregate`, for any number of templates. All of a result comes from one checkpoint."""
-        return _run(self._core.aggregate(templates, role, lengths))
+        return _run(self._core.aggregate(templates, role, lengths, strict))
 
     def stream(
         self, templates: Iterable[Any], *, role: str | int | None = None, on_refusal: OnRefusal | None = None

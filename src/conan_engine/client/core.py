@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from conan_engine.client.call import Call, ModelChangedError
 from conan_engine.client.errors import DeadlineError, ServerError, UnreachableError
@@ -37,15 +37,20 @@ class Core:
         self._owner: object = None
         self._had_contact = self._closed = False
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a client holds connections, so it can't be copied or pickled: make one in each process")
+
     async def limits(self) -> Limits:
         return (await self._home(self._patience))[1]
 
-    async def aggregate(self, templates: Any, role: Role, lengths: Any, patience: Patience | None = None) -> Result:
+    async def aggregate(
+        self, templates: Any, role: Role, lengths: Any, strict: bool = True, patience: Patience | None = None
+    ) -> Result:
         if isinstance(templates, Iterator):
             templates = list(templates)  # a second start reads them again
         for _ in range(_STARTS):
             try:
-                return await self._aggregate(templates, role, lengths, patience or self._patience)
+                return await self._aggregate(templates, role, lengths, strict, patience or self._patience)
             except ModelChangedError:
                 continue
         raise ServerError("the answers keep coming from different checkpoints, whose vectors can't be compared")
@@ -56,7 +61,7 @@ class Core:
             # Triton's health endpoints say yes even when the model's process is dead, so this is an inference.
             once = Patience(min(self._patience.timeout, max(end - time.monotonic(), 1)), retry_for=0)
             try:
-                await self.aggregate([], "gallery", None, once)
+                await self.aggregate([], "gallery", None, patience=once)
                 return
             except (UnreachableError, DeadlineError):
                 if time.monotonic() >= end:
@@ -93,41 +98,54 @@ class Core:
 
         return await self._persist(describe, patience)
 
-    async def _aggregate(self, templates: Any, role: Role, lengths: Any, patience: Patience) -> Result:
+    async def _aggregate(self, templates: Any, role: Role, lengths: Any, strict: bool, patience: Patience) -> Result:
         home, limits, is_remembered = await self._home(patience)
-        try:
-            read = Templates.read(templates, lengths, role, limits.dim, limits.max_rows).on_host()
-        except TemplateError as refusal:
-            if is_remembered and may_be_stale(refusal):
+
+        async def confirm_limits(refusals: Iterable[TemplateError]) -> None:
+            if is_remembered and any(map(may_be_stale, refusals)):
                 fresh = await self._persist(lambda replica: replica.describe(patience.timeout), patience, home)
                 if fresh != limits:
                     home.limits = None
                     raise ModelChangedError from None
+
+        try:
+            read = Templates.read(templates, lengths, role, limits.dim, limits.max_rows, strict=strict).on_host()
+        except TemplateError as refusal:
+            await confirm_limits([refusal])
             raise
+        if read.malformed:
+            await confirm_limits(read.malformed.errors.values())
         if not len(read):
             return Outputs.empty(read).result(read, await self._fingerprint(home, limits, patience))
-        call = Call(read, limits)
+        call = Call(read, limits, strict)
         if len(call.groups) == 1:
-            call.accept(call.groups[0], await self._send(call, call.groups[0], home, patience))
+            await self._complete(call, call.groups[0], home, patience)
         else:
             await self._pipeline(call, home, patience)
+        if call.fingerprint is None and not strict:  # every request was refused
+            call.fingerprint = await self._fingerprint(home, limits, patience)
         return call.result()
 
     async def _fingerprint(self, home: Replica, limits: Limits, patience: Patience) -> int:
-        """Only an inference tells it."""
+        """Returns the model's fingerprint, which the server reports only in an inference response."""
         call = Call(Templates.read([known_rows(1, limits.dim, limits.row_norm)], None, "gallery", limits.dim), limits)
-        call.accept(call.groups[0], answer := await self._send(call, call.groups[0], home, patience))
-        if isinstance(answer, TemplateError) and await home.describe(patience.timeout) != limits:
+        await self._complete(call, call.groups[0], home, patience)
+        if call.fingerprint is None and await home.describe(patience.timeout) != limits:
             raise ModelChangedError
         return call.result().fingerprint
+
+    async def _complete(self, call: Call, group: Group | None, home: Replica, patience: Patience) -> None:
+        while group:
+            group = call.accept(group, await self._send(call, group, home, patience))
 
     async def _pipeline(self, call: Call, home: Replica, patience: Patience) -> None:
         window: deque[tuple[Group, Task]] = deque()
         most_requests, most_bytes = _WINDOW_REQUESTS * len(self.replicas), _WINDOW_BYTES * len(self.replicas)
 
         async def take_oldest() -> None:
-            call.accept(window[0][0], await self.runtime.finish(window[0][1]))
+            rest = call.accept(window[0][0], await self.runtime.finish(window[0][1]))
             window.popleft()
+            await self._complete(call, rest, home, patience)
 
         try:
             for group in call.pending():

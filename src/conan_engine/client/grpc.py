@@ -25,7 +25,7 @@ from conan_engine.client.transport import (
     read_outputs,
     silence,
 )
-from conan_engine.wire import Tensors
+from conan_engine.wire import STRICT, Tensors
 
 _TOKEN_HEADER = "triton-grpc-protocol-token"
 _METHODS = (
@@ -126,15 +126,17 @@ def _credentials(tls: Tls) -> Any:
 def encode(model: str, request: Request) -> bytes:
     """A `ModelInferRequest`. Protobuf allows fields to be appended, so the tensors needn't pass through its classes."""
     parts: list[Any] = []
-    for part in zip(_preambles(model, request.shape, request.place), request.buffers, strict=True):
+    for part in zip(_preambles(model, request.shape, request.place, request.strict), request.buffers, strict=True):
         parts += part
     return b"".join(parts)
 
 
 @lru_cache(maxsize=1024)
-def _preambles(model: str, shape: Shape, place: Place | None) -> list[bytes]:
+def _preambles(model: str, shape: Shape, place: Place | None, strict: bool) -> list[bytes]:
     """What precedes each input's bytes: its field's key and length, and before the first, the rest of the message."""
     message, preambles = service_pb2.ModelInferRequest(model_name=model), []
+    if not strict:
+        message.parameters[STRICT].bool_param = False
     key = message.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | 2
     for port, dims, size, shared in input_layout(shape, place):
         tensor = message.inputs.add(name=port.name, datatype=port.wire_type, shape=dims)

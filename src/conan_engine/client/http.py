@@ -12,7 +12,7 @@ from urllib.parse import quote
 from conan_engine.client.errors import AccessError, OverloadedError, ServerError, UnreachableError
 from conan_engine.client.settings import Target
 from conan_engine.client.transport import Place, Request, Shape, failure, input_layout, read_outputs
-from conan_engine.wire import Tensors
+from conan_engine.wire import STRICT, Tensors
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ class HttpTransport(ABC):
         return await self._get(f"{self._model}/config", timeout, dict)
 
     async def infer(self, request: Request, timeout: float) -> Tensors:
-        header = _header(request.shape, request.place)
+        header = _header(request.shape, request.place, request.strict)
         body, headers = b"".join((header, *request.buffers)), {_HEADER_SIZE: str(len(header))}
         return read_outputs(_outputs(await self._send(f"{self._model}/infer", body, timeout, headers)), request.shape)
 
@@ -85,7 +85,7 @@ class HttpTransport(ABC):
 
 
 @lru_cache(maxsize=1024)
-def _header(shape: Shape, place: Place | None) -> bytes:
+def _header(shape: Shape, place: Place | None, strict: bool) -> bytes:
     inputs = [
         {
             "name": port.name,
@@ -95,7 +95,8 @@ def _header(shape: Shape, place: Place | None) -> bytes:
         }
         for port, dims, size, shared in input_layout(shape, place)
     ]
-    return json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
+    parameters = {"binary_data_output": True} | ({} if strict else {STRICT: False})
+    return json.dumps({"inputs": inputs, "parameters": parameters}).encode()
 
 
 def _outputs(reply: Reply) -> Iterator[tuple[str, memoryview]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +18,7 @@ class Limits:
     max_rows: int  # rows in a template
     ragged: bool  # whether the server batches requests of different N together
     row_norm: tuple[float, float] | None  # the mean row norm that the checkpoint expects
+    row_sketch: str | None = field(default=None, repr=False)  # the checkpoint's, for checking a whole file
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Limits:
@@ -33,6 +34,7 @@ class Limits:
                 max_rows=int(settings.get("max_rows") or MAX_SERVED_ROWS),
                 ragged=bool(embeddings.get("allow_ragged_batch")),
                 row_norm=(float(low), float(high)) if low else None,
+                row_sketch=settings.get("row_sketch") or None,
             )
         except (LookupError, TypeError, ValueError):
             limits = None

@@ -143,28 +143,16 @@ class Stream:
             read = Templates.read([rows], None, [role], None).on_host()
         except TemplateError as refusal:
             return refusal.named(place)
-        except InputError as error:
-            raise InputError(str(error).replace("template 0", f"template {place}")) from None
         return _Item(place, read[0].copy(), read.roles.item())  # a source may fill the same buffer again
 
     async def _answer(self, batch: list[_Item | TemplateError]) -> list[StreamResult | TemplateError]:
         answers: list[StreamResult | TemplateError] = [one for one in batch if isinstance(one, TemplateError)]
-        parts = [[one for one in batch if isinstance(one, _Item)]]
-        while parts and not self._is_closed:
-            if not (part := parts.pop()):
-                continue
-            try:
-                result = await self._core.aggregate([one.rows for one in part], [one.role for one in part], None)
-            except TemplateError as refusal:
-                # A call names only its first bad template. Halving keeps many of them from costing a square.
-                bad = int(refusal.template)
-                middle = (bad + 1 + len(part)) // 2
-                answers.append(refusal.named(part[bad].place))
-                parts += part[middle:], part[bad + 1 : middle], part[:bad]
-                continue
-            # Copies, so that a result which is kept doesn't keep its whole batch.
-            answers += [
-                StreamResult(one.place, vector.copy(), weights.copy(), result.fingerprint)
-                for one, vector, weights in zip(part, result.vectors, result.weights, strict=True)
-            ]
+        if (items := [one for one in batch if isinstance(one, _Item)]) and not self._is_closed:
+            rows, roles = [one.rows for one in items], [one.role for one in items]
+            result = await self._core.aggregate(rows, roles, None, strict=False)
+            for index, (one, vector, weights) in enumerate(zip(items, result.vectors, result.weights, strict=True)):
+                if refusal := result.errors.get(index):
+                    answers.append(refusal.named(one.place))
+                else:  # copies, so that a result which is kept doesn't keep its whole batch
+                    answers.append(StreamResult(one.place, vector.copy(), weights.copy(), result.fingerprint))
         return sorted(answers, key=lambda one: one.index if isinstance(one, StreamResult) else int(one.template))

@@ -64,6 +64,7 @@ class Request:
     shape: Shape
     buffers: tuple[Any, ...]
     place: Place | None = None
+    strict: bool = True
 
 
 class Transport(Protocol):

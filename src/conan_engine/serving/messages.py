@@ -5,6 +5,7 @@ servers built for NumPy 1, while DLPack is right on old and new servers alike.
 """
 
 import ctypes
+import json
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from conan_engine.errors import InputError, TemplateError
 from conan_engine.serving.backlog import QueueFullError
-from conan_engine.wire import Tensors, refusal_text
+from conan_engine.wire import STRICT, Tensors, refusal_text
 
 _USED = b"used_dltensor"  # a capsule keeps a pointer to its name, so this must outlive them all
 _rename = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_SetName", ctypes.pythonapi))
@@ -32,8 +33,11 @@ class _Exporter:
 
 
 def read_request(request: Any) -> Tensors:
-    """Read-only views of the server's memory, valid until `execute` returns."""
-    return {tensor.name(): np.from_dlpack(_Exporter(tensor)) for tensor in request.inputs()}
+    """Read-only views of the server's memory, valid until `execute` returns, and the parameter STRICT if it is set."""
+    tensors = {tensor.name(): np.from_dlpack(_Exporter(tensor)) for tensor in request.inputs()}
+    if f'"{STRICT}"' in (parameters := request.parameters()):
+        tensors[STRICT] = np.array(json.loads(parameters).get(STRICT) is not False)
+    return tensors
 
 
 def write_response(answer: Tensors | Exception) -> Any:

@@ -16,7 +16,7 @@ import triton_python_backend_utils as pb_utils
 
 from conan_engine.errors import Cause, InputError, TemplateError
 from conan_engine.serving.backlog import Answer, Backlog, QueueFullError
-from conan_engine.wire import Tensors
+from conan_engine.wire import STRICT, Tensors
 
 _PERIOD_SECONDS = 1
 _BOUNDS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 1024, 4096, 16_384, 65_536, np.inf)
@@ -26,7 +26,7 @@ _FAMILIES = {
     "conan_rows_total": "Rows of the templates answered, without padding",
     # Counters in a histogram's form: Triton's own histograms take one value at a time.
     "conan_template_rows_bucket": "Templates answered that have at most le rows",
-    "conan_refusals_total": "Requests refused, by cause",
+    "conan_refusals_total": "Requests refused, and templates refused in requests that aren't strict, by cause",
     "conan_queue_duration_us": "Time that requests spent in the model's own queue, in microseconds",
     "conan_queued_requests": "Requests now in the model's own queue",
 }
@@ -57,6 +57,10 @@ class Meter:
     def note(self, request: Tensors, answer: Answer) -> None:
         if isinstance(answer, Exception):
             self._causes.append(_cause(answer))
+        elif STRICT in request:
+            status = answer["status"]
+            self._causes.extend(Cause(code).name for code in status[status != 0].tolist())
+            self._lengths.append(request["lengths"][status == 0].tobytes())
         else:
             self._lengths.append(request["lengths"].tobytes())
 

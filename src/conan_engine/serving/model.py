@@ -13,10 +13,10 @@ import numpy as np
 from conan_engine.backends import cuda_is_usable
 from conan_engine.engine import Engine
 from conan_engine.errors import CheckpointError, InputError, TemplateError
-from conan_engine.result import Outputs, refuse_first
+from conan_engine.result import Outputs
 from conan_engine.serving.known import known_request
-from conan_engine.templates import ROLES, Array, Templates, present
-from conan_engine.wire import Tensors
+from conan_engine.templates import ROLES, Templates, present
+from conan_engine.wire import STRICT, Tensors
 
 CHECKPOINT_FILE = "model.safetensors"
 MAX_QUEUE = 256
@@ -30,6 +30,7 @@ _ROLE_CODES = frozenset(range(len(ROLES)))
 class ServedModel:
     def __init__(self, engine: Engine, max_rows: int) -> None:
         self.engine, self.max_rows = engine, min(max_rows, engine.max_rows)
+        self._fingerprint = np.array([[engine.fingerprint]], np.int64)
 
     @classmethod
     def load(cls, args: Mapping[str, str]) -> ServedModel:
@@ -52,7 +53,7 @@ class ServedModel:
     def answer(self, requests: Sequence[Tensors]) -> list[Tensors | Exception]:
         """For each request its outputs, or the error to send in their place. The good ones run as one batch."""
         checked = [self._check(request) for request in requests]
-        good = [templates for templates in checked if isinstance(templates, Templates)]
+        good = [(request, one) for request, one in zip(requests, checked, strict=True) if isinstance(one, Templates)]
         answers = iter(self._run(good) if good else ())
         return [next(answers) if isinstance(one, Templates) else one for one in checked]
 
@@ -66,26 +67,44 @@ class ServedModel:
         if fits and dim == self.engine.config.dim and _ROLE_CODES.issuperset(roles.tolist()):
             return Templates(rows, lengths.astype(np.int64), roles.copy(), dim)
         try:
-            return Templates.read(rows, lengths, roles, self.engine.config.dim, self.max_rows)
+            return Templates.read(
+                rows, lengths, roles, self.engine.config.dim, self.max_rows, strict=_is_strict(request)
+            )
         except InputError as error:
             return error.with_traceback(None)  # its frames would keep views of the server's memory alive
 
-    def _run(self, requests: list[Templates]) -> list[Tensors | Exception]:
+    def _run(self, requests: list[tuple[Tensors, Templates]]) -> list[Tensors | Exception]:
         try:
-            outputs = self.engine.run(requests[0] if len(requests) == 1 else _joined(requests))
+            outputs = self.engine.run(requests[0][1] if len(requests) == 1 else _joined([one for _, one in requests]))
         except Exception as error:
             if len(requests) > 1:  # only the request at fault may fail
                 return [self._run([one])[0] for one in requests]
             logging.getLogger(__name__).exception("a request failed")
             return [error.with_traceback(None)]
-        fingerprints = np.full((len(outputs.status), 1), self.engine.fingerprint, np.int64)
         answers, first, first_row = [], 0, 0
-        for templates in requests:
+        for request, templates in requests:
             stop, stop_row = first + len(templates), first_row + sum(templates.lengths.tolist())
             own = Outputs(outputs.vectors[first:stop], outputs.weights[first_row:stop_row], outputs.status[first:stop])
-            answers.append(_tensors(templates, own, fingerprints[first:stop]))
+            answers.append(self._tensors(request, templates, own))
             first, first_row = stop, stop_row
         return answers
+
+    def _tensors(self, request: Tensors, templates: Templates, outputs: Outputs) -> Tensors | Exception:
+        (batch, width, _), lengths, engine = request["embeddings"].shape, templates.lengths, self.engine
+        if templates.malformed or np.count_nonzero(outputs.status):
+            try:
+                result = outputs.result(templates, engine.fingerprint, engine.config.row_norm, _is_strict(request))
+            except TemplateError as error:
+                return error.with_traceback(None)
+            outputs = Outputs(result.vectors, result.weights.packed, result.status)
+            lengths = np.diff(result.weights.offsets)
+        if len(outputs.weights) == batch * width:
+            weights = outputs.weights.reshape(batch, width)
+        else:
+            weights = np.zeros((batch, width), np.float32)
+            weights[present(lengths, width)] = outputs.weights
+        status, fingerprints = outputs.status.reshape(batch, 1), self._fingerprint.repeat(batch, 0)
+        return {"vectors": outputs.vectors, "weights": weights, "status": status, "fingerprint": fingerprints}
 
 
 def select_device(args: Mapping[str, str]) -> None:
@@ -102,16 +121,5 @@ def _joined(requests: list[Templates]) -> Templates:
     return Templates(views, lengths, roles, requests[0].dim)
 
 
-def _tensors(templates: Templates, outputs: Outputs, fingerprints: Array) -> Tensors | Exception:
-    try:
-        refuse_first(outputs.status)
-    except TemplateError as error:
-        return error.with_traceback(None)
-    batch, width = len(templates), templates.source[0].shape[0]
-    if len(outputs.weights) == batch * width:
-        weights = outputs.weights.reshape(batch, width)
-    else:
-        weights = np.zeros((batch, width), np.float32)
-        weights[present(templates.lengths, width)] = outputs.weights
-    status = outputs.status.reshape(batch, 1)
-    return {"vectors": outputs.vectors, "weights": weights, "status": status, "fingerprint": fingerprints}
+def _is_strict(request: Tensors) -> bool:
+    return bool(request.get(STRICT, True))

@@ -6,11 +6,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from conan_engine.backends import cuda_obstacle
-from conan_engine.backends.cuda.backend import CudaBackend, statistics_on
+from conan_engine.backends.cuda.backend import CudaBackend, on_current_gpu, statistics_on
 from conan_engine.checkpoint import Checkpoint
-from conan_engine.errors import InputError, UnavailableError
-from conan_engine.folding import fold
+from conan_engine.errors import InputError
 from conan_engine.templates import Templates
 from conan_kernels.cuda.gpu import gpu
 
@@ -19,10 +17,7 @@ def load(path: Path, precision: str | None, check_row_norm: bool) -> CudaBackend
     precision = precision or "fp32"
     if precision not in ("fp32", "fp16"):
         raise InputError(f"the cuda backend runs in fp32 or fp16, not {precision}")
-    if obstacle := cuda_obstacle():
-        raise UnavailableError(f"the cuda backend can't run here: {obstacle}")
-    folded = fold(Checkpoint.load(path), merge_values=True, check_row_norm=check_row_norm)
-    return CudaBackend(gpu(torch.cuda.current_device()), folded, precision)
+    return on_current_gpu(Checkpoint.load(path), precision, check_row_norm)
 
 
 def statistics(templates: Templates) -> tuple[torch.Tensor, NDArray[np.int32]]:

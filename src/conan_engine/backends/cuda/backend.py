@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from conan_engine.backends import cuda_obstacle
 from conan_engine.backends.cuda.batches import batches
 from conan_engine.backends.cuda.graphs import Graphs
 from conan_engine.backends.cuda.network import Network
 from conan_engine.backends.cuda.placement import Placement, staged_rows, upload
-from conan_engine.errors import Cause, InputError
-from conan_engine.folding import Folded
+from conan_engine.checkpoint import Checkpoint
+from conan_engine.errors import Cause, InputError, UnavailableError
+from conan_engine.folding import fold
 from conan_engine.result import Outputs
 from conan_engine.templates import MAX_ROWS, Templates
 from conan_kernels import STATISTICS
 from conan_kernels.cuda import LARGEST_TILE
-from conan_kernels.cuda.gpu import Gpu
+from conan_kernels.cuda.gpu import Gpu, gpu
 from conan_kernels.cuda.order import Order
 from conan_kernels.cuda.ragged import Ragged
 from conan_kernels.status import MAX_MAGNITUDE
@@ -32,12 +35,16 @@ HOST_THREADS = min(os.cpu_count() or 1, 8)
 class CudaBackend:
     max_rows = MAX_ROWS
 
-    def __init__(self, gpu: Gpu, folded: Folded, precision: str) -> None:
-        self.config, self.fingerprint, self.precision = folded.config, folded.fingerprint, precision
-        self._gpu = gpu
+    def __init__(self, gpu: Gpu, checkpoint: Checkpoint, precision: str, check_row_norm: bool) -> None:
+        self.config, self.fingerprint, self.precision = checkpoint.config, checkpoint.fingerprint, precision
+        self._gpu, self._arguments = gpu, (checkpoint, precision, check_row_norm)
+        folded = fold(checkpoint, merge_values=True, check_row_norm=check_row_norm)
         # Under a caller's inference mode, these buffers would refuse to be written outside it.
         with gpu.current(), torch.inference_mode(False):
             self._graphs = Graphs(gpu, Network(gpu, folded, half=precision == "fp16"), self.config.dim)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return on_current_gpu, self._arguments
 
     def run(self, templates: Templates) -> Outputs:
         if templates.device is None:
@@ -75,6 +82,12 @@ class CudaBackend:
         with ThreadPoolExecutor(HOST_THREADS) as pool:
             list(pool.map(run_chunk, *zip(*chunks, strict=True)))
         return outputs
+
+
+def on_current_gpu(checkpoint: Checkpoint, precision: str, check_row_norm: bool) -> CudaBackend:
+    if obstacle := cuda_obstacle():
+        raise UnavailableError(f"the cuda backend can't run here: {obstacle}")
+    return CudaBackend(gpu(torch.cuda.current_device()), checkpoint, precision, check_row_norm)
 
 
 def statistics_on(gpu: Gpu, templates: Templates) -> tuple[Tensor, NDArray[np.int32]]:

@@ -1,0 +1,62 @@
+"""`strict=False` through a real server."""
+
+import numpy as np
+import pytest
+
+import cases
+from conan_engine import Cause, TemplateError
+from servers import OLDER, eventually, metric, nvidia
+from support import faces
+
+pytest_plugins = ["servers", "clients"]
+
+ROWS = faces(np.random.default_rng(0), 4, 128)
+
+
+@pytest.mark.parametrize("model", ["strict", "native-strict"])
+def test_each_template_gets_its_status(fleet, connect, protocol, model):
+    client = connect(fleet.url(protocol), model)
+    cases.check_lenient(client, fleet.checkpoints[model])
+    with pytest.raises(TemplateError, match=r"template 1 .* the norm is 1\d\d, and the range is 0\.1 to 50"):
+        client.aggregate([ROWS, ROWS * 100], role="probe")
+
+
+def test_refusals_cost_no_further_request_and_are_counted(fleet, protocol):
+    def counted(name, **labels):
+        return metric(fleet.server.metrics_url, name, model="d192", **labels)
+
+    rows = np.repeat(faces(np.random.default_rng(0), 2, 192)[None], 100, axis=0)
+    rows[::2, 1] = 0
+    before, refused = fleet.executions("d192"), counted("conan_refusals_total", cause="ZERO_ROW")
+    with fleet.client(protocol, "d192") as client:
+        assert client.aggregate(rows, role="probe", strict=False).status.tolist() == [Cause.ZERO_ROW, 0] * 50
+    eventually(lambda: counted("conan_refusals_total", cause="ZERO_ROW") == refused + 50)
+    assert fleet.executions("d192") == before + 1
+
+
+def test_a_raw_client_can_ask_for_statuses(fleet, protocol):
+    arrays = {"embeddings": np.stack([ROWS] * 4), "lengths": np.int32([[5], [3], [4], [4]])}
+    arrays["role"], arrays["embeddings"][3, 0, 0] = np.int32([[0], [1], [7], [0]]), np.nan
+    kinds = {"embeddings": "FP32", "lengths": "INT32", "role": "INT32"}
+    inputs = [nvidia(protocol).InferInput(name, arrays[name].shape, kinds[name]) for name in arrays]
+    for one, array in zip(inputs, arrays.values(), strict=True):
+        one.set_data_from_numpy(array)
+    with fleet.raw(protocol) as client:
+        answer = client.infer("d128", inputs, parameters={"strict": False})
+    assert answer.as_numpy("status").ravel().tolist() == [Cause.LENGTH, 0, Cause.ROLE, Cause.MAGNITUDE]
+    vectors, weights = np.zeros((4, 128)), np.zeros((4, 4))
+    [(vectors[1], weights[1, :3])] = cases.oracle_answers(fleet.checkpoints["d128"], [ROWS[:3]], ["gallery"])
+    np.testing.assert_allclose(answer.as_numpy("vectors"), vectors, atol=1e-5)
+    np.testing.assert_allclose(answer.as_numpy("weights"), weights, atol=1e-5)
+
+
+def test_a_server_that_refuses_whole_requests_gives_the_same_result(fleet, protocol):
+    good, bad = ROWS.copy(), ROWS * np.nan
+    good[0, 0] = bad[0, 0] = OLDER
+    with fleet.client(protocol, "faulty") as client:
+        result = client.aggregate([bad, good, bad], role="probe", strict=False)
+        nothing = client.aggregate([bad, bad], role="probe", strict=False)
+    blank, checkpoint = (np.zeros(128), np.zeros(4)), fleet.checkpoints["faulty"]
+    cases.assert_answers(result, [blank, *cases.oracle_answers(checkpoint, [good], ["probe"]), blank], 1e-5)
+    assert result.status.tolist() == [Cause.MAGNITUDE, 0, Cause.MAGNITUDE]
+    assert nothing.fingerprint == checkpoint.fingerprint and not nothing.vectors.any()
