@@ -67,7 +67,7 @@ def test_any_ids_stay_text_and_keep_their_rows(tmp_path_factory, ids):
     [
         (CLEAN + "8,x,probe\n", "4 lines of data, but .* has 3 rows"),
         ("template_id,subject_id,role\n", "0 lines of data"),
-        ("", "no column is named template_id"),
+        ("", "it is empty"),
         (CLEAN.replace("subject_id", "person"), "no column is named subject_id"),
         (CLEAN.replace("role", "role,Role"), "two columns are named role"),
         (CLEAN.replace("probe", "query"), "line 3: role must be probe or gallery, not 'query'"),
@@ -75,17 +75,18 @@ def test_any_ids_stay_text_and_keep_their_rows(tmp_path_factory, ids):
         (CLEAN.replace("é", ""), "line 3: subject_id is empty"),
         (CLEAN.replace("é,probe", "é"), "line 3: role is empty"),
         (CLEAN.replace("é", "Doe, J"), "line 3 has 4 cells, but the first has 3"),
+        ("Title\n\n" + CLEAN.replace("é", "Doe, J, Jr"), "line 5 has 5 cells, but the first has 3"),
+        (CLEAN.replace("é", '"é'), "a quote is never closed"),
         (CLEAN.replace("gallery", "probe", 1), "'007' has two roles: 'probe' on line 2 and 'gallery' on line 4"),
         (CLEAN.replace("NA", "x", 1), "'007' has two subjects: 'x' on line 2 and 'NA' on line 4"),
         (CLEAN.replace("é", "x" * 1001), "line 3: subject_id is longer than 1000"),
-        (CLEAN.replace("é", "x" * 200_000), "line 3: field larger"),
+        (CLEAN.replace("é", "x" * 200_000), "line 3: subject_id is longer than 1000"),
         (CLEAN.replace("\n7,", "\n007\0,"), "line 3: template_id holds a NUL"),
         (CLEAN.replace("007", "1.23E+15"), "was rounded"),
         (CLEAN.replace("\n7,", "\n007\u200b,"), r"line 3: template_id '007\\u200b' looks like '007'"),
-        (CLEAN.replace("NA", "e\u0301"), "line 3: subject_id .* is spelled otherwise"),
         ("007,NA,gallery\n7,é,probe\n007,NA,gallery\n", "no column is named template_id"),
         ("template_id subject_id role\n007 NA 1\n7 0\n007 NA 1\n", "line 3 has 2 cells"),
-        (CLEAN + "8,x,probe\n" * 300 + '"a\nb",x,probe\n\n' * 200 + "9,x,probe,!", "line 905 has 4 cells"),
+        (CLEAN + "8,x,probe\n" * 300 + '"a\nb",x,probe\n\n' * 200 + "9,x,probe,!", "line 705 has 4 cells"),
         (CLEAN.encode("utf-16"), "isn't UTF-8"),
         (CLEAN.encode("cp1252"), "isn't UTF-8"),
     ],
@@ -202,15 +203,15 @@ def test_templates_with_no_usable_face_stay_as_misses(tmp_path, model_file, by_m
     table = "template_id,role,media_id\n" + "".join(f"{name},gallery,m\n" * len(rows[name]) for name in rows)
     whole = load_dataset(write(tmp_path, table, np.concatenate(list(rows.values()))))
     dataset = whole.with_faces()
-    assert dataset.lengths.tolist() == [0, 0, 3] and dataset.without_empty().template_ids.tolist() == ["gaps"]
+    assert dataset.lengths.tolist() == [0, 0, 2] and dataset.without_empty().template_ids.tolist() == ["gaps"]
     with pytest.raises(TemplateError, match="'lost' has no rows"):
         aggregate_dataset(engine, dataset)
-    expected = engine.aggregate([whole.matrix[[3, 5, 6]]], role="gallery")
+    expected = engine.aggregate([whole.matrix[[3, 6]]], role="gallery")
     with_zeros = replace(dataset, places=np.array([1, 2, 3, 5, 6]), lengths=np.array([0, 2, 3]))
-    for given_data in (dataset, with_zeros):
+    for given_data in (dataset, with_zeros, whole):
         vectors, weights, _ = aggregate_dataset(engine, given_data, by_media=by_media, keep_misses=True)
         np.testing.assert_allclose(vectors, [[0] * 16, [0] * 16, expected.vectors[0]], atol=1e-5)
-        np.testing.assert_allclose(weights, np.insert(expected.weights[0], [0, 0, 0, 1], 0), atol=1e-5)
+        np.testing.assert_allclose(weights, np.insert(expected.weights[0], [0, 0, 0, 1, 1], 0), atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def test_both_methods_with_no_library_that_the_files_dont_need(data_file, model_
     made = {"conan": aggregate_dataset(Engine.load(path, "cpu"), dataset)[0], "mean_pooling": mean_pooling(dataset)}
     expected = {name: AllPairs(dataset).score(vectors, draws=1000) for name, vectors in made.items()}
 
-    absent = dict.fromkeys(["torch", "pandas", "pyarrow", "h5py", "matplotlib"])
+    absent = dict.fromkeys(["torch", "pyarrow", "h5py", "matplotlib"])
     script = f"import sys; sys.modules.update({absent}); from conan_cli.main import main; main()"
     line = [sys.executable, "-c", script, "evaluate", path, data_file, "--backend", "cpu", "--json"]
     found = json.loads(subprocess.run(line, capture_output=True, check=True).stdout)

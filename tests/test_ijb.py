@@ -81,6 +81,23 @@ def test_one_gallery_of_the_two(ijb, tmp_path):
     assert sorted(dataset.template_ids.astype(int)) == [*range(10), *range(20, 60)]
 
 
+def test_each_gallery_and_their_mean_are_reported(ijb, tmp_path):
+    line = "evaluate", ijb.files[0], "--table", ijb.files[1], "--flip", "mean", "--bootstrap", 50
+    whole = json.loads(command(*line, "--json").stdout)
+    found, ranks = whole["methods"]["media_pooling"], []
+    for name in ("G1", "G2"):
+        lists = "--gallery-list", tmp_path / f"ijbc_1N_gallery_{name}.csv", "--probe-list", *tmp_path.glob("*mixed*")
+        alone = json.loads(command(*line, *lists, "--only-listed", "--json").stdout)["methods"]["media_pooling"]
+        for figure in ("rank-1", "TAR@1e-1", "FNIR@1e-1"):
+            assert found["galleries"][name][figure]["value"] == alone[figure]["value"]
+        ranks.append(alone["rank-1"]["value"])
+    assert found["rank-1"]["value"] < found["gallery_mean"]["rank-1"]["value"] == pytest.approx(np.mean(ranks))
+    assert "search the galleries G1 and G2 as one" in whole["notes"][-1]
+    shown = command(*line, "--report", tmp_path / "page.html").stdout
+    for text in (shown, (tmp_path / "page.html").read_text()):
+        assert all(title in text for title in ("Gallery G1", "Gallery G2", "Mean of G1 and G2"))
+
+
 def test_a_listed_template_with_no_rows_stays(ijb, tmp_path):
     with (tmp_path / "ijbc_1N_probe_mixed.csv").open("a") as file:
         file.write("60,100,img/2.jpg,NaN\n")

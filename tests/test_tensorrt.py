@@ -1,7 +1,9 @@
 """Plans. With no GPU they are built by TensorRT-RTX and not run; the tests marked `gpu` need TensorRT itself."""
 
 import dataclasses
+import json
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -13,10 +15,11 @@ import numpy as np
 import pytest
 
 from conan_engine import CheckpointError, Engine, InputError, TemplateError, UnavailableError, wire
+from conan_engine.backends.labels import read_label, seal_plan
 from conan_engine.folding import fold
 from conan_export.profile import MAX_PLAN_ROWS, Profile
 from conan_export.verification import VerificationError
-from support import alternating_roles, assert_matches_oracle, faces, hard_templates, random_checkpoint
+from support import alternating_roles, assert_matches_oracle, command, faces, hard_templates, random_checkpoint
 
 onnxruntime = pytest.importorskip("onnxruntime")
 build_model = import_module("conan_export.graph").build_model
@@ -146,7 +149,7 @@ def test_a_plan_for_another_host_is_refused_by_name(exporter, plan, tmp_path, mo
         ({"library": "TensorRT 10.9.0.34"}, f"built by TensorRT 10.9.0.34, but this is {backend.LIBRARY}"),
         ({"gpu": "NVIDIA H100 (sm_90)"}, r"for the NVIDIA H100 \(sm_90\), but this is the NVIDIA L4 \(sm_89\)"),
     ]:
-        other.write_bytes(b"header" + dataclasses.replace(label, **changes).to_name().encode() + b"\xff}")
+        other.write_bytes(seal_plan(b"header" + dataclasses.replace(label, **changes).to_name().encode() + b"\xff}"))
         with pytest.raises(UnavailableError, match=message):
             Engine.load(other)
     monkeypatch.setattr(backend, "first_gpu", lambda: None)
@@ -161,7 +164,9 @@ def test_foreign_and_damaged_plans_are_refused(exporter, plan, tmp_path, monkeyp
     for contents, message in [
         (b"", "not written by"),
         (good[: good.index(b'"max_batch"')], "damaged"),
-        (good[:-100], "can't load it: .+"),
+        (seal_plan(good[:-100]), "can't load it: .+"),
+        (good[:-100], "damaged or edited"),
+        *((good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :], "damaged or edited") for at in (0, len(good) // 2)),
     ]:
         bad.write_bytes(contents)
         with pytest.raises(CheckpointError, match=message):
@@ -216,7 +221,27 @@ def test_the_host_code_verifies_splits_and_serialises_calls(exporter, checkpoint
     model = checkpoint
     assert exporter.export_plan(checkpoint, target, profile=PROFILE).verified
     assert {(1, 1), (4, 32), (4, 70)} <= runners[-1].shapes and runners[-1].session is None
-    assert_runs_right(Engine.load(target), checkpoint)
+    engine = Engine.load(target)
+    assert_runs_right(engine, checkpoint)
+    target.unlink()
+    assert_runs_right(pickle.loads(pickle.dumps(engine)), checkpoint)
+    monkeypatch.setattr(os, "getpid", lambda: -1)
+    with pytest.raises(UnavailableError, match="forked process"):
+        engine.aggregate([np.ones((1, DIM))], role="probe")
+
+
+def test_a_plan_without_a_checksum_is_still_read(exporter, checkpoint, plan, tmp_path):
+    """Version 0.1 wrote the same label, less the last entry."""
+    entries = json.loads(exporter.PlanLabel.find(plan, plan.read_bytes()).to_name())
+    del entries["sha256"]
+    model = build_model(fold(checkpoint), for_tensorrt=True)
+    (old := tmp_path / "old.plan").write_bytes(exporter.build_plan(model, json.dumps(entries), PROFILE.shapes(DIM)))
+    assert read_label(old) == read_label(plan)
+
+
+def test_info_reads_a_plan_without_tensorrt(plan, checkpoint):
+    found = json.loads(command("info", plan, "--json").stdout)
+    assert (found["kind"], found["max_rows"], found["fingerprint"]) == ("tensorrt", 70, str(checkpoint.fingerprint))
 
 
 @pytest.mark.gpu

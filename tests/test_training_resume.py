@@ -65,7 +65,7 @@ def test_fine_tuning_starts_from_the_checkpoint_as_it_is(small, tmp_path):
     network = {"hidden": [24, 8], "heads": 2, "negative_slope": 0, "pool_unit_rows": True, "extractor": "theirs"}
     start = random_checkpoint(dim=16, row_norm=[1, 9], **network)
     tuned = train(data, start=start, learning_rate=1e-12, probe_learning_rate=0, **TUNING)
-    assert replace(tuned.config, row_norm=(1, 9)) == start.config
+    assert replace(tuned.config, row_norm=(1, 9), row_sketch=None) == start.config
     assert tuned.config.row_norm[0] == 1 and tuned.config.row_norm[1] > 12
     start = replace(start, config=tuned.config)
     before, after = (aggregate_dataset(engine_of(model, tmp_path), data)[0] for model in (start, tuned))

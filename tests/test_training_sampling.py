@@ -59,7 +59,7 @@ class Watched:
         self.rows, self.shape, self.most = rows, rows.shape, 0
 
     def __getitem__(self, places):
-        self.most = max(self.most, len(places))
+        self.most = max(self.most, len(self.rows[places]))
         return self.rows[places]
 
 

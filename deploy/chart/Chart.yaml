@@ -1,5 +1,5 @@
 apiVersion: v2
 name: conan-engine
 description: CoNAN on a supervised Triton Inference Server
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0

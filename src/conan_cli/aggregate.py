@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -33,26 +33,20 @@ def aggregate(
         raise InputError("give either --model or --url")
     check_output(output, model, *reading.inputs(data))
 
-    import numpy as np
-
     from conan_engine.data.scratch import scratch_matrix
-    from conan_engine.templates import ROLES
+    from conan_engine.data.vectors_file import write_vectors
 
     by_media = gallery_pooling == "media"
     dataset = reading.load(data, media=by_media)
     with atomic(output) as draft:
         vectors, weights, fingerprint = source.aggregate(
             model,
-            dataset.with_faces() if keep_misses else dataset,
+            dataset,
             by_media=by_media,
             keep_misses=keep_misses,
             out=scratch_matrix(len(dataset), dataset.dim, draft.parent),
         )
-        table: dict[str, Any] = {"template_id": dataset.template_ids, "role": np.array(ROLES)[dataset.roles]}
-        if dataset.subject_ids is not None:
-            table["subject_id"] = dataset.subject_ids
-        with draft.open("wb") as file:  # given a name, NumPy would add a suffix to it
-            np.savez(file, vectors=vectors, fingerprint=np.int64(fingerprint), weights=weights, **table)
+        write_vectors(draft, dataset, vectors, weights, fingerprint)
 
     facts = {"output": str(output), "templates": len(vectors), "rows": len(weights), "fingerprint": str(fingerprint)}
     line = f"wrote {output}: {len(vectors):,} templates, {len(weights):,} rows, fingerprint {fingerprint}"

@@ -36,6 +36,9 @@ class Source(ClientOptions):
     check_row_norm: Annotated[
         bool, typer.Option(help="Refuse rows that aren't scaled as in training.", rich_help_panel=_LOCAL)
     ] = True
+    check_extractor: Annotated[
+        bool, typer.Option(help="Refuse rows that are plainly from another extractor than the training rows.")
+    ] = True
     url: Annotated[str | None, typer.Option(help=URL_HELP, rich_help_panel=_REMOTE)] = None
     name: Annotated[str, typer.Option(help="The served model's name.", rich_help_panel=_REMOTE)] = "conan"
     timeout: Annotated[float, typer.Option(help="Seconds for each request.", rich_help_panel=_REMOTE)] = 60
@@ -60,6 +63,7 @@ class Source(ClientOptions):
             aggregator = self._open(model, stack)
             bar = stack.enter_context(Progress(console=console, transient=True, disable=not console.is_terminal))
             task = bar.add_task("Aggregating", total=len(dataset))
+            options["check_extractor"] = self.check_extractor
             return aggregate_dataset(aggregator, dataset, lambda done: bar.update(task, completed=done), **options)
 
     def _open(self, model: Path | None, stack: ExitStack) -> "Aggregator":

@@ -10,7 +10,7 @@ from conan_cli.checkpoint_options import WHOLE_SUMMARY, AsJson, check_output, sp
 from conan_cli.data_options import DATA_HELP, DataOptions
 from conan_cli.figures import Draws, Pairs, ReportPath, print_figures
 from conan_cli.option_groups import with_groups
-from conan_cli.training_options import TrainingOptions, Validation, progress_bar, warn_of_shared_people
+from conan_cli.training_options import TrainingOptions, Validation, load_labelled, progress_bar, warn_of_shared_people
 from conan_engine import baselines
 from conan_engine.errors import InputError, needs_extra
 
@@ -54,12 +54,14 @@ def compare(
 
     from conan_engine.evaluation import AllPairs, Metrics, PairList
 
-    test = reading.load(data, need_subjects=not pairs).with_faces()
+    test = reading.load(data, is_shared=True, need_subjects=not pairs, need_roles=False).with_faces()
     protocol = PairList.read(pairs, test, reading.settings().columns) if pairs else AllPairs(test)
+    if isinstance(protocol, PairList) and not test.has_roles:
+        test = protocol.with_roles(test)
     entries = (
         baselines.ablation() if ablation else baselines.choose(None if methods is None else split_list(methods), test)
     )
-    dataset, val = for_training.load(train, need_subjects=True), validation.load(reading)
+    dataset, val = load_labelled(for_training, train, is_shared=True), validation.load(reading)
     shared = warn_of_shared_people({"--train": dataset, "--val": val, "DATA": test})
 
     runs: dict[str, list[Metrics]] = {entry.name: [] for entry in entries}

@@ -11,7 +11,10 @@ from conan_engine.errors import InputError
 if TYPE_CHECKING:
     from conan_engine.data import Dataset, Reading
 
-DATA_HELP = "Embeddings: a .npy, .npz, .pt or .safetensors matrix with its table, or a folder of arrays or HDF5 files."
+DATA_HELP = (
+    "Embeddings: a .npy, .npz, .pt or .safetensors matrix with its table, a CSV, Parquet or JSON table that holds "
+    "them, or a folder of arrays or HDF5 files."
+)
 
 
 def _option(text: str, metavar: str | None = None, *names: str) -> Any:
@@ -21,9 +24,10 @@ def _option(text: str, metavar: str | None = None, *names: str) -> Any:
 @dataclass(frozen=True)
 class DataOptions:
     table: Annotated[Path | None, _option("The table, if it isn't in the file or beside it.", "FILE")] = None
-    key: Annotated[str | None, _option("The embeddings' name, in a file of several arrays.", "NAME")] = None
+    key: Annotated[str | None, _option("The embeddings' name, in a file of several arrays or columns.", "NAME")] = None
     column: Annotated[
-        list[str] | None, _option("The file's own name for a column, as in subject_id=person. Repeat it.", "OURS=YOURS")
+        list[str] | None,
+        _option("The file's own name or position for a column, as in subject_id=person. Repeat it.", "OURS=YOURS"),
     ] = None
     role: Annotated[str | None, _option("For templates that have none.", "probe|gallery", "--role")] = None
     gallery_list: Annotated[
@@ -39,11 +43,11 @@ class DataOptions:
     ] = False
     scores: Annotated[Path | None, _option("Do so with the scores in this table.", "FILE")] = None
 
-    def load(self, path: Path, **wanted: Any) -> "Dataset":
-        """`wanted` goes to `load_dataset`."""
+    def load(self, path: Path, *, is_shared: bool = False, **wanted: Any) -> "Dataset":
+        """`is_shared` says that these options describe a second file too. `wanted` goes to `load_dataset`."""
         from conan_engine.data import load_dataset
 
-        return load_dataset(path, self.table, self.settings(), **wanted)
+        return load_dataset(path, self.table, replace(self.settings(), is_shared=is_shared), **wanted)
 
     def inputs(self, path: Path) -> list[Path]:
         """Every file that `load` may read."""

@@ -58,15 +58,15 @@ def evaluate(
     from conan_engine.evaluation import AllPairs, PairList
 
     try:
-        # A pair list needs no subjects, and only a model asks for roles.
-        default_role = "probe" if pairs and not has_model else None
-        dataset = reading.load(data, need_subjects=not pairs, default_role=default_role, images=bool(report))
+        dataset = reading.load(data, need_subjects=not pairs, need_roles=False, images=bool(report))
     except InputError as error:
         if len(paths) == 1 and not has_model and data.suffix.lower() in _MODEL_SUFFIXES:
             raise InputError(f"{error}; to score a model, give MODEL and DATA") from None
         raise
     dataset = dataset.with_faces()
     protocol = PairList.read(pairs, dataset, reading.settings().columns) if pairs else AllPairs(dataset)
+    if has_model and isinstance(protocol, PairList) and not dataset.has_roles:  # only a model asks for roles
+        dataset = protocol.with_roles(dataset)
     methods, fingerprint, weights = (
         _other_methods(dataset, None if has_model else data, vectors or []),
         dataset.fingerprint,
@@ -118,5 +118,5 @@ def _other_methods(dataset: "Dataset", own_name: Path | None, files: list[Path])
         if dataset.media is not None or dataset.scores is not None:
             methods["media_pooling"] = media_pooling(dataset)
     for path in files:
-        methods[str(path)] = vectors_for(dataset, load_dataset(path, default_role="probe", media=False), path)
+        methods[str(path)] = vectors_for(dataset, load_dataset(path, need_roles=False, media=False), path)
     return methods

@@ -24,21 +24,25 @@ def print_figures(methods: Mapping[str, Metrics]) -> None:
     from rich.table import Column, Table
     from rich.text import Text
 
-    from conan_engine.evaluation.metrics import legend
+    from conan_engine.evaluation.metrics import by_gallery, legend
 
     console = Console(width=10_000, highlight=False)  # a narrow terminal must not cut digits off
-    for part in ("verification", "identification"):
-        labels = getattr(next(iter(methods.values())), part)
-        if not labels:
-            continue
-        table = Table("%", *(Column(label, justify="right") for label in labels), box=None, pad_edge=False)
-        for method, metrics in methods.items():
-            figures = getattr(metrics, part).values()
-            table.add_row(Text(method), *map(str, figures))
-            if any(intervals := [figure.interval for figure in figures]):
-                spans = ("" if span is None else f"({100 * span[0]:.1f}-{100 * span[1]:.1f})" for span in intervals)
-                table.add_row("", *spans, style="dim")
-        console.print(table)
-        console.print()
+    galleries = by_gallery(methods)
+    for title, results in ({"All galleries as one" if galleries else "": methods} | galleries).items():
+        if title:
+            console.print(Text(title, style="bold"))
+        for part in ("verification", "identification"):
+            labels = getattr(next(iter(results.values())), part)
+            if not labels:
+                continue
+            table = Table("%", *(Column(label, justify="right") for label in labels), box=None, pad_edge=False)
+            for method, metrics in results.items():
+                figures = getattr(metrics, part).values()
+                table.add_row(Text(method), *map(str, figures))
+                if any(intervals := [figure.interval for figure in figures]):
+                    spans = ("" if span is None else f"({100 * span[0]:.1f}-{100 * span[1]:.1f})" for span in intervals)
+                    table.add_row("", *spans, style="dim")
+            console.print(table)
+            console.print()
     for line in legend(list(methods.values())):
         print(line)

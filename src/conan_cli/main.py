@@ -1,6 +1,7 @@
 """The entry point: the list of commands, and one line for a user's mistake."""
 
 import sys
+from typing import Annotated
 
 import typer
 
@@ -12,10 +13,12 @@ from conan_cli.doctor import doctor
 from conan_cli.evaluate import evaluate
 from conan_cli.export import export
 from conan_cli.import_weights import import_weights
+from conan_cli.info import info
 from conan_cli.match import match
 from conan_cli.probe import probe
 from conan_cli.serve import serve
 from conan_cli.train import train
+from conan_engine import __version__
 from conan_engine.errors import ConanError
 
 app = typer.Typer(
@@ -35,7 +38,23 @@ app.command()(probe)
 app.command()(aggregate)
 app.command()(match)
 app.command()(bench)
+app.command()(info)
 app.command()(doctor)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"conan-engine {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version, and exit.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

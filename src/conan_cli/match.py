@@ -56,7 +56,10 @@ def match(
     stored, dataset = [], None
     for role, (path, options) in sides.items():
         if gallery or dataset is None:
-            dataset = options.load(path, default_role=role if gallery else None, media=by_media)
+            default_role = role if gallery else None
+            dataset = options.load(
+                path, is_shared=bool(gallery), need_roles=False, default_role=default_role, media=by_media
+            )
         part = dataset.select(dataset.with_role(role))
         if not len(part):
             raise InputError(f"{path}: it has no {role} template")
@@ -89,6 +92,6 @@ def _aggregated(dataset: "Dataset", source: Source, model: Path | None, by_media
     from conan_engine.data.scratch import scratch_matrix
 
     out = scratch_matrix(len(dataset), dataset.dim)
-    _, _, fingerprint = source.aggregate(model, dataset.with_faces(), by_media=by_media, keep_misses=True, out=out)
+    _, _, fingerprint = source.aggregate(model, dataset, by_media=by_media, keep_misses=True, out=out)
     rows = np.arange(len(dataset))
     return replace(dataset, matrix=out, places=rows, lengths=np.ones_like(rows), media=None, fingerprint=fingerprint)

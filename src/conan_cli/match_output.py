@@ -28,7 +28,10 @@ def by_probe(runs: Iterable[Matches], probes: Dataset, gallery: Dataset) -> Iter
             places = places[scores > float("-inf")]
             subjects = [None] * len(places) if gallery.subject_ids is None else gallery.subject_ids[places].tolist()
             found = zip(gallery.template_ids[places].tolist(), subjects, scores.tolist(), strict=False)
-            yield probe, [{"gallery_id": one, "subject_id": who, "score": round(score, 6)} for one, who, score in found]
+            yield (
+                probe,
+                [{"gallery_id": one, "subject_id": who or None, "score": round(score, 6)} for one, who, score in found],
+            )
 
 
 def write_json(file: TextIO, found: Iterable[Found], fingerprint: int | None) -> None:

@@ -10,7 +10,7 @@ import typer
 from conan_cli.checkpoint_options import AsJson, Extractor, Output, check_output
 from conan_cli.data_options import DATA_HELP, DataOptions
 from conan_cli.option_groups import with_groups
-from conan_cli.training_options import TrainingOptions, Validation, progress_bar, warn_of_shared_people
+from conan_cli.training_options import TrainingOptions, Validation, load_labelled, progress_bar, warn_of_shared_people
 from conan_engine import training
 from conan_engine.errors import InputError, needs_extra
 from conan_engine.training.settings import SAVE_SECONDS, Progress
@@ -46,7 +46,7 @@ def train(
     if resume and not state.exists():
         print(f"there is no {state}, so training starts afresh", file=sys.stderr)
     earlier = Checkpoint.load(start) if start else None
-    dataset, val = reading.load(data, need_subjects=True), validation.load(reading)
+    dataset, val = load_labelled(reading, data, is_shared=bool(validation.val)), validation.load(reading)
     warn_of_shared_people({"DATA": dataset, "--val": val})
     for doubt in dataset.subject_doubts():
         print(f"warning: {doubt}", file=sys.stderr)

@@ -58,6 +58,9 @@ class TrainingOptions:
         float, learning("Templates are cut to a random share of their rows, at least this. 1 cuts nothing.")
     ] = Settings.least_kept
     composed: Annotated[float, learning("The share of templates made anew from a person's media.")] = Settings.composed
+    check_extractor: Annotated[
+        bool, learning("Refuse validation, test or fine-tuning rows that are plainly from another extractor.")
+    ] = Settings.check_extractor
 
     def keywords(self) -> dict[str, Any]:
         """The fields of `Settings`, checked."""
@@ -82,10 +85,18 @@ class Validation:
             raise InputError("--val-table goes with --val")
 
     def load(self, reading: DataOptions) -> "Dataset | None":
-        return reading.for_other(self.val_table).load(self.val, need_subjects=True) if self.val else None
+        return load_labelled(reading.for_other(self.val_table), self.val, is_shared=True) if self.val else None
 
     def inputs(self, reading: DataOptions) -> list[Path]:
         return reading.for_other(self.val_table).inputs(self.val) if self.val else []
+
+
+def load_labelled(reading: DataOptions, path: Path, is_shared: bool) -> "Dataset":
+    """Loads data to learn from or to validate on. It needs subjects, and training draws its roles if it has none."""
+    dataset = reading.load(path, is_shared=is_shared, need_subjects=True, need_roles=False)
+    if not dataset.has_roles:
+        print(f"note: {path} has no roles, so they are drawn at random within each subject", file=sys.stderr)
+    return dataset
 
 
 def warn_of_shared_people(datasets: "Mapping[str, Dataset | None]") -> list[str]:

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from conan_engine.engine import Engine, statistics
     from conan_engine.result import Result
 
+__version__ = "0.2.0"
+
 __all__ = [
     "AccessError",
     "AsyncClient",

@@ -50,7 +50,7 @@ def vectors_by_entry(
     if not test.lengths.any():
         raise InputError("no template has a usable face")
     for number, seeded in enumerate([replace(settings, seed=settings.seed + step) for step in range(seeds)]):
-        corpus = Corpus(data, val, seeded.seed)
+        corpus = Corpus(data, val, seeded.seed, settings.check_extractor)
         if not number:
             corpus.check(test.without_empty(), "test")
         for entry in entries:

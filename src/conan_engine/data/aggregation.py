@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from conan_engine.data.dataset import Dataset
 from conan_engine.errors import Cause, InputError, TemplateError, UnavailableError
 from conan_engine.result import Result
+from conan_engine.row_sketch import RowSketch
 from conan_engine.templates import ROLES, Role
 
 _ATTEMPTS = 3
@@ -22,7 +23,9 @@ _Floats = NDArray[np.float32]
 
 
 class Aggregator(Protocol):
-    def aggregate(self, templates: Any, *, role: Role, lengths: Any = None) -> Result: ...
+    """An `Engine` or a `Client`."""
+
+    def aggregate(self, templates: Any, *, role: Role, lengths: Any = None, strict: bool = True) -> Result: ...
 
 
 def aggregate_dataset(
@@ -32,13 +35,15 @@ def aggregate_dataset(
     *,
     by_media: bool = False,
     keep_misses: bool = False,
+    check_extractor: bool = True,
     out: _Floats | None = None,
 ) -> tuple[_Floats, _Floats, int]:
     """Vectors [T, D], weights [rows] in the file's row order, and the one fingerprint that they all have.
 
     `progress` is told how many templates are done so far. If a server changes its model meanwhile, work starts again.
-    `by_media` pools a gallery template per medium, and then across its media. With `keep_misses`, a template with no
-    usable face gets zeros and isn't refused. `out` takes the vectors.
+    `by_media` pools a gallery template per medium, and then across its media. A row that marks a missing face
+    gets the weight 0. With `keep_misses`, a template with no usable face gets zeros and isn't refused.
+    `check_extractor=False` accepts rows that are plainly unlike the training rows. `out` takes the vectors.
     """
     if dataset.fingerprint is not None:
         raise InputError("the data holds vectors that are aggregated already, not an extractor's rows")
@@ -46,12 +51,16 @@ def aggregate_dataset(
         raise InputError("pooling per medium needs a media_id column")
     if not keep_misses and not dataset.lengths.all():
         raise TemplateError(str(dataset.template_ids[dataset.lengths.argmin()]), Cause.NO_ROWS)
+    model = getattr(aggregator, "config", None) or getattr(aggregator, "limits", None)
+    if check_extractor and model and model.dim == dataset.dim:
+        require_extractor(dataset, model.row_sketch)
     vectors = np.empty((len(dataset), dataset.dim), np.float32) if out is None else out
     weights = np.zeros(len(dataset.matrix), np.float32)
     for _ in range(_ATTEMPTS):
         run = _Run(aggregator, keep_misses)
         for span, chunk in dataset.chunks():
-            vectors[span], weights[chunk.places] = run.by_media(chunk) if by_media else run.flat(chunk)
+            faces = _faces_of(chunk.in_memory(), keep_misses)
+            vectors[span], weights[chunk.places[faces.places]] = run.by_media(faces) if by_media else run.flat(faces)
             if len(run.fingerprints) > 1:
                 break
             if progress:
@@ -63,6 +72,27 @@ def aggregate_dataset(
     raise UnavailableError(f"the server changed its model during each of {_ATTEMPTS} attempts")
 
 
+def require_extractor(dataset: Dataset, row_sketch: str | None, name: str = "the rows") -> None:
+    """Refuses a dataset that is plainly from another extractor than the rows of which `row_sketch` was made."""
+    if row_sketch is None:
+        return
+    people = len(dataset.subjects()) or np.count_nonzero(dataset.roles == ROLES.index("gallery"))
+    if RowSketch.decode(row_sketch, dataset.dim).rules_out(dataset.sample_rows(), int(people)):
+        raise InputError(
+            f"{name} are plainly from another extractor than the model's training rows, so the vectors would be "
+            "meaningless: use that extractor, or train on this one's rows (--no-check-extractor skips this check)"
+        )
+
+
+def _faces_of(chunk: Dataset, keep_misses: bool) -> Dataset:
+    faces = chunk.with_faces()
+    if not (keep_misses or faces.lengths.all()):
+        blank = chunk.select(np.flatnonzero(faces.lengths == 0)[:1])
+        cause = Cause.MAGNITUDE if np.isnan(blank.rows()).any() else Cause.VANISHING
+        raise TemplateError(str(blank.template_ids[0]), cause, "no row shows a face (--keep-misses gives it zeros)")
+    return faces
+
+
 class _Run:
     """Each method gives a chunk's vectors [T, D], and its weights in the order of its `places`."""
 
@@ -72,20 +102,17 @@ class _Run:
 
     def flat(self, chunk: Dataset) -> tuple[_Floats, _Floats]:
         vectors, weights = np.zeros((len(chunk), chunk.dim), np.float32), np.zeros(len(chunk.places), np.float32)
-        is_usable = chunk.lengths > 0
-        while len(indices := np.flatnonzero(is_usable)):
-            part = chunk.select(indices)
+        if len(indices := np.flatnonzero(chunk.lengths)):
+            part = chunk.without_empty()
             with named_by_id(part):
-                try:
-                    result = self._aggregator.aggregate(part.rows(), role=part.roles, lengths=part.lengths)
-                except TemplateError as error:
-                    if not (self._keep_misses and error.cause in _NO_FACE):
-                        raise
-                    is_usable[indices[int(error.template)]] = False
-                    continue
-            self.fingerprints.add(result.fingerprint)
-            vectors[indices], weights[is_usable[chunk.owners]] = result.vectors, result.weights.packed
-            break
+                strict = not self._keep_misses
+                result = self._aggregator.aggregate(part.rows(), role=part.roles, lengths=part.lengths, strict=strict)
+                for error in result.errors.values():
+                    if error.cause not in _NO_FACE:
+                        raise error
+            if len(result.errors) < len(part):
+                self.fingerprints.add(result.fingerprint)
+            vectors[indices], weights = result.vectors, result.weights.packed
         return vectors, weights
 
     def by_media(self, chunk: Dataset) -> tuple[_Floats, _Floats]:
@@ -101,7 +128,7 @@ class _Run:
         except TemplateError as error:
             if error.cause != Cause.ROW_NORM:
                 raise
-            hint = "each medium is checked alone here, and one may be unusual (see --no-check-row-norm)"
+            hint = f"{error.detail}. With media pooling each medium is checked alone, and one may be unusual"
             raise TemplateError(error.template, error.cause, hint) from None
 
         # The model expects rows on the extractor's scale, so a medium's unit vector gets its rows' mean norm.

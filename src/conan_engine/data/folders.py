@@ -5,15 +5,15 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from conan_engine.data.arrays import ARRAY_FORMATS, open_arrays, pick_rows, require_rows
-from conan_engine.data.dataset import Dataset
-from conan_engine.data.labels import NO_ROLE
+from conan_engine.data.dataset import NO_ROLE, Dataset
+from conan_engine.data.ids import canonical, id_array, spelled_alike
 from conan_engine.data.scratch import blocks_of, stacked
 from conan_engine.errors import InputError, needs_extra
 from conan_engine.templates import ROLES
@@ -46,7 +46,8 @@ def files_in(path: Path) -> list[Path]:
     return sorted((file for file in found if file.suffix.lower() in (*ARRAY_FORMATS, *HDF5_SUFFIXES)), key=_in_order)
 
 
-def read_folder(path: Path, key: str | None) -> Dataset:
+def read_folder(path: Path, key: str | None, by_subject: bool = False) -> Dataset:
+    """With `by_subject`, each subject has one template in each role, whose media are its arrays."""
     if not path.exists():
         raise InputError(f"{path}: no such file")
     files = files_in(path)
@@ -54,8 +55,31 @@ def read_folder(path: Path, key: str | None) -> Dataset:
     if len(kinds) != 1:
         raise InputError(f"{path}: a folder must hold either one array file per template, or HDF5 files")
     if kinds.pop():
-        return _gather(path, (piece for file in files for piece in _hdf5_pieces(file)), has_media=True)
-    return _gather(path, (_file_piece(path, file, key) for file in files), has_media=False)
+        dataset = _gather(path, (piece for file in files for piece in _hdf5_pieces(file)), has_media=True)
+    else:
+        dataset = _gather(path, (_file_piece(path, file, key, by_subject) for file in files), has_media=False)
+    return _by_subject(path, dataset) if by_subject else dataset
+
+
+def _by_subject(path: Path, files: Dataset) -> Dataset:
+    """A template's id is its subject's. Where the folder has both roles, the role comes before it: `gallery/ada`."""
+    assert files.subject_ids is not None
+    if not files.has_subjects:
+        name = str(files.template_ids[np.argmax(files.subject_ids == "")])
+        raise InputError(f"{path}: {name!r} isn't in one folder that is named after its subject")
+    prefixes = {code: f"{role}/" for code, role in enumerate(ROLES)} if len(set(files.roles)) > 1 else {}
+    subjects, roles = files.subject_ids.tolist(), files.roles.tolist()
+    index: dict[str, int] = {}
+    ids = [prefixes.get(role, "") + subject for subject, role in zip(subjects, roles, strict=True)]
+    templates = np.array([index.setdefault(name, len(index)) for name in ids])
+    firsts, owners = np.unique(templates, return_index=True)[1], templates[files.owners]
+    return replace(
+        files.select(firsts),
+        places=np.argsort(owners, kind="stable"),
+        lengths=np.bincount(owners, minlength=len(index)),
+        template_ids=id_array(list(index)),
+        media=files.owners if files.media is None else files.media,
+    )
 
 
 def _raise(error: OSError) -> None:
@@ -66,12 +90,15 @@ def _in_order(name: object) -> list[Any]:
     return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", str(name)))]
 
 
-def _file_piece(root: Path, file: Path, key: str | None) -> _Piece:
-    """`gallery/ada/1.npy` and `ada/gallery/1.npy` give a role and a subject; `gallery/1.npy` gives a role."""
+def _file_piece(root: Path, file: Path, key: str | None, by_subject: bool) -> _Piece:
+    """`gallery/ada/1.npy` and `ada/gallery/1.npy` give a role and a subject; `gallery/1.npy` gives a role.
+
+    `ada/1.npy` gives a subject only with `by_subject`, as the folder could as well be a camera's or a day's.
+    """
     name = file.relative_to(root).with_suffix("")
     roles = [_ROLE_FOLDERS[part.casefold()] for part in name.parts[:-1] if part.casefold() in _ROLE_FOLDERS]
     others = [part for part in name.parts[:-1] if part.casefold() not in _ROLE_FOLDERS]
-    subject = others[0] if len(others) == len(roles) == 1 else ""
+    subject = others[0] if len(others) == 1 and (len(roles) == 1 or by_subject) else ""
     if "fingerprint" in (arrays := open_arrays(file)):
         raise InputError(f"{file}: it holds finished vectors, not a template: move it out of the folder")
     rows = pick_rows(file, arrays, key)
@@ -106,23 +133,21 @@ def _hdf5_pieces(path: Path) -> Iterator[_Piece]:
 
 def _gather(path: Path, pieces: Iterable[_Piece], has_media: bool) -> Dataset:
     """Copies the pieces into one matrix. Where they are media, a template may be several in a row from one file."""
-    templates: dict[str, tuple[str, str, int]] = {}
+    templates: dict[str, tuple[str, str, str, int]] = {}
     owners, sizes = [], []
 
     def blocks() -> Iterator[Any]:
         first, last = None, None
         for piece in pieces:
             file = piece.rows.file.filename if has_media else piece.source
-            if piece.template_id in templates and last != (file, piece.template_id):
-                raise InputError(
-                    f"template {piece.template_id!r} is in {templates[piece.template_id][0]} and in {file}"
-                )
-            templates[piece.template_id], last = (file, piece.subject_id, piece.role), (file, piece.template_id)
+            if (name := canonical(piece.template_id)) in templates and last != (file, name):
+                raise InputError(f"template {piece.template_id!r} is in {templates[name][0]} and in {file}")
+            templates[name], last = (file, piece.template_id, piece.subject_id, piece.role), (file, name)
             owners.append(len(templates) - 1)
-            if not piece.rows.size:
+            if piece.rows.shape is None or 0 in piece.rows.shape:
                 sizes.append(0)
                 continue
-            rows = piece.rows[()][None] if len(piece.rows.shape) == 1 else piece.rows
+            rows = piece.rows[:][None] if len(piece.rows.shape) == 1 else piece.rows
             require_rows(piece.source, rows)
             first = first or (piece.source, rows.shape[1])
             if rows.shape[1] != first[1]:
@@ -133,8 +158,8 @@ def _gather(path: Path, pieces: Iterable[_Piece], has_media: bool) -> Dataset:
     matrix = stacked(blocks())
     if not len(matrix):
         raise InputError(f"{path}: it holds no rows")
-    _, subjects, roles = zip(*templates.values(), strict=True)
+    _, ids, subjects, roles = zip(*templates.values(), strict=True)
     lengths = np.bincount(owners, sizes).astype(np.int64)
     media = np.repeat(np.arange(len(sizes)), sizes) if has_media else None
-    ids = np.array(list(templates), np.str_)
-    return Dataset(matrix, np.arange(len(matrix)), lengths, ids, np.array(roles, np.int32), np.array(subjects), media)
+    labels = id_array(ids), np.array(roles, np.int32), spelled_alike(subjects)
+    return Dataset(matrix, np.arange(len(matrix)), lengths, *labels, media)

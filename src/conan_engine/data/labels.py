@@ -10,15 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from conan_engine.data.dataset import Dataset
+from conan_engine.data.dataset import NO_ROLE, Dataset
+from conan_engine.data.ids import Ids, canonical, id_array, index_of, spelled_alike
 from conan_engine.data.reading import Reading
 from conan_engine.data.table import Layout, Table
 from conan_engine.data.table_files import read_table
 from conan_engine.errors import InputError
 from conan_engine.templates import ROLES
-
-NO_ROLE = -1
-"""Only while a file is being read. An unknown subject is "" then."""
 
 _ROLE_CODES = {spelling: code for code, role in enumerate(ROLES) for spelling in (role, f"{code}", f"{code}.0")}
 
@@ -27,9 +25,9 @@ _ROLE_CODES = {spelling: code for code, role in enumerate(ROLES) for spelling in
 class Labels:
     """[T] each, in the order in which a table first names its templates."""
 
-    template_ids: NDArray[np.str_]
+    template_ids: Ids
     roles: NDArray[np.int32]
-    subject_ids: NDArray[np.str_]
+    subject_ids: Ids
 
     @classmethod
     def of(cls, table: Table, need_subjects: bool, role: int = NO_ROLE) -> Labels:
@@ -52,8 +50,9 @@ class Labels:
             roles = only("roles", "role", codes)
         if "subject_id" in table.columns:
             known = table.ids("subject_id", may_be_empty=not need_subjects)
-            subjects = known[only("subjects", "subject_id", table.columns["subject_id"].codes)]
-        return cls(ids, roles, subjects)
+            codes = only("subjects", "subject_id", table.columns["subject_id"].codes)
+            subjects = id_array([known[code] for code in codes.tolist()])
+        return cls(id_array(ids), roles, subjects)
 
 
 def join_lists(dataset: Dataset, lists: Sequence[tuple[Path, int]], reading: Reading, need_subjects: bool) -> Dataset:
@@ -62,58 +61,68 @@ def join_lists(dataset: Dataset, lists: Sequence[tuple[Path, int]], reading: Rea
     A listed template that the dataset lacks is added with no rows: the extractor found no face in it.
     """
     assert dataset.subject_ids is not None
-    index = {name: place for place, name in enumerate(dataset.template_ids.tolist())}
+    index, ids, galleries = index_of(dataset.template_ids), dataset.template_ids.tolist(), {}
     roles, subjects, listed = dataset.roles.tolist(), dataset.subject_ids.tolist(), set()
     for path, list_role in lists:
         optional = ["subject_id", "role"] if list_role == NO_ROLE else ["subject_id"]
         layout = Layout(["template_id"], optional, reading.columns, elsewhere=optional)
         labels = Labels.of(read_table(path, layout), need_subjects, list_role)
-        if not any(name in index for name in labels.template_ids.tolist()):
+        if not any(canonical(name) in index for name in labels.template_ids.tolist()):
             raise InputError(f"{path}: it names none of the data's templates, such as {next(iter(index))!r}")
         lines = zip(labels.template_ids.tolist(), labels.roles.tolist(), labels.subject_ids.tolist(), strict=True)
         for name, role, subject in lines:
-            place = index.setdefault(name, len(index))
+            place = index.setdefault(canonical(name), len(index))
             if place == len(roles):
+                ids.append(name)
                 roles.append(role)
                 subjects.append(subject)
             if role != NO_ROLE and roles[place] not in (NO_ROLE, role):
                 raise InputError(f"{path}: template {name!r} has two roles: {ROLES[role]} here, and the other before")
-            if subject and subjects[place] not in ("", subject):
+            if subject and canonical(subjects[place]) not in ("", canonical(subject)):
                 fault = f"{subject!r} here, and {subjects[place]!r} before"
                 raise InputError(f"{path}: template {name!r} has two subjects: {fault}")
-            roles[place], subjects[place] = max(role, roles[place]), subject or subjects[place]
+            roles[place], subjects[place] = max(role, roles[place]), subjects[place] or subject
             listed.add(place)
+        if list_role == ROLES.index("gallery"):
+            galleries[path] = frozenset(ids[index[canonical(name)]] for name in labels.template_ids.tolist())
     joined = replace(
         dataset,
         lengths=np.pad(dataset.lengths, (0, len(index) - len(dataset))),
-        template_ids=np.array(list(index), np.str_),
+        template_ids=id_array(ids),
         roles=np.array(roles, np.int32),
-        subject_ids=np.array(subjects, np.str_),
+        subject_ids=spelled_alike(subjects),
+        galleries=_named(galleries) if len(galleries) > 1 else {},
     )
     return joined.select(np.array(sorted(listed))) if reading.only_listed else joined
 
 
+def _named(galleries: dict[Path, frozenset[str]]) -> dict[str, frozenset[str]]:
+    """`ijbc_1N_gallery_G1.csv` is G1. Files of one name keep their whole paths."""
+    short = {path.stem.rpartition("_1N_gallery_")[2]: members for path, members in galleries.items()}
+    return short if len(short) == len(galleries) else {str(path): members for path, members in galleries.items()}
+
+
 def complete(
-    dataset: Dataset, source: Path, role: str | None, default_role: str | None, need_subjects: bool
+    dataset: Dataset, source: Path, role: str | None, default_role: str | None, need_roles: bool, need_subjects: bool
 ) -> Dataset:
-    """Leaves no role unknown, and has subjects for all templates or for none."""
+    """Gives every template a role, or unless `need_roles` perhaps none. Refuses what is needed and unknown."""
     assert dataset.subject_ids is not None
     roles, has_none = dataset.roles, dataset.roles == NO_ROLE
     if role and not has_none.any() and (roles != ROLES.index(role)).any():
         raise InputError(f"{source}: --role is for templates that have none, but these have their own")
-    if has_none.any():
-        if not (given := role or (default_role if has_none.all() else None)):
-            name = str(dataset.template_ids[has_none.argmax()])
-            fix = (
-                "a role column (see --column), or give --role"
-                if has_none.all()
-                else "it to a list, or give --role or --only-listed"
-            )
-            raise InputError(f"{source}: template {name!r} has no role: add {fix}")
+    if given := role or (default_role if has_none.all() else None):
         roles = np.where(has_none, np.int32(ROLES.index(given)), roles)
+    elif has_none.any() and (need_roles or not has_none.all()):
+        name = str(dataset.template_ids[has_none.argmax()])
+        fix = (
+            "a role column (see --column), or give --role"
+            if has_none.all()
+            else "it to a list, or give --role or --only-listed"
+        )
+        raise InputError(f"{source}: template {name!r} has no role: add {fix}")
     is_unknown = dataset.subject_ids == ""
     if need_subjects and is_unknown.all():
         raise InputError(f"{source}: no column is named subject_id (--column gives another name)")
     if need_subjects and is_unknown.any():
         raise InputError(f"{source}: template {str(dataset.template_ids[is_unknown.argmax()])!r} has no subject")
-    return replace(dataset, roles=roles, subject_ids=None if is_unknown.any() else dataset.subject_ids)
+    return replace(dataset, roles=roles, subject_ids=None if is_unknown.all() else dataset.subject_ids)

@@ -9,7 +9,8 @@ from conan_engine.errors import InputError
 from conan_engine.files import PathLike
 from conan_engine.templates import ROLES
 
-COLUMNS = ("template_id", "subject_id", "role", "media_id", "score", "path", "template_1", "template_2", "label")
+ROW_COLUMNS = ("template_id", "subject_id", "role", "media_id", "score", "path")
+COLUMNS = (*ROW_COLUMNS, "template_1", "template_2", "label")
 FLIPS = ("sum", "mean", "first")
 
 
@@ -24,6 +25,7 @@ class Reading:
     flip: str | None = None  # what to make of rows that hold a face's embedding and then its mirror image's
     weight_by_score: bool = False  # read the detector's scores
     scores: PathLike | None = None  # a table with them, if it is another one
+    is_shared: bool = False  # `columns` also describes a second file, so a folder may have no use for it
 
     def __post_init__(self) -> None:
         for what, given, known in (("role", self.role, ROLES), ("flip", self.flip, FLIPS)):

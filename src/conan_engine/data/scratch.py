@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Iterable, Iterator
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,10 @@ def stacked(blocks: Iterable[NDArray[Any]]) -> NDArray[np.float32]:
 
 def blocks_of(matrix: Any) -> Iterator[Any]:
     """Runs of a matrix's rows, of bounded size. It may be anything with a shape that can be sliced."""
-    rows, dim = matrix.shape
+    return (matrix[span] for span in row_spans(matrix.shape[0], prod(matrix.shape[1:])))
+
+
+def row_spans(rows: int, dim: int) -> Iterator[slice]:
+    """Cuts a matrix of this shape into blocks of bounded size."""
     step = max(1, _BLOCK_VALUES // max(1, dim))
-    for first in range(0, rows, step):
-        yield matrix[first : first + step]
+    return (slice(first, min(first + step, rows)) for first in range(0, rows, step))

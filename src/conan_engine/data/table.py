@@ -1,28 +1,19 @@
-"""Tables, whatever file they come from. Every cell stays text."""
+"""The columns that were read from a table, whatever its file. Every cell stays text."""
 
 from __future__ import annotations
 
 import re
-import unicodedata
 from array import array
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import count
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
+from conan_engine.data.ids import canonical, fault_of_id, visible_form
 from conan_engine.errors import InputError
 from conan_engine.templates import Integers
-
-Batch = tuple[Iterable[int], Sequence[Iterable[str]]]
-"""Some rows: their line numbers, and their cells column by column."""
-
-_LONGEST_CELL = 1000
-_INVISIBLE = re.compile("[\\xad\\u200b\\u200e\\u200f\\u202a-\\u202e\\u2060\\ufeff]")
-_ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?[Ee]\+\d\d")
 
 
 @dataclass(frozen=True)
@@ -38,29 +29,33 @@ class Layout:
 
     def missing(self, header: Sequence[str]) -> list[str]:
         """The file's names for the columns that it must have, and lacks. A column that the user named is one."""
-        found = set(map(_spelled, header))
+        found = set(map(plain_name, header))
         named = (name for name in self.optional if name in self.renamed and name not in self.elsewhere)
-        return [own for own in map(self._own, (*self.required, *named)) if _spelled(own) not in found]
+        return [own for own in map(self.own_name, (*self.required, *named)) if plain_name(own) not in found]
 
     def places(self, header: Sequence[str]) -> dict[str, int]:
         """Where each column is in `header`."""
         if missing := self.missing(header):
-            raise InputError(f"no column is named {' or '.join(missing)} (--column gives another name)")
-        found, places = list(map(_spelled, header)), {}
+            positions = " ".join(f"--column {name}=N" for name in self.required)
+            advice = f"--column gives another name; in a file with no header, give positions from 1 with {positions}"
+            raise InputError(f"no column is named {' or '.join(missing)} ({advice})")
+        found, places = list(map(plain_name, header)), {}
         for name in (*self.required, *self.optional):
-            own = _spelled(self._own(name))
+            own = plain_name(self.own_name(name))
             if found.count(own) > 1:
-                raise InputError(f"two columns are named {self._own(name)}")
+                raise InputError(f"two columns are named {self.own_name(name)}")
             if own in found:
                 places[name] = found.index(own)
         return places
 
-    def _own(self, name: str) -> str:
+    def own_name(self, name: str) -> str:
+        """The file's name for a column."""
         return self.renamed.get(name, name)
 
 
-def _spelled(name: str) -> str:
-    return re.sub(r"[\s_-]+", "", name.casefold())
+def plain_name(name: str) -> str:
+    """The form in which column names are compared."""
+    return re.sub(r"[\s_-]+", "", canonical(name).casefold())
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,20 +76,8 @@ class Column:
 class Table:
     source: str
     columns: dict[str, Column]
-    lines: Integers  # each row's place in the file, for messages
+    lines: Integers  # each row's number in the file, for messages
     unit: str = "line"
-
-    @classmethod
-    def collect(cls, source: object, names: Sequence[str], batches: Iterable[Batch], unit: str = "line") -> Table:
-        # A row costs a few integers however long its cells are, and no Python code runs per row.
-        lines = array("q")
-        growing = [(defaultdict[str, int](count().__next__), array("i")) for _ in names]
-        for numbers, columns in batches:
-            lines.extend(numbers)
-            for (seen, codes), cells in zip(growing, columns, strict=True):
-                codes.extend(map(seen.__getitem__, map(str.strip, cells)))
-        made = (Column(list(seen), np.asarray(codes, np.int32)) for seen, codes in growing)
-        return cls(str(source), dict(zip(names, made, strict=True)), np.asarray(lines, np.int64), unit)
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -105,19 +88,19 @@ class Table:
     def refuse(self, row: int, fault: str) -> NoReturn:
         raise InputError(f"{self.source}: {self.where(row)}: {fault}")
 
-    def ids(self, name: str, may_be_empty: bool = False) -> NDArray[np.str_]:
+    def ids(self, name: str, may_be_empty: bool = False) -> list[str]:
         """The column's distinct values, once they are known to be usable as ids."""
         column = self.columns[name]
         for code, value in enumerate(column.values):
-            if (value or not may_be_empty) and (fault := _fault_of_id(value)):
+            if (value or not may_be_empty) and (fault := fault_of_id(value)):
                 self.refuse(column.first_row(code), f"{name} {fault}")
         if not all(value.isascii() for value in column.values):
-            looks: dict[str, str] = {}
+            seen: dict[str, str] = {}
             for code, value in enumerate(column.values):
-                if (twin := looks.setdefault(_look(value), value)) != value:
+                if (twin := seen.setdefault(visible_form(value), value)) != value:
                     fault = f"{name} {value!a} looks like {twin!a}, but is spelled otherwise"
                     self.refuse(column.first_row(code), fault)
-        return np.array(column.values, np.str_)
+        return column.values
 
     def decode(self, name: str, read: Callable[[str], Any], rule: str, dtype: type = np.int32) -> NDArray[Any]:
         """[rows]: `read` of each cell. Where it raises KeyError or ValueError, the cell breaks `rule`."""
@@ -132,19 +115,33 @@ class Table:
         return decoded[column.codes]
 
 
-def _look(value: str) -> str:
-    """The same for two texts that differ only in invisible marks, kinds of space, or how accents are encoded."""
-    return _INVISIBLE.sub("", unicodedata.normalize("NFC", value)).replace("\xa0", " ")
+class TableBuilder:
+    """Collects a table batch by batch. A row costs a few integers, however long its cells are."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._lines = array("q")
+        self._columns = {name: (_Codes(), array("i")) for name in names}
+
+    def add(self, lines: Integers, columns: Iterable[Sequence[str]]) -> None:
+        """Some rows: their numbers in the file, and their cells column by column."""
+        self._lines.frombytes(lines.astype(np.int64).tobytes())
+        for (code_of, codes), cells in zip(self._columns.values(), columns, strict=True):
+            codes.frombytes(np.fromiter(map(code_of.__getitem__, cells), np.int32, len(cells)).tobytes())
+
+    def table(self, source: object, unit: str) -> Table:
+        columns = {name: Column(known.distinct, np.asarray(codes)) for name, (known, codes) in self._columns.items()}
+        return Table(str(source), columns, np.asarray(self._lines), unit)
 
 
-def _fault_of_id(value: str) -> str | None:
-    if not value:
-        return "is empty"
-    # NumPy text is as wide as its longest value, and drops trailing NULs, which would make two ids equal.
-    if len(value) > _LONGEST_CELL:
-        return f"is longer than {_LONGEST_CELL} characters"
-    if "\0" in value:
-        return "holds a NUL character"
-    if "+" in value and _ROUNDED_NUMBER.fullmatch(value):
-        return f"is {value}, a long number that was rounded and may now equal another: save the column as text"
-    return None
+class _Codes(dict[str, int]):
+    """Numbers cells as they first appear. Cells that differ only in outer spaces or normal form get one number."""
+
+    def __init__(self) -> None:
+        self.distinct: list[str] = []
+
+    def __missing__(self, cell: str) -> int:
+        text = cell.strip()
+        code = self[cell] = self.setdefault(canonical(text), len(self.distinct))
+        if code == len(self.distinct):
+            self.distinct.append(text)
+        return code

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -22,11 +23,17 @@ _NEVER = np.iinfo(np.int64).max
 
 
 class AllPairs:
-    """Checks at once that the dataset has something to measure. Scores are made a tile at a time."""
+    """Checks at once that the dataset has something to measure. Scores are made a tile at a time.
 
-    def __init__(self, dataset: Dataset, tile: int = 2048) -> None:
+    Where the dataset has several galleries, as IJB has, they are searched as one and also each by itself. `only` names
+    the templates of such a gallery.
+    """
+
+    def __init__(self, dataset: Dataset, tile: int = 2048, only: frozenset[str] | None = None) -> None:
         self._ids, self._people, self._tile = dataset.template_ids, dataset.people, tile
         self.probes, self.gallery = dataset.with_role("probe"), dataset.with_role("gallery")
+        if only is not None:
+            self.gallery = self.gallery[[name in only for name in self._ids[self.gallery].tolist()]]
         mates = np.bincount(self._people[self.gallery], minlength=len(dataset))[self._people[self.probes]]
         self._has_mate = mates > 0
         self.mated_probes = int(self._has_mate.sum())
@@ -36,6 +43,10 @@ class AllPairs:
             raise InputError("no subject has both a probe and a gallery template, so there is no match to measure")
         if not self.non_mated_pairs:
             raise InputError("all templates are of one subject, so there is no false match to measure")
+        self._galleries: dict[str, AllPairs] = {}
+        if only is None:
+            with suppress(InputError):  # a list of distractors is no gallery by itself
+                self._galleries = {name: AllPairs(dataset, tile, ids) for name, ids in dataset.galleries.items()}
 
     @property
     def counts(self) -> dict[str, int]:
@@ -44,9 +55,13 @@ class AllPairs:
 
     @property
     def notes(self) -> list[str]:
+        notes = []
         if self._has_mate.all():
-            return ["Every probe has a mate, so FPIR is from searches with the probe's own subject left out."]
-        return []
+            notes.append("Every probe has a mate, so FPIR is from searches with the probe's own subject left out.")
+        if self._galleries:
+            names = " and ".join(self._galleries)
+            notes.append(f"The first figures search the galleries {names} as one. Papers report each, and their mean.")
+        return notes
 
     def score(
         self,
@@ -84,6 +99,7 @@ class AllPairs:
         searches = Roc(np.where(place == 1, best_mate, -np.inf)[has_mate], people[has_mate], bootstrap)
         searches.add(best_other[strangers], lambda at: np.stack([people[strangers][at], np.full(len(at), NOBODY)]))
         found = np.sort(place[has_mate])
+        options: dict[str, Any] = {"ranks": ranks, "fpirs": fpirs, "draws": draws, "seed": seed}
         return Metrics(
             roc.figures(fars),
             roc.curve(),
@@ -91,6 +107,7 @@ class AllPairs:
             _rank_figures(place[has_mate], people[has_mate], ranks, bootstrap),
             {fpir: figure.complement() for fpir, figure in searches.figures(fpirs).items()},
             np.searchsorted(found, np.arange(1, min(len(self.gallery), _CMC_RANKS) + 1), "right") / len(found),
+            {name: gallery.score(vectors, fars, **options) for name, gallery in self._galleries.items()},
         )
 
     def _tiles(

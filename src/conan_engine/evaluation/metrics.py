@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -45,8 +45,9 @@ class Figure:
     @classmethod
     def mean(cls, figures: Sequence[Figure]) -> Figure:
         values = [figure.value for figure in figures if figure.value is not None]
-        value = float(np.mean(values)) if values else None
-        return cls(value, np.mean([figure.draws for figure in figures], axis=0), figures[0].is_rough)
+        value = float(np.mean(values)) if len(values) == len(figures) else None
+        is_rough = value is not None and any(figure.is_rough for figure in figures)
+        return cls(value, np.mean([figure.draws for figure in figures], axis=0), is_rough)
 
     def __str__(self) -> str:
         """In percent."""
@@ -63,6 +64,7 @@ class Metrics:
     rank: dict[int, Figure] = field(default_factory=dict)
     fnir: dict[float, Figure] = field(default_factory=dict)  # by FPIR
     cmc: Shares = field(default_factory=lambda: np.empty(0))  # rank-1, rank-2, ...
+    galleries: dict[str, Metrics] = field(default_factory=dict)  # where there are several, each searched by itself
 
     @property
     def tar_at_far(self) -> dict[float, float | None]:
@@ -85,22 +87,47 @@ class Metrics:
     def figures(self) -> dict[str, Figure]:
         return self.verification | self.identification
 
+    @property
+    def gallery_mean(self) -> Metrics | None:
+        return Metrics.mean(list(self.galleries.values())) if self.galleries else None
+
     @classmethod
     def mean(cls, runs: Sequence[Metrics]) -> Metrics:
-        """Of several models on one protocol."""
+        """Of several models on one protocol, or of one model on several galleries."""
         figures: dict[str, Any] = {
             name: {key: Figure.mean([getattr(run, name)[key] for run in runs]) for key in getattr(runs[0], name)}
             for name in ("tar", "rank", "fnir")
         }
-        curves = {name: np.mean([getattr(run, name) for run in runs], axis=0) for name in ("roc", "cmc")}
-        return replace(runs[0], misses=max(run.misses for run in runs), **figures, **curves)
+        ranks = min(len(run.cmc) for run in runs)
+        return cls(
+            roc=np.mean([run.roc for run in runs], axis=0),
+            cmc=np.mean([run.cmc[:ranks] for run in runs], axis=0),
+            misses=max(run.misses for run in runs),
+            galleries={name: cls.mean([run.galleries[name] for run in runs]) for name in runs[0].galleries},
+            **figures,
+        )
 
     def to_json(self) -> dict[str, Any]:
         figures = {
             label: {"value": figure.value, "interval": figure.interval, "rough": figure.is_rough}
             for label, figure in self.figures.items()
         }
-        return {"misses": self.misses, **figures}
+        if not (mean := self.gallery_mean):
+            return {"misses": self.misses, **figures}
+        galleries = {name: metrics.to_json() for name, metrics in self.galleries.items()}
+        return {"misses": self.misses, **figures, "galleries": galleries, "gallery_mean": mean.to_json()}
+
+
+def by_gallery(methods: Mapping[str, Metrics]) -> dict[str, dict[str, Metrics]]:
+    """Under a title, the methods' results for each of several galleries, and then for their mean."""
+    tables: dict[str, dict[str, Metrics]] = {}
+    for method, metrics in methods.items():
+        parts = {f"Gallery {name}": part for name, part in metrics.galleries.items()}
+        if mean := metrics.gallery_mean:
+            parts[f"Mean of {' and '.join(metrics.galleries)}"] = mean
+        for title, part in parts.items():
+            tables.setdefault(title, {})[method] = part
+    return tables
 
 
 def rate_label(rate: float) -> str:
@@ -110,7 +137,7 @@ def rate_label(rate: float) -> str:
 
 def legend(results: Sequence[Metrics]) -> list[str]:
     """What the marks in a table of these results mean."""
-    figures = [figure for metrics in results for figure in metrics.figures.values()]
+    figures = [figure for one in results for part in (one, *one.galleries.values()) for figure in part.figures.values()]
     lines = {
         "In brackets: the 95 % interval, from drawing people again.": any(figure.interval for figure in figures),
         f"*: rough, as this rate allows fewer than {ENOUGH_ERRORS} false accepts.": any(f.is_rough for f in figures),

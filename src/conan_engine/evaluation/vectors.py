@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from conan_engine.data import Dataset
+from conan_engine.data.ids import Ids, canonical, index_of
 from conan_engine.data.scratch import blocks_of
 from conan_engine.errors import InputError
 
 
-def directions(vectors: NDArray[Any], ids: NDArray[np.str_]) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+def directions(vectors: NDArray[Any], ids: Ids) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
     """Unit vectors [T, D], and which templates [T] are misses: those of all zeros or all NaN, which give zeros."""
     if vectors.ndim != 2 or len(vectors) != len(ids):
         raise InputError(f"{len(ids):,} templates need as many vectors, not an array of shape {list(vectors.shape)}")
@@ -48,9 +49,10 @@ def vectors_of(stored: Dataset) -> NDArray[Any]:
 def vectors_for(dataset: Dataset, stored: Dataset, source: object) -> NDArray[Any]:
     """[T, D]: the vectors in `stored`, joined to the templates of `dataset` by id. One that it lacks gives zeros."""
     require_vectors(stored, source)
-    places = {name: place for place, name in enumerate(dataset.template_ids.tolist())}
-    if (unknown := next((name for name in stored.template_ids.tolist() if name not in places), None)) is not None:
+    places = index_of(dataset.template_ids)
+    ids = list(map(canonical, stored.template_ids.tolist()))
+    if (unknown := next((name for name in ids if name not in places), None)) is not None:
         raise InputError(f"{source}: template {unknown!r} isn't in the data")
     vectors = np.zeros((len(dataset), stored.dim), stored.matrix.dtype)
-    vectors[[places[name] for name in stored.template_ids.tolist()]] = vectors_of(stored)
+    vectors[[places[name] for name in ids]] = vectors_of(stored)
     return vectors

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from conan_engine.evaluation.metrics import Metrics, legend
+from conan_engine.evaluation.metrics import Metrics, by_gallery, legend
 from conan_engine.files import PathLike, atomic
 from conan_engine.report.charts import cmc_chart, roc_chart, style
 from conan_engine.report.weights import Weighted
@@ -33,6 +33,7 @@ class Report:
             styles=[style(method) for method in range(len(results))],
             roc=roc_chart(results),
             cmc=cmc_chart(results) if len(results[0].cmc) else None,
+            galleries=by_gallery(self.methods),
             legend=legend(results),
             strips=strips,
             unread=sum(bool(row.path) and not row.thumbnail for strip in strips for row in strip.rows),

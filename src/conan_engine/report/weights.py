@@ -46,7 +46,7 @@ class Weighted:
         """A gallery template and a probe for each of some people, evenly spread over the file whatever their scores."""
         dataset = self.dataset
         telling = np.flatnonzero(dataset.lengths > 1)
-        if dataset.subject_ids is None:
+        if not dataset.has_subjects:
             return [self._strip(index) for index in _spread(telling, 2 * _PEOPLE)]
         by_role = [telling[dataset.roles[telling] == ROLES.index(role)] for role in ("gallery", "probe")]
         people = np.intersect1d(*(dataset.people[templates] for templates in by_role))

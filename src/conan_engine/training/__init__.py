@@ -27,6 +27,8 @@ def train(
 ) -> Checkpoint:
     """The weights of the epoch that did best on `val`, or without it on people held out of `data`.
 
+    Data with no roles gets them at random within each subject.
+
     `settings` are the fields of `Settings`. `progress` is called after every batch. `start` is a checkpoint to
     fine-tune. The run is saved in the file `state` after an epoch, at most once in `save_every` seconds, and goes on
     from that file if it exists.
@@ -38,4 +40,5 @@ def train(
         from conan_engine.training.corpus import Corpus
         from conan_engine.training.run import run
 
-    return run(Corpus(data, val, chosen.seed), chosen, progress or (lambda _: None), start, state, save_every)
+    corpus = Corpus(data, val, chosen.seed, chosen.check_extractor)
+    return run(corpus, chosen, progress or (lambda _: None), start, state, save_every)

@@ -8,6 +8,7 @@ import numpy as np
 
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.config import Config
+from conan_engine.data.aggregation import require_extractor
 from conan_engine.errors import InputError
 from conan_engine.files import PathLike
 from conan_engine.training.corpus import Corpus
@@ -18,7 +19,7 @@ from conan_engine.training.resume import StateFile
 from conan_engine.training.scaling import for_scaled_rows, row_norm_bounds
 from conan_engine.training.settings import Report, Settings
 
-_MAY_CHANGE_ON_RESUME = ("epochs", "patience", "device")
+_MAY_CHANGE_ON_RESUME = ("epochs", "patience", "device", "check_extractor")
 
 
 def run(
@@ -26,6 +27,7 @@ def run(
 ) -> Checkpoint:
     config = settings.config(corpus.data.dim) if start is None else _inherited(start.config, corpus, settings)
     config = replace(config, row_norm=row_norm_bounds(corpus.norms, config.row_norm))
+    config = replace(config, row_sketch=config.row_sketch or corpus.row_sketch)
 
     def build(geometry: Geometry, settings: Settings) -> PackedCoNAN:
         method = PackedCoNAN(geometry, settings, config)
@@ -52,4 +54,8 @@ def _inherited(config: Config, corpus: Corpus, settings: Settings) -> Config:
             f"the rows have a norm of about {corpus.scale:.3g}, and the checkpoint to start from takes {low:g} to "
             f"{high:g}: both must come from one extractor, scaled alike"
         )
+    if settings.check_extractor:
+        require_extractor(corpus.data, config.row_sketch)
+    else:  # the new rows may be another extractor's
+        config = replace(config, row_sketch=None)
     return replace(config, extractor=settings.extractor or config.extractor)

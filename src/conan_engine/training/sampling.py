@@ -78,6 +78,14 @@ def _some(among: Integers, count: int, rng: np.random.Generator) -> Integers:
     return among if len(among) <= count else rng.choice(among, count, replace=False)
 
 
+def with_drawn_roles(dataset: Dataset, rng: np.random.Generator) -> Dataset:
+    """Within each subject, a random half of the templates become the gallery, and the others probes."""
+    order = np.lexsort((rng.random(len(dataset)), dataset.people))
+    roles = np.empty(len(dataset), np.int32)
+    roles[order] = np.arange(len(dataset)) % 2  # a subject's templates are adjacent in this order
+    return replace(dataset, roles=roles)
+
+
 def mated_people(dataset: Dataset, name: str, least: int) -> Integers:
     """The people who have both a probe and a gallery template. Fewer than `least` is an error."""
     people = np.intersect1d(dataset.people[dataset.with_role("probe")], dataset.people[dataset.with_role("gallery")])

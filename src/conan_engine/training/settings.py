@@ -37,6 +37,7 @@ class Settings:
     least_kept: float = 0.3  # a template keeps between this share of its rows and all of them
     composed: float = 0.3  # the share of templates that are put together from a person's media
     device: str = "auto"
+    check_extractor: bool = True  # refuse validation or fine-tuning rows that are plainly another extractor's
 
     def __post_init__(self) -> None:
         if self.preset not in PRESETS:

@@ -1,0 +1,171 @@
+"""Embeddings that are kept in a table: in one column of lists, as DeepFace and pgvector do, or in numbered columns."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from conan_engine.arguments import type_fault
+from conan_engine.data.scratch import stacked
+from conan_engine.data.sheets import Cells, Sheet
+from conan_engine.data.table import Layout, Table, TableBuilder, plain_name
+from conan_engine.data.table_files import naming, open_sheet
+from conan_engine.data.text_sheets import is_numbered
+from conan_engine.errors import InputError
+from conan_engine.templates import Integers
+
+_BATCH = 1024
+_USUAL_NAMES = ("embedding", "embeddings")
+_LEAST_NUMBERED = 3
+_NUMBERED = re.compile(r"(\D*)(\d{1,6})")
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf)", re.IGNORECASE)
+_LIST = re.compile(r"\s*[\[{(][\[\s]*(np\.float|[-+]?(\.?\d|nan|inf))", re.IGNORECASE)
+_NUMPY_SCALAR = re.compile(r"np\.float\d+\(([^)]*)\)")
+_MISSING = ("", "nan", "null", "none", "na", "\\n")
+
+
+@dataclass(frozen=True)
+class _Embeddings:
+    positions: list[int]  # one column of lists, or one column for each dimension
+    dim: int
+
+
+def read_embedding_table(
+    path: Path, key: str | None, layout: Layout | None
+) -> tuple[NDArray[np.float32], Table | None]:
+    """The matrix, and the columns of `layout` if the file has those too. An empty cell gives a row of NaN: no face."""
+    hints = layout or Layout(())
+    hints = replace(hints, required=(), optional=[*hints.required, *hints.optional, key or "embedding"], bare=_numbers)
+    with naming(path), open_sheet(path, hints) as sheet:
+        found = _find_embeddings(sheet, key)
+        has_ids = layout and not Layout(layout.required, (), layout.renamed).missing(sheet.header)
+        places = layout.places(sheet.header) if layout and has_ids else {}
+        builder = TableBuilder(places)
+
+        def blocks() -> Iterator[NDArray[np.float64]]:
+            for numbers, columns in sheet.batches([*places.values(), *found.positions], _BATCH):
+                builder.add(numbers, map(sheet.text, columns[: len(places)]))
+                yield _rows(sheet.unit, numbers, columns[len(places) :], found.dim)
+
+        matrix = stacked(blocks())
+    return matrix, builder.table(path, sheet.unit) if places else None
+
+
+def _numbers(cells: list[str]) -> Sequence[str] | None:
+    """Names the columns of a file that has no header and holds only numbers, as `numpy.savetxt` writes it."""
+    is_row = len(cells) >= _LEAST_NUMBERED and all(map(_NUMBER.fullmatch, cells)) and not is_numbered(cells)
+    return [str(position) for position in range(len(cells))] if is_row else None
+
+
+def _find_embeddings(sheet: Sheet, key: str | None) -> _Embeddings:
+    """Those named `key`, or else the only ones, or else those with the usual name."""
+    candidates = _numbered_columns(sheet.header)
+    numbered = {position for found in candidates.values() for position in found.positions}
+    unknown = [position for position in range(len(sheet.header)) if position not in numbered]
+    # The first value in a column shows what it holds. Some columns may be empty for long.
+    for _, columns in sheet.batches(unknown, _BATCH) if unknown else ():
+        for position, cells in zip(list(unknown), columns, strict=True):
+            first = next((cell for cell in cells if not _is_missing(cell)), None)
+            if (name := sheet.header[position]) not in candidates and (dim := _list_length(first)):
+                candidates[name] = _Embeddings([position], dim)
+        wanted = (plain_name(key),) if key else _USUAL_NAMES
+        if candidates and not any(plain_name(name) in wanted for name in set(sheet.header) - candidates.keys()):
+            break
+    if not candidates:
+        raise InputError(
+            "no column holds embeddings, either as lists of numbers or in numbered columns; "
+            "if this is the table of a matrix, give the matrix's file"
+        )
+    listed = ", ".join(map(repr, list(candidates)[:10]))
+    if key is not None and list(candidates) != [""]:
+        named = [found for name, found in candidates.items() if plain_name(name) == plain_name(key)]
+        if not named:
+            raise InputError(f"no embeddings are named {key!r}: it has {listed}")
+        return named[0]
+    usual = [found for name, found in candidates.items() if plain_name(name) in _USUAL_NAMES]
+    if len(chosen := usual or list(candidates.values())) > 1:
+        raise InputError(f"say with --key which column holds the embeddings: it has {listed}")
+    return chosen[0]
+
+
+def _numbered_columns(header: Sequence[str]) -> dict[str, _Embeddings]:
+    """Columns such as e0, e1, e2, ..., by their common prefix. They must count from 0 or 1, without a gap."""
+    groups = defaultdict[str, list[tuple[int, int]]](list)
+    for position, name in enumerate(header):
+        if parts := _NUMBERED.fullmatch(name):
+            groups[parts[1]].append((int(parts[2]), position))
+    found = {}
+    for prefix, members in groups.items():
+        numbers, positions = zip(*sorted(members), strict=True)
+        if len(numbers) >= _LEAST_NUMBERED and numbers[0] <= 1 and set(np.diff(numbers)) == {1}:
+            found[prefix] = _Embeddings(list(positions), len(positions))
+    return found
+
+
+def _is_missing(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return len(cell) < 8 and cell.strip(" []{}").casefold() in _MISSING
+    return not len(cell) if isinstance(cell, list | np.ndarray) else cell is None or cell != cell
+
+
+def _list_length(cell: Any) -> int:
+    """How many numbers a cell lists, or 0 if it is no flat list of numbers."""
+    if isinstance(cell, str) and _LIST.match(cell):
+        return len(_split_list(cell))
+    try:
+        return len(_as_row(cell)) if isinstance(cell, list | np.ndarray) else 0
+    except (ValueError, TypeError, OverflowError):
+        return 0
+
+
+def _split_list(text: str) -> list[str]:
+    """The items of [1, 2], {1,2} or [1 2], as Python, PostgreSQL and NumPy print them."""
+    text = _NUMPY_SCALAR.sub(r"\1", text) if "np." in text else text
+    return text.strip("[]{}() \r\n").replace(",", " ").split()
+
+
+def _as_row(cell: Any) -> NDArray[Any]:
+    """[D] from a list or its text, or from a list that holds only such a list."""
+    if isinstance(cell, str):
+        return np.array(_split_list(cell), np.float64)
+    row = cell[0] if len(cell) == 1 and isinstance(cell[0], list | np.ndarray) else cell
+    row = row if isinstance(row, np.ndarray) and row.dtype != object else np.array(row, np.float64)
+    if row.ndim != 1:
+        raise ValueError("not flat")
+    return row
+
+
+def _rows(unit: str, numbers: Integers, columns: list[Cells], dim: int) -> NDArray[np.float64]:
+    """[len(numbers), dim] from one column of lists, or from `dim` columns of numbers."""
+    rows = np.full((len(numbers), dim), np.nan)
+    if len(columns) > 1:
+        try:
+            return np.array(columns, np.float64).T
+        except (ValueError, TypeError, OverflowError):
+            pass  # empty cells, decimal commas or a fault, for which each line is read by itself
+    for row, number, cells in zip(rows, numbers.tolist(), zip(*columns, strict=True), strict=True):
+        if len(cells) == 1 and _is_missing(cells[0]):
+            continue
+        try:
+            values = _as_row(cells[0]) if len(cells) == 1 else np.array(list(map(_as_number, cells)))
+        except (ValueError, TypeError, OverflowError, LookupError):
+            is_cut = isinstance(cells[0], str) and "..." in cells[0]
+            fault = "was cut short with '...' when it was saved" if is_cut else "isn't one flat list of numbers"
+            raise InputError(f"{unit} {number}: the embedding {fault}") from None
+        if values.dtype.kind != "f":
+            raise InputError(f"{unit} {number}: the embedding {type_fault(values.dtype)}")
+        if len(values) != dim:
+            raise InputError(f"{unit} {number}: the embedding has {len(values):,} values, but the first has {dim:,}")
+        row[:] = values
+    return rows
+
+
+def _as_number(cell: Any) -> float:
+    return np.nan if _is_missing(cell) else float(cell.replace(",", ".") if isinstance(cell, str) else cell)

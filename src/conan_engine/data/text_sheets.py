@@ -1,0 +1,132 @@
+"""Text tables, as programs and spreadsheets save them. This finds the header and the separator, and pandas parses."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+
+from conan_engine.data.sheets import Batch, Sheet
+from conan_engine.data.table import Layout
+from conan_engine.errors import InputError
+
+_SEPARATORS = ",;\t| "
+_HEADER_WITHIN = 50
+_BATCH_CHARACTERS = 1 << 24
+
+
+@dataclass(frozen=True)
+class _Form:
+    first_line: int  # the header's number, or else that of the first line of data
+    separator: str
+    header: list[str]
+    has_header: bool
+
+
+@contextmanager
+def text_sheet(path: Path, layout: Layout) -> Iterator[Sheet]:
+    """The header is the first line that names the most of `layout`'s columns, and it sets the separator."""
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        opening = list(islice(file, _HEADER_WITHIN))
+        form = _find_form(opening, layout)
+        lines = opening[form.first_line - 1 :]
+
+        def batches(positions: Sequence[int], size: int) -> Iterator[Batch]:
+            size = min(size, _BATCH_CHARACTERS * len(lines) // sum(map(len, lines)) + 1)
+            if file.seekable():  # a pipe can be read only once
+                file.seek(0)
+                list(islice(file, len(opening)))
+            for numbers, columns in _parse(_Resumed("".join(lines), file), form, size):
+                yield numbers, [columns[position] for position in positions]
+
+        yield Sheet(form.header, "line", batches, is_text=True)
+
+
+def _find_form(opening: list[str], layout: Layout) -> _Form:
+    splits = [
+        _Form(number, separator, _split(line, separator), has_header=True)
+        for number, line in enumerate(opening, 1)
+        if line.strip(_SEPARATORS + "\r\n")
+        for separator in _SEPARATORS
+    ]
+    if not splits:
+        raise InputError("it is empty")
+    for split in splits[: len(_SEPARATORS)]:
+        if names := _by_position(split.header, layout) or layout.bare(split.header):
+            return _Form(split.first_line, split.separator, list(map(layout.own_name, names)), has_header=False)
+    # A title can name a column too, but the header names more of them.
+    every = Layout((*layout.required, *layout.optional), (), layout.renamed)
+
+    def shortfall(split: _Form) -> tuple[int, int, bool, bool]:
+        header = split.header
+        return len(layout.missing(header)), len(every.missing(header)), split.separator == " ", len(header) < 2
+
+    return min(splits, key=shortfall)
+
+
+def _split(line: str, separator: str) -> list[str]:
+    line = line.expandtabs().strip() if separator == " " else line
+    with suppress(csv.Error):  # a cell that is too long for a header
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
+    return []
+
+
+def is_numbered(cells: list[str]) -> bool:
+    """Whether the cells only number the columns, from 0 or 1, as pandas' header does for columns with no names."""
+    return any(cells == list(map(str, range(first, first + len(cells)))) for first in (0, 1))
+
+
+def _by_position(cells: list[str], layout: Layout) -> list[str] | None:
+    """The names 1, 2, 3, ..., if the user gave the columns by position and this line has enough cells."""
+    given = list(map(layout.own_name, layout.required))
+    if given and all(map(str.isdecimal, given)) and len(cells) >= max(2, *map(int, given)) and not is_numbered(cells):
+        return [str(position) for position in range(1, len(cells) + 1)]
+    return None
+
+
+def _parse(file: _Resumed, form: _Form, size: int) -> Iterator[Batch]:
+    """Every column of the lines that aren't empty. `file` starts at the form's first line."""
+    import pandas
+
+    width, line = len(form.header), form.first_line
+
+    def miscounted(number: int, cells: object) -> InputError:
+        return InputError(f"line {number} has {cells} cells, but the first has {width}")
+
+    options: dict[str, Any] = {"sep": r"\s+" if form.separator == " " else form.separator, "skipinitialspace": True}
+    # One spare column takes a separator at a line's end.
+    options |= {"header": None, "names": range(width + 1), "dtype": object, "na_filter": False}
+    try:
+        for frame in pandas.read_csv(file, skip_blank_lines=False, chunksize=size, **options):
+            cells, numbers = frame.to_numpy(), np.arange(line, line := line + len(frame))
+            is_data = numbers >= form.first_line + form.has_header
+            for row in np.flatnonzero((cells[:, -2] == "") | (cells[:, -1] != "")):
+                if cells[row, -1].strip():
+                    raise miscounted(numbers[row], width + 1)
+                if not "".join(cells[row]).strip():
+                    is_data[row] = False
+                elif form.separator == " " and not cells[row, -2]:  # the lost cell could be any of them
+                    raise miscounted(numbers[row], np.count_nonzero(cells[row]))
+            yield numbers[is_data], list((cells if is_data.all() else cells[is_data]).T)
+    except pandas.errors.ParserError as error:
+        if found := re.search(r"fields in line (\d+), saw (\d+)", str(error)):
+            raise miscounted(int(found[1]) + form.first_line - 1, found[2]) from None
+        raise InputError("a quote is never closed, so the lines after it would be lost") from None
+
+
+class _Resumed(io.TextIOBase):
+    """`opening`, which was read from `file` already, and then the rest of it."""
+
+    def __init__(self, opening: str, file: TextIO) -> None:
+        self._opening, self._file = io.StringIO(opening, newline=""), file
+
+    def read(self, size: int | None = -1, /) -> str:
+        return self._opening.read(size) or self._file.read(-1 if size is None else size)
