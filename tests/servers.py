@@ -102,6 +102,7 @@ def fleet(tmp_path_factory):
         "conan": ({}, {}),
         "d128": (SMALL, {"backend": "auto"}),
         "d192": ({**SMALL, "dim": 192}, {}),
+        "trained": ({"hidden": [16], "row_norm": [12.5, 31.5]}, {}),  # `train` always sets a row_norm
         "strict": (strict, {"max_rows": 1000}),
         "gathering": ({**SMALL, "row_norm": STRICT["row_norm"]}, {"gathering": True, "code": "faulty.py"}),
         "faulty": (SMALL, {"code": "faulty.py"}),

@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import oracle
 from support import assert_matches_oracle, faces
@@ -35,12 +36,15 @@ def test_the_python_examples(fleet, capsys):
     assert refusal.startswith("template 1 holds NaN")
 
 
-def test_the_curl_call(fleet, monkeypatch):
+@pytest.mark.parametrize(("model", "norm"), [("conan", 1), ("trained", 22)])
+def test_the_curl_call(fleet, monkeypatch, model, norm):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    (script,) = [code for code in examples(fleet, "sh") if "curl" in code]
-    done = subprocess.run(["sh", "-ec", script], capture_output=True, text=True, check=True)
-    outputs = {one["name"]: one["data"] for one in json.loads(done.stdout)["outputs"]}
-    checkpoint, rows = fleet.checkpoints["conan"], np.float32(np.arange(1, 1025) / 1e5).reshape(2, 512)
+    (script,) = [code.replace("/conan/", f"/{model}/") for code in examples(fleet, "sh") if "curl" in code]
+    done = subprocess.run(["sh", "-ec", script + 'echo; echo "[$rows]"'], capture_output=True, text=True, check=True)
+    answer, rows = map(json.loads, done.stdout.splitlines())
+    outputs = {one["name"]: one["data"] for one in answer["outputs"]}
+    checkpoint, rows = fleet.checkpoints[model], np.float32(rows).reshape(2, 512)
+    np.testing.assert_allclose(np.linalg.norm(rows, axis=1), norm, rtol=0.01)
     vector, weights = oracle.aggregate(checkpoint.tensors, json.loads(checkpoint.config.to_json()), rows, "gallery")
     np.testing.assert_allclose([*outputs["vectors"], *outputs["weights"]], [*vector, *weights], atol=1e-5)
     assert (outputs["status"], outputs["fingerprint"]) == ([0], [checkpoint.fingerprint])

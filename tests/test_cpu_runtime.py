@@ -227,8 +227,9 @@ def test_what_other_calls_left_in_the_buffers_changes_nothing(model_file, precis
 
 
 def test_the_example_in_the_docs(model_file, monkeypatch):
-    example = (TESTS.parent / "docs" / "python.md").read_text().split("```python")[1].split("```")[0]
+    blocks = (TESTS.parent / "docs" / "python.md").read_text().split("```python")[1:]
+    example = "".join(block.split("```")[0] for block in blocks)
     monkeypatch.chdir(model_file(dim=128)[0].parent)
     names = {}
     exec(example, names)
-    assert -1 <= names["score"] <= 1 and names["six"].shape == (2, 6, 128)
+    assert -1 <= names["score"] <= 1 and names["six"].shape == (2, 6, 128) and len(names["usable"]) == 2

@@ -85,7 +85,7 @@ def statistics(templates: Any, *, lengths: Any = None) -> Array:
     The result has no gradient, so rows that require one are refused too.
     """
     read = Templates.read(templates, lengths, 0, None, refuse_gradients=True)
-    if not len(read):
+    if not read.longest:
         return np.empty((0, len(STATISTICS), read.dim), np.float32)
     values, status = backend_module("cpu" if read.device is None else "cuda").statistics(read)
     refuse_first(status)

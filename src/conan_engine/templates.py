@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -45,9 +44,18 @@ class Templates:
     device: Any = None
     malformed: Malformed | None = None
     longest: int = field(init=False)
+    offsets: Integers = field(init=False)
+    """[B + 1]: where each template starts, were they packed. Weights are laid out so."""
 
     def __post_init__(self) -> None:
-        self.longest = self.lengths.item(self.lengths.argmax()) if len(self.lengths) else 0
+        lengths = self.lengths
+        if len(lengths) == 1:  # the code below would be a tenth of a short call
+            self.longest = lengths.item()
+            self.offsets = np.array((0, self.longest))
+            return
+        self.longest = lengths.item(lengths.argmax()) if len(lengths) else 0
+        self.offsets = np.zeros(len(lengths) + 1, np.int64)
+        np.add.accumulate(lengths, out=self.offsets[1:])
 
     @classmethod
     def read(
@@ -85,15 +93,6 @@ class Templates:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    @cached_property
-    def offsets(self) -> Integers:
-        """[B + 1]: where each template starts, were they packed. Weights are laid out so."""
-        if len(self.lengths) == 1:
-            return np.array((0, self.longest))
-        offsets = np.zeros(len(self) + 1, np.int64)
-        np.add.accumulate(self.lengths, out=offsets[1:])
-        return offsets
-
     def on_host(self) -> Templates:
         if self.device is None:
             return self
@@ -128,7 +127,7 @@ class Templates:
 
         The caller's memory is used where it fits that form. Otherwise the rows are packed into `empty(shape, dtype)`.
         """
-        source = self.source[0] if isinstance(self.source, list) and len(self) == 1 else self.source
+        source = self.source[0] if isinstance(self.source, list) and len(self.source) == 1 else self.source
         if not isinstance(source, list) and source.dtype == np.float32 and _is_plain(source):
             if source.ndim == 2:
                 return source, self.offsets[:-1]
@@ -194,4 +193,5 @@ def zero_rows(rows: NDArray[Any]) -> NDArray[np.bool_]:
 
 
 def _is_plain(rows: NDArray[Any]) -> bool:
-    return rows.flags.c_contiguous and rows.flags.aligned
+    flags = rows.flags
+    return flags.c_contiguous and flags.aligned

@@ -106,9 +106,9 @@ def _build(folded: Folded, int8: bool) -> Program:
 def _run(program: Program, templates: Templates, vectors_each: int) -> tuple[Floats, Floats, NDArray[np.int32]]:
     """The program's output [B, vectors_each * width], the weights and the status."""
     templates = templates.on_host()
-    count, offsets, width = len(templates), templates.offsets, program.width
+    count, offsets, width = len(templates.lengths), templates.offsets, program.width
     out = np.empty((count, vectors_each * width), np.float32)
-    weights, status = np.empty(offsets[-1], np.float32), np.empty(count, np.int32)
+    weights, status = np.empty(offsets.item(-1), np.float32), np.empty(count, np.int32)
     if count == 1 and templates.longest * width * 4 < LARGE_BYTES:  # the code below would be a tenth of a short call
         program.run(*_rows(templates, width, np.empty), offsets, templates.roles, out, weights, status)
         return out, weights, status

@@ -43,7 +43,12 @@ def read_embedding_table(
     """The matrix, and the columns of `layout` if the file has those too. An empty cell gives a row of NaN: no face."""
     hints = layout or Layout(())
     hints = replace(hints, required=(), optional=[*hints.required, *hints.optional, key or "embedding"], bare=_numbers)
-    with naming(path), open_sheet(path, hints) as sheet:
+    labels = {plain_name(hints.own_name(name)) for name in hints.optional}
+
+    def numeric(header: list[str]) -> list[int]:
+        return [position for position in _numbered_positions(header) if plain_name(header[position]) not in labels]
+
+    with naming(path), open_sheet(path, hints, numeric) as sheet:
         found = _find_embeddings(sheet, key)
         has_ids = layout and not Layout(layout.required, (), layout.renamed).missing(sheet.header)
         places = layout.places(sheet.header) if layout and has_ids else {}
@@ -54,7 +59,8 @@ def read_embedding_table(
                 builder.add(numbers, map(sheet.text, columns[: len(places)]))
                 yield _rows(sheet.unit, numbers, columns[len(places) :], found.dim)
 
-        matrix = stacked(blocks())
+        if not len(matrix := stacked(blocks())):
+            raise InputError("it holds no rows")
     return matrix, builder.table(path, sheet.unit) if places else None
 
 
@@ -67,7 +73,7 @@ def _numbers(cells: list[str]) -> Sequence[str] | None:
 def _find_embeddings(sheet: Sheet, key: str | None) -> _Embeddings:
     """Those named `key`, or else the only ones, or else those with the usual name."""
     candidates = _numbered_columns(sheet.header)
-    numbered = {position for found in candidates.values() for position in found.positions}
+    numbered = _numbered_positions(sheet.header)
     unknown = [position for position in range(len(sheet.header)) if position not in numbered]
     # The first value in a column shows what it holds. Some columns may be empty for long.
     for _, columns in sheet.batches(unknown, _BATCH) if unknown else ():
@@ -109,6 +115,10 @@ def _numbered_columns(header: Sequence[str]) -> dict[str, _Embeddings]:
     return found
 
 
+def _numbered_positions(header: Sequence[str]) -> set[int]:
+    return {position for found in _numbered_columns(header).values() for position in found.positions}
+
+
 def _is_missing(cell: Any) -> bool:
     if isinstance(cell, str):
         return len(cell) < 8 and cell.strip(" []{}").casefold() in _MISSING
@@ -116,13 +126,13 @@ def _is_missing(cell: Any) -> bool:
 
 
 def _list_length(cell: Any) -> int:
-    """How many numbers a cell lists, or 0 if it is no flat list of numbers."""
+    """How many numbers a cell lists, or 0 if it is no list of numbers."""
     if isinstance(cell, str) and _LIST.match(cell):
         return len(_split_list(cell))
-    try:
-        return len(_as_row(cell)) if isinstance(cell, list | np.ndarray) else 0
-    except (ValueError, TypeError, OverflowError):
+    if not isinstance(cell, list | np.ndarray):
         return 0
+    items = cell[0] if len(cell) == 1 and isinstance(cell[0], list | np.ndarray) else cell
+    return len(items) if any(isinstance(item, float | int | np.number) for item in items) else 0
 
 
 def _split_list(text: str) -> list[str]:

@@ -121,9 +121,7 @@ def _folder(path: Path, reading: Reading, has_tables: bool) -> Dataset:
 def _matrix(path: Path, arrays: Arrays, key: str | None, layout: Layout | None) -> tuple[Stored, Table | None]:
     """The embeddings, and the columns of `layout` if the same file holds those."""
     if path.suffix.lower() in SHEET_SUFFIXES:
-        copy, table = read_embedding_table(path, key, layout)
-        require_rows(path, copy)
-        return copy, table
+        return read_embedding_table(path, key, layout)
     require_rows(path, matrix := pick_rows(path, arrays, key))
     if layout is None or Layout(layout.required, (), layout.renamed).missing(list(arrays)):
         return matrix, None

@@ -11,7 +11,7 @@ import numpy as np
 
 from conan_engine.data.sheets import Sheet, json_lines_sheet, json_sheet, parquet_sheet
 from conan_engine.data.table import Layout, Table, TableBuilder
-from conan_engine.data.text_sheets import text_sheet
+from conan_engine.data.text_sheets import Numeric, text_sheet
 from conan_engine.errors import InputError
 from conan_engine.templates import Integers
 
@@ -38,12 +38,12 @@ def naming(path: Path) -> Iterator[None]:
         raise InputError(f"{path}: {str(error).removeprefix(f'{path}: ')}") from None
 
 
-def open_sheet(path: Path, layout: Layout) -> AbstractContextManager[Sheet]:
-    """By the file's suffix. Any other than Parquet's and JSON's is text, whose header `layout` helps to find."""
+def open_sheet(path: Path, layout: Layout, numeric: Numeric | None = None) -> AbstractContextManager[Sheet]:
+    """By the file's suffix. Any other than Parquet's and JSON's is text, for which `text_sheet` takes the rest."""
     if not path.exists():
         raise InputError("no such file")
     opener = _OPENERS.get(path.suffix.lower())
-    return opener(path) if opener else text_sheet(path, layout)
+    return opener(path) if opener else text_sheet(path, layout, numeric)
 
 
 def read_table(path: Path, layout: Layout, *, aligned: bool = False) -> Table:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -17,6 +17,9 @@ import numpy as np
 from conan_engine.data.sheets import Batch, Sheet
 from conan_engine.data.table import Layout
 from conan_engine.errors import InputError
+
+Numeric = Callable[[list[str]], Iterable[int]]
+"""Picks from a header the positions of the columns that hold numbers."""
 
 _SEPARATORS = ",;\t| "
 _HEADER_WITHIN = 50
@@ -32,22 +35,25 @@ class _Form:
 
 
 @contextmanager
-def text_sheet(path: Path, layout: Layout) -> Iterator[Sheet]:
-    """The header is the first line that names the most of `layout`'s columns, and it sets the separator."""
+def text_sheet(path: Path, layout: Layout, numeric: Numeric | None = None) -> Iterator[Sheet]:
+    """The header is the first line that names the most of `layout`'s columns, and it sets the separator.
+
+    Cells stay text. Only the columns that `numeric` picks may come as numbers, which is many times faster.
+    """
     with path.open(encoding="utf-8-sig", newline="") as file:
         opening = list(islice(file, _HEADER_WITHIN))
         form = _find_form(opening, layout)
-        lines = opening[form.first_line - 1 :]
+        lines, as_numbers = opening[form.first_line - 1 :], set(numeric(form.header) if numeric else ())
 
         def batches(positions: Sequence[int], size: int) -> Iterator[Batch]:
             size = min(size, _BATCH_CHARACTERS * len(lines) // sum(map(len, lines)) + 1)
             if file.seekable():  # a pipe can be read only once
                 file.seek(0)
                 list(islice(file, len(opening)))
-            for numbers, columns in _parse(_Resumed("".join(lines), file), form, size):
+            for numbers, columns in _parse(_Resumed("".join(lines), file), form, size, as_numbers):
                 yield numbers, [columns[position] for position in positions]
 
-        yield Sheet(form.header, "line", batches, is_text=True)
+        yield Sheet(form.header, "line", batches, is_text=not as_numbers)
 
 
 def _find_form(opening: list[str], layout: Layout) -> _Form:
@@ -92,7 +98,7 @@ def _by_position(cells: list[str], layout: Layout) -> list[str] | None:
     return None
 
 
-def _parse(file: _Resumed, form: _Form, size: int) -> Iterator[Batch]:
+def _parse(file: _Resumed, form: _Form, size: int, as_numbers: set[int]) -> Iterator[Batch]:
     """Every column of the lines that aren't empty. `file` starts at the form's first line."""
     import pandas
 
@@ -102,20 +108,21 @@ def _parse(file: _Resumed, form: _Form, size: int) -> Iterator[Batch]:
         return InputError(f"line {number} has {cells} cells, but the first has {width}")
 
     options: dict[str, Any] = {"sep": r"\s+" if form.separator == " " else form.separator, "skipinitialspace": True}
-    # One spare column takes a separator at a line's end.
-    options |= {"header": None, "names": range(width + 1), "dtype": object, "na_filter": False}
+    names = range(width + 1)  # one spare column takes a separator at a line's end
+    options |= {"names": names, "dtype": {name: object for name in names if name not in as_numbers}, "na_filter": False}
     try:
-        for frame in pandas.read_csv(file, skip_blank_lines=False, chunksize=size, **options):
-            cells, numbers = frame.to_numpy(), np.arange(line, line := line + len(frame))
+        for frame in pandas.read_csv(file, skip_blank_lines=False, chunksize=size, low_memory=False, **options):
+            *columns, spare = (column.to_numpy() for _, column in frame.items())
+            numbers = np.arange(line, line := line + len(frame))
             is_data = numbers >= form.first_line + form.has_header
-            for row in np.flatnonzero((cells[:, -2] == "") | (cells[:, -1] != "")):
-                if cells[row, -1].strip():
+            for row in np.flatnonzero((columns[-1] == "") | (spare != "")):
+                if spare[row].strip():
                     raise miscounted(numbers[row], width + 1)
-                if not "".join(cells[row]).strip():
+                if not any(str(column[row]).strip() for column in columns):
                     is_data[row] = False
-                elif form.separator == " " and not cells[row, -2]:  # the lost cell could be any of them
-                    raise miscounted(numbers[row], np.count_nonzero(cells[row]))
-            yield numbers[is_data], list((cells if is_data.all() else cells[is_data]).T)
+                elif form.separator == " " and columns[-1][row] == "":  # the lost cell could be any of them
+                    raise miscounted(numbers[row], sum(column[row] != "" for column in columns))
+            yield numbers[is_data], columns if is_data.all() else [column[is_data] for column in columns]
     except pandas.errors.ParserError as error:
         if found := re.search(r"fields in line (\d+), saw (\d+)", str(error)):
             raise miscounted(int(found[1]) + form.first_line - 1, found[2]) from None
@@ -129,4 +136,7 @@ class _Resumed(io.TextIOBase):
         self._opening, self._file = io.StringIO(opening, newline=""), file
 
     def read(self, size: int | None = -1, /) -> str:
-        return self._opening.read(size) or self._file.read(-1 if size is None else size)
+        text = self._opening.read(size) or self._file.read(-1 if size is None else size)
+        if "\0" in text:  # pandas before 3.1 ends a cell there, which would make two ids equal
+            raise InputError("it holds a NUL character")
+        return text

@@ -63,7 +63,7 @@ class Graphs:
                 self._replays[1, LARGEST_TILE]()
                 written = self._lone[: dim + length]
                 out = self._gpu.download(written) if to_host else written.clone()
-                vectors, weights, _ = out[None, :dim], out[dim:], templates.offsets  # cached now, for the result
+                vectors, weights = out[None, :dim], out[dim:]
             finally:
                 self._gpu.wait()
             return Outputs(vectors, weights, self._status[:1].copy())
