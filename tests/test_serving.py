@@ -153,7 +153,8 @@ def test_it_listens_on_loopback_only(fleet):
     assert {address.ip.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
 
 
-@pytest.mark.parametrize("cause", [cause for cause in Cause if cause])
+# Triton refuses a wrong type itself, so TYPE never crosses the wire.
+@pytest.mark.parametrize("cause", [cause for cause in Cause if cause not in (Cause.OK, Cause.TYPE)])
 @pytest.mark.parametrize("detail", ["", "9, where N is 4: more"])
 def test_a_refusal_survives_the_wire(cause, detail):
     found = read_refusal(f"[request id: 1] {refusal_text(TemplateError(12, cause, detail))}")
