@@ -1,7 +1,10 @@
 """`strict=False` through a real server."""
 
+import json
+
 import numpy as np
 import pytest
+import urllib3
 
 import cases
 from conan_engine import Cause, TemplateError
@@ -50,6 +53,13 @@ def test_a_raw_client_can_ask_for_statuses(fleet, protocol):
     np.testing.assert_allclose(answer.as_numpy("weights"), weights, atol=1e-5)
 
 
+def test_a_zero_row_is_refused_even_if_the_server_accepts_it(fleet, protocol):
+    rows = ROWS.copy()
+    rows[0, 0], rows[2] = OLDER, 0
+    with fleet.client(protocol, "faulty") as client, pytest.raises(TemplateError, match="all-zero row"):
+        client.aggregate([rows], role="probe")
+
+
 def test_a_server_that_refuses_whole_requests_gives_the_same_result(fleet, protocol):
     good, bad = ROWS.copy(), ROWS * np.nan
     good[0, 0] = bad[0, 0] = OLDER
@@ -60,3 +70,15 @@ def test_a_server_that_refuses_whole_requests_gives_the_same_result(fleet, proto
     cases.assert_answers(result, [blank, *cases.oracle_answers(checkpoint, [good], ["probe"]), blank], 1e-5)
     assert result.status.tolist() == [Cause.MAGNITUDE, 0, Cause.MAGNITUDE]
     assert nothing.fingerprint == checkpoint.fingerprint and not nothing.vectors.any()
+
+
+@pytest.mark.parametrize("parameters", [b'"note": "caf\xe9"', b'"strict": "a\\"b"', b'"strict": 0'])
+def test_an_odd_parameter_fails_no_request(fleet, parameters):
+    """An exception while one is read would fail the request's whole batch."""
+    inputs = [
+        {"name": "embeddings", "datatype": "FP32", "shape": [1, 4, 128], "data": ROWS.ravel().tolist()},
+        *({"name": name, "datatype": "INT32", "shape": [1, 1], "data": [1]} for name in ("lengths", "role")),
+    ]
+    body = b'{"inputs": %b, "parameters": {%b}}' % (json.dumps(inputs).encode(), parameters)
+    url = f"{fleet.url('http')}/v2/models/d128/infer"
+    assert urllib3.request("POST", url, body=body, headers={"Connection": "close"}).status == 200

@@ -17,7 +17,9 @@ import cases
 import conan_kernels
 from conan_engine import Engine, statistics
 from conan_engine.backends import cpu
+from conan_engine.checkpoint import Checkpoint
 from conan_engine.templates import MAX_ROWS
+from conan_export.onnx import export_onnx
 from conan_kernels.cpu import compiler, program
 from support import assert_statistics_match, faces
 
@@ -27,7 +29,7 @@ PRELUDE = """
 import os, signal, sys, threading
 import numpy as np
 from conan_engine import Engine
-engine = Engine.load(sys.argv[1], "cpu")
+engine = Engine.load(sys.argv[1], "onnx" if sys.argv[1].endswith(".onnx") else "cpu")
 rows = np.random.default_rng(0).random((600, 20, 128), np.float32)
 rows[:, 0] *= 2
 expected = engine.aggregate(rows, role="probe").vectors
@@ -200,7 +202,11 @@ def test_memory_doesnt_grow_with_the_number_of_templates(model_file):
     assert beyond_the_result(4000) + 64 * 20_000 >= beyond_the_result(20_000)
 
 
-def test_a_burst_of_threads_leaves_no_memory_behind(with_engine):
+@pytest.mark.parametrize("backend", ["cpu", "onnx"])
+def test_a_burst_of_threads_leaves_no_memory_behind(model_file, backend):
+    path = model_file(dim=128)[0]
+    if backend == "onnx":
+        path = export_onnx(Checkpoint.load(path), path.with_name("burst.onnx")).path
     script = """
         import psutil
         templates, start = list(rows), threading.Barrier(64)
@@ -211,7 +217,8 @@ def test_a_burst_of_threads_leaves_no_memory_behind(with_engine):
         [thread.start() for thread in threads], [thread.join() for thread in threads]
         print(psutil.Process().memory_info().rss - before >> 20)
     """
-    assert int(with_engine(script)) < 80  # MiB; each call works in about 12
+    grown = int(python("-c", PRELUDE + textwrap.dedent(script), path, NUMBA_NUM_THREADS="4", MALLOC_ARENA_MAX="16"))
+    assert grown < {"cpu": 80, "onnx": 400}[backend]  # MiB; one call works in about 12 and 30
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])

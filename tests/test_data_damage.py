@@ -119,25 +119,37 @@ def save_table(table, how):
     np.save("X.npy", MATRIX)
     if how == "parquet":
         return table.to_parquet("X.parquet")
-    if how == "read again":
+    if how == "named":
+        return table.rename_axis("row").to_parquet("X.parquet")
+    if how == "json":
+        return table.to_json("X.json")
+    if how.startswith("read again"):
         table.to_csv("X.csv")
         table = pandas.read_csv("X.csv")
-    return (table.reset_index() if how == "reset" else table).to_csv("X.csv", index=how == "csv")
+    return (table.reset_index() if "reset" in how else table).to_csv("X.csv", index="csv" in how)
 
 
-@pytest.mark.parametrize("how", ["csv", "parquet", "read again", "reset"])
+SAVED_AS = ["csv", "parquet", "named", "read again", "read again, csv", "reset", "reset, csv"]
+
+
+@pytest.mark.parametrize("how", [*SAVED_AS, "json"])
 @pytest.mark.parametrize(
     "table",
-    [TABLE.sort_values("template_id"), TABLE.sort_values("role", kind="stable"), TABLE[::-1]],
-    ids=["by id", "by role", "reversed"],
+    [
+        TABLE.sort_values("template_id"),
+        TABLE.sort_values("role", kind="stable"),
+        TABLE[::-1],
+        TABLE.set_axis([9, 2, 4, 5, 7, 8]),
+    ],
+    ids=["by id", "by role", "reversed", "filtered first"],
 )
 def test_a_table_that_pandas_sorted_is_refused(table, how):
     save_table(table, how)
-    with pytest.raises(InputError, match=r"index is out of order.*index=False"):
-        load_dataset("X.npy")
+    with pytest.raises(InputError, match=r"index is out of order.*(index=False|drop the column '\w)"):
+        load_dataset("X.npy", "X.json" if how == "json" else None)
 
 
-@pytest.mark.parametrize("how", ["csv", "parquet", "read again", "reset"])
+@pytest.mark.parametrize("how", SAVED_AS)
 @pytest.mark.parametrize(
     "index",
     [range(6), [2, 3, 5, 8, 13, 21], [0, 1, 2, 3, 0, 1], [0, 0, 0, 1, 1, 2], list("fedcba")],
@@ -146,6 +158,39 @@ def test_a_table_that_pandas_sorted_is_refused(table, how):
 def test_an_index_that_kept_its_order_is_harmless(index, how):
     save_table(TABLE.set_axis(index), how)
     np.testing.assert_array_equal(load_dataset("X.npy").rows(), IN_ORDER)
+
+
+def test_a_column_of_the_users_own_is_no_index():
+    for table in (TABLE.assign(index=[3, 1, 2, 0, 5, 4]), TABLE.set_axis([0, 5, 10, 0, 5, 0]).reset_index()):
+        save_table(table, "plain")
+        np.testing.assert_array_equal(load_dataset("X.npy").rows(), IN_ORDER)
+
+
+def test_sorted_embeddings_dont_line_up_with_a_table_either():
+    TABLE.to_csv("ids.csv")
+    pandas.DataFrame({"embedding": MATRIX.tolist()}).iloc[[2, 1, 0, 3, 4, 5]].to_parquet("X.parquet")
+    with pytest.raises(InputError, match=r"X\.parquet: its index is out of order"):
+        load_dataset("X.parquet", "ids.csv")
+
+
+def test_no_changed_byte_of_a_parquet_file_raises_a_raw_error(tmp_path):
+    TABLE.assign(embedding=list(MATRIX)).to_parquet(path := tmp_path / "X.parquet")
+    whole, refused = path.read_bytes(), 0
+    for at in range(0, len(whole), 7):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :])
+        try:
+            load_dataset(path)
+        except InputError:
+            refused += 1
+    assert refused > 50
+
+
+@pytest.mark.parametrize(
+    "index", [3, -1, slice(None, None, 2), slice(-2, None), [1, 1], np.int8([-1]), MATRIX[:, 0] > 9]
+)
+def test_a_matrix_on_disk_is_indexed_as_numpy_is(on_disk, index):
+    save_table(TABLE, "csv")
+    np.testing.assert_array_equal(load_dataset("X.npy").matrix[index], MATRIX[index], strict=True)
 
 
 def test_order_is_free_where_the_table_holds_the_embeddings():

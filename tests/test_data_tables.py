@@ -19,6 +19,7 @@ from conan_engine.data import Reading, aggregate_dataset, load_dataset
 from conan_engine.evaluation import PairList
 from conan_engine.evaluation.vectors import vectors_for
 from conan_engine.synthetic import write_dataset
+from conan_engine.training.sampling import with_drawn_roles
 from support import assert_matches_oracle, command, faces
 
 ROWS = faces(np.random.default_rng(0), 5, 16)
@@ -60,6 +61,11 @@ WITH_IDS = {
     "scalars.csv": as_text(lambda row: str(list(row))).to_csv,
     "postgres.csv": as_text(lambda row: "{" + ",".join(map(str, row)) + "}").to_csv,
     "wide.csv": WIDE.to_csv,
+    "brackets.csv": WIDE.rename(columns={i: f"emb[{i}]" for i in range(16)}).to_csv,
+    "photos.parquet": lambda name: parquet.write_table(
+        pyarrow.table(LISTED).append_column("photo", pyarrow.array([b"\xff\xd8"] * 5, pyarrow.large_binary())), name
+    ),
+    "index.json": lambda name: write(name, json.dumps(LISTED.to_dict("index"))),
     "by name.csv": lambda name: (
         WIDE.rename(columns={i: f"e{i + 1}" for i in range(16)}).sort_index(axis=1).to_csv(name)
     ),
@@ -76,6 +82,7 @@ WITHOUT_IDS = {
     "plain frame.csv": lambda name: pandas.DataFrame(ROWS).to_csv(name, index=False),
     "column.csv": lambda name: LISTED[["embedding"]].to_csv(name, index=False),
     "deepface.json": lambda name: write(name, json.dumps([{"embedding": row, "score": 1} for row in ROWS.tolist()])),
+    "by image.json": lambda name: write(name, json.dumps([[{"embedding": row}] for row in ROWS.tolist()])),
     "matrix.json": lambda name: write(name, json.dumps(ROWS.tolist())),
     "stack.npy": lambda name: np.save(name, ROWS[:, None]),
     "maps.npz": lambda name: np.savez(name, ROWS[:, :, None, None], np.arange(5)),
@@ -95,11 +102,37 @@ def test_every_form_gives_the_same_rows(name):
 @pytest.mark.parametrize("save", ["to_csv", "to_parquet", "to_json"])
 def test_an_empty_cell_is_a_frame_with_no_face(save):
     """The embeddings start late, and another column of lists starts early."""
-    table = pandas.DataFrame(
-        {"template_id": "a", "box": [[1.0, 2.0]] * 1502, "embedding": [None] * 1500 + [[1.5] * 3] * 2}
-    )
+    table = pandas.DataFrame({"template_id": "a", "box": [[1.0, 2.0]] * 1502, "v": [None] * 1500 + [[1.5] * 3] * 2})
     getattr(table, save)(name := f"X.{save[3:]}")
-    assert load_dataset(name, need_roles=False).with_faces().rows().tolist() == [[1.5] * 3] * 2
+    with pytest.raises(InputError, match=r"say with --key .* 'box', 'v'"):
+        load_dataset(name)
+    assert load_dataset(name, None, Reading(key="v", role="probe")).with_faces().rows().tolist() == [[1.5] * 3] * 2
+
+
+@pytest.mark.parametrize("separator", ",\t")
+@pytest.mark.parametrize("table", [LISTED.drop(columns="box"), WIDE], ids=["lists", "numbers"])
+@pytest.mark.parametrize("ids", [[5, 2, 5, 1, 2], list("abacb")])
+def test_embeddings_with_no_header(separator, table, ids):
+    """As PostgreSQL's COPY writes them."""
+    table.assign(template_id=ids).to_csv("X.csv", sep=separator, header=False, index=False)
+    dataset = load_dataset("X.csv", None, Reading(columns={"template_id": "1", "role": "2"}))
+    assert (dataset.template_ids.tolist(), dataset.roles.tolist()) == ([str(ids[i]) for i in (0, 1, 3)], [1, 0, 0])
+    np.testing.assert_array_equal(dataset.rows(), ROWS[[0, 2, 1, 4, 3]])
+
+
+@pytest.mark.parametrize("title", ["", "Faces\n"])
+@pytest.mark.parametrize("reading", [Reading(key="v"), Reading(columns={"template_id": "1", "role": "2"})])
+def test_no_message_quotes_an_embedding(title, reading):
+    write("X.csv", title + 'a,"[0.123,2]"\n')
+    with pytest.raises(InputError) as refusal:
+        load_dataset("X.csv", None, reading)
+    assert "0.123" not in str(refusal.value)
+
+
+def test_pandas_numbers_for_columns_are_names():
+    np.save("X.npy", ROWS)
+    TABLE.set_axis([0, 1], axis=1).to_csv("X.csv")
+    assert load_dataset("X.npy", None, Reading(columns={"template_id": "0", "role": "1"})).lengths.tolist() == [2, 2, 1]
 
 
 def test_keys_that_appear_late_and_long_numbers():
@@ -123,9 +156,11 @@ def test_keys_that_appear_late_and_long_numbers():
         ("X.csv", "template_id,e0,e1,e2\nt,0.123,2,x\n", "line 2: the embedding isn't one flat list"),
         ("X.csv", "0.123,0.2,0.3\n", "no column is named template_id .* needs a table"),
         ("X.json", '{"v": [0.123]}\n{"v": [1]}', r"ends in \.jsonl"),
+        ("X.json", '[[{"v": [1.0]}, {"v": [2.0]}]]', "record 1 lists 2 faces"),
+        ("X.csv", 'template_id,v\nt,no face\nt,"[1,2]"\n', "line 2: the embedding isn't one flat list"),
         ("X.json", "3", "a list of records"),
         ("X.json", "[]", "no column holds embeddings"),
-        ("X.json", '[{"template_id": [0.123, 1]}]', "holds a list"),
+        ("X.json", '[{"template_id": [0.123, 1], "v": [1.0, 2.0]}]', "holds a list"),
         ("X.jsonl", '{"v": [1]}\n{"v": [0.123', "line 2 isn't valid JSON"),
     ],
 )
@@ -167,7 +202,7 @@ def test_ids_in_two_normal_forms_are_one_id():
 def test_frames_with_no_face_are_passed_over_by_default(model_file):
     path, checkpoint = model_file(dim=16)
     np.savez("X.npz", rows=ROWS * np.float32([1, 0, 1, np.nan, 1])[:, None], template_id=["a"] * 5, role=[0] * 5)
-    assert not command("aggregate", "X.npz", "--model", path, "-o", "V.npz").returncode
+    assert "2 rows are empty" in command("aggregate", "X.npz", "--model", path, "-o", "V.npz").stderr
     found = np.load("V.npz")
     assert found["weights"][1::2].tolist() == [0, 0]
     result = SimpleNamespace(
@@ -219,10 +254,13 @@ def test_a_folders_files_are_grouped_by_subject(tmp_path, folders, ids, roles):
     dataset = load_dataset("X", None, Reading(columns={"template_id": "subject_id"}), default_role="gallery")
     assert (dataset.template_ids.tolist(), dataset.roles.tolist(), dataset.lengths.tolist()) == (ids, roles, [3, 2])
     np.testing.assert_array_equal(dataset.rows(), ROWS[[0, 2, 4, 1, 3]])
+    by_file = load_dataset("X", None, Reading(columns={"subject_id": "folder"}), need_subjects=True, need_roles=False)
+    assert len(by_file) == 5 and by_file.subjects() == dataset.subjects()
     with pytest.raises(InputError, match="--column template_id=track doesn't apply to a folder"):
         load_dataset("X", None, Reading(columns={"template_id": "track"}))
     assert (
-        len(load_dataset("X", None, Reading(columns={"template_id": "track"}, is_shared=True), need_roles=False)) == 5
+        len(load_dataset("X", None, Reading(columns={"template_id": "track"}, for_two_files=True), need_roles=False))
+        == 5
     )
 
 
@@ -249,6 +287,8 @@ def without_roles():
 def test_training_draws_the_roles_that_the_data_lacks(without_roles):
     done = command("train", "X.npy", "--hidden", 8, "--epochs", 2, "--device", "cpu", "-o", "model.safetensors")
     assert done.returncode == 0 and "drawn at random within each subject" in done.stderr
+    drawn = with_drawn_roles(load_dataset("X.npy", need_roles=False), np.random.default_rng(0))
+    assert set(np.bincount(drawn.people, drawn.roles)) == {1, 2}  # gallery templates, of each subject's three
 
 
 def test_a_pair_list_gives_the_roles_that_the_data_lacks(without_roles, model_file):

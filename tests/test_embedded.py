@@ -17,6 +17,7 @@ import torch
 import cases
 from conan_engine import Cause, Client, Engine, InputError, TemplateError, statistics
 from conan_engine.model import CoNAN
+from conan_engine.model import statistics as model_statistics
 from conan_kernels.cpu.program import Program
 from support import assert_matches_oracle, assert_statistics_match, faces
 
@@ -107,6 +108,9 @@ def test_gradients_are_never_dropped_silently(model):
         with pytest.raises(InputError, match=r"require grad.*detach"):
             statistics(templates)
         assert_matches_oracle(engine.aggregate(templates, role="probe"), checkpoint, [ROWS], "probe")
+    assert model_statistics(rows)["var"].requires_grad
+    with pytest.raises(InputError, match="takes one template"):
+        model_statistics(rows[None])
     with torch.no_grad():
         assert_statistics_match(statistics([rows]), [ROWS])
 
@@ -128,7 +132,7 @@ def test_data_frames(model):
     engine, checkpoint = model
     frame, halves = pandas.DataFrame(ROWS), [ROWS[:2], ROWS[2:]]
     lengths, roles = pandas.Series([2, 4], [7, 3]), pandas.Series(["probe", "gallery"], [7, 3])
-    for call in ({"templates": frame, "lengths": lengths}, {"templates": [frame[:2], frame[2:]]}):
+    for call in ({"templates": frame, "lengths": lengths}, {"templates": [frame[:2], frame[2:].astype("Float32")]}):
         assert_matches_oracle(engine.aggregate(**call, role=roles), checkpoint, halves, list(roles))
     assert_matches_oracle(engine.aggregate(pandas.Series(halves), role=0), checkpoint, halves, "probe")
     assert_matches_oracle(engine.aggregate([pandas.Series(list(ROWS))], role=0), checkpoint, [ROWS], "probe")
@@ -149,9 +153,11 @@ def test_tensors_with_no_dense_values_are_refused(model, tensor):
 def test_the_torch_model_takes_role_codes_and_names_mistakes(model):
     network, rows = CoNAN.from_checkpoint(model[1]), torch.tensor(ROWS)
     for code, role in enumerate(("probe", "gallery")):
-        assert torch.equal(network(rows, code)[0], network(ROWS.astype(np.float64), role)[0])
+        assert torch.equal(network(rows, code)[0], network(rows.double(), role)[0])
     for arguments, cause in (
         ((rows, 2), Cause.ROLE),
+        ((masked(ROWS, 1), 0), Cause.TYPE),
+        ((rows.to(torch.int8), 0), Cause.TYPE),
         ((rows[None], 0), Cause.DIMENSION),
         ((rows[:0], 0), Cause.NO_ROWS),
     ):

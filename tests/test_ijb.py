@@ -9,7 +9,7 @@ from sklearn.metrics import roc_curve
 
 from conan_engine import InputError
 from conan_engine.data import Reading, load_dataset
-from conan_engine.evaluation import media_pooling
+from conan_engine.evaluation import AllPairs, media_pooling
 from support import command
 
 DIM = 16
@@ -96,6 +96,15 @@ def test_each_gallery_and_their_mean_are_reported(ijb, tmp_path):
     shown = command(*line, "--report", tmp_path / "page.html").stdout
     for text in (shown, (tmp_path / "page.html").read_text()):
         assert all(title in text for title in ("Gallery G1", "Gallery G2", "Mean of G1 and G2"))
+
+
+def test_a_list_of_distractors_hides_no_gallery(ijb, tmp_path):
+    np.save(ijb.files[0], np.vstack([ijb.faces, ijb.faces[:1]]))
+    ijb.files[1].write_text(ijb.files[1].read_text() + "more.jpg 60 1\n")
+    (tmp_path / "ijbc_1N_gallery_more.csv").write_text("TEMPLATE_ID,SUBJECT_ID\n60,999\n")
+    protocol = AllPairs(dataset := load_dataset(*ijb.files))
+    assert list(protocol.score(media_pooling(dataset)).galleries) == ["G1", "G2"]
+    assert "G1 and G2 and more as one" in protocol.notes[-1]
 
 
 def test_a_listed_template_with_no_rows_stays(ijb, tmp_path):

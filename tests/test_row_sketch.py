@@ -47,6 +47,10 @@ def is_refused(dataset, sketch):
 def assert_tells_apart(training, test, is_face):
     sketch, rng = Corpus(training, None, 0).row_sketch, np.random.default_rng(0)
     assert all(is_refused(mapped(test, rotation(test.dim, seed)), sketch) for seed in range(5))
+    is_gallery = np.zeros(len(test.matrix), np.bool_)
+    is_gallery[test.places] = test.roles[test.owners] == 1
+    mixed = np.where(is_gallery[:, None], test.matrix, mapped(test, rotation(test.dim)).matrix)
+    assert is_refused(replace(test, matrix=mixed), sketch)
 
     rows = np.asarray(test.matrix, np.float32)
     gallery, probes = (test.select(test.with_role(role)) for role in ("gallery", "probe"))
@@ -79,6 +83,15 @@ def test_a_real_extractor(whitened):
         spreads, axes = np.linalg.eigh(np.cov(training.sample_rows().T))
         training, test = (mapped(one, np.float32(axes[:, -128:] * spreads[-128:] ** -0.1)) for one in (training, test))
     assert_tells_apart(training, test, np.genfromtxt(LFW_FAR / "test.csv", delimiter=",", names=True)["is_face"])
+
+
+def test_an_opposite_mean_is_no_sign_of_another_extractor():
+    """Where rows are centred, good photos lie on one side and poor ones on the other."""
+    rng = np.random.default_rng(0)
+    spreads = np.where(np.arange(64) < 3, 3, 1)
+    sketch = RowSketch.measure(*rng.normal(0.5, spreads, (2, 1000, 64)))
+    poor = rng.normal(-0.5, spreads[::-1], (1000, 64))
+    assert not sketch.rules_out(poor, 100) and sketch.rules_out(poor @ rotation(64), 100)
 
 
 def test_rows_with_nothing_in_common_give_no_sketch():

@@ -16,7 +16,7 @@ from conan_engine.backends.labels import Label, PlanLabel, seal_plan
 from conan_engine.backends.tensorrt import IS_RTX, LIBRARY, LOG, Gpu, trt
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.errors import InputError, UnavailableError, needs_extra
-from conan_engine.files import PathLike, atomic
+from conan_engine.files import PathLike, atomic, check_writable
 from conan_engine.folding import fold
 from conan_export.graph import Statistics, build_model
 from conan_export.profile import Profile
@@ -50,9 +50,11 @@ def export_plan(
     name = PlanLabel(label, profile.max_batch, profile.max_rows, LIBRARY, None if IS_RTX else str(gpu)).to_name()
     folded = fold(checkpoint, check_row_norm=check_row_norm)
     model = build_model(folded, precision, statistics=statistics, for_tensorrt=True)
-    error = None
+    check_writable(path)
+    # The build takes minutes in native code. Within `atomic`, SIGTERM would have to wait for it.
+    plan, error = seal_plan(build_plan(model, name, profile.shapes(dim), timing_cache)), None
     with atomic(path) as draft:
-        draft.write_bytes(seal_plan(build_plan(model, name, profile.shapes(dim), timing_cache)))
+        draft.write_bytes(plan)
         if gpu is not None:
             corners = (profile.max_batch, profile.max_rows), profile.typical
             error = verify(backend.load(draft, precision, check_row_norm), checkpoint, *corners)

@@ -1,6 +1,7 @@
 """`conan-engine aggregate`."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -48,6 +49,9 @@ def aggregate(
         )
         write_vectors(draft, dataset, vectors, weights, fingerprint)
 
+    # Only a row with the weight 0 can have been passed over, so most files need no second look.
+    if not weights.all() and (blank := len(dataset.places) - len(dataset.with_faces().places)):
+        print(f"note: {blank:,} rows are empty, all NaN or all zero, and were passed over", file=sys.stderr)
     facts = {"output": str(output), "templates": len(vectors), "rows": len(weights), "fingerprint": str(fingerprint)}
     line = f"wrote {output}: {len(vectors):,} templates, {len(weights):,} rows, fingerprint {fingerprint}"
     print(json.dumps(facts) if as_json else line)

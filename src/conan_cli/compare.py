@@ -54,14 +54,14 @@ def compare(
 
     from conan_engine.evaluation import AllPairs, Metrics, PairList
 
-    test = reading.load(data, is_shared=True, need_subjects=not pairs, need_roles=False).with_faces()
+    test = reading.load(data, for_two_files=True, need_subjects=not pairs, need_roles=False).with_faces()
     protocol = PairList.read(pairs, test, reading.settings().columns) if pairs else AllPairs(test)
     if isinstance(protocol, PairList) and not test.has_roles:
         test = protocol.with_roles(test)
     entries = (
         baselines.ablation() if ablation else baselines.choose(None if methods is None else split_list(methods), test)
     )
-    dataset, val = load_labelled(for_training, train, is_shared=True), validation.load(reading)
+    dataset, val = load_labelled(for_training, train, for_two_files=True), validation.load(reading)
     shared = warn_of_shared_people({"--train": dataset, "--val": val, "DATA": test})
 
     runs: dict[str, list[Metrics]] = {entry.name: [] for entry in entries}

@@ -43,11 +43,11 @@ class DataOptions:
     ] = False
     scores: Annotated[Path | None, _option("Do so with the scores in this table.", "FILE")] = None
 
-    def load(self, path: Path, *, is_shared: bool = False, **wanted: Any) -> "Dataset":
-        """`is_shared` says that these options describe a second file too. `wanted` goes to `load_dataset`."""
+    def load(self, path: Path, *, for_two_files: bool = False, **wanted: Any) -> "Dataset":
+        """`for_two_files` says that these options describe a second file too. `wanted` goes to `load_dataset`."""
         from conan_engine.data import load_dataset
 
-        return load_dataset(path, self.table, replace(self.settings(), is_shared=is_shared), **wanted)
+        return load_dataset(path, self.table, replace(self.settings(), for_two_files=for_two_files), **wanted)
 
     def inputs(self, path: Path) -> list[Path]:
         """Every file that `load` may read."""

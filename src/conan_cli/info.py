@@ -28,7 +28,7 @@ def info(
     *,
     reading: DataOptions,
 ) -> None:
-    """Say what a file holds, after checking it for damage. Nothing is run, so no GPU is needed."""
+    """Say what a file holds, after checking any checksum. Nothing is run, so no GPU is needed."""
     if not path.exists():
         raise InputError(f"{path}: no such file")
     if path.suffix.lower() in EXPORTS or _is_checkpoint(path):
@@ -100,8 +100,9 @@ def _data(path: Path, reading: DataOptions) -> Facts:
         facts = {"kind": "vectors", "fingerprint": str(dataset.fingerprint)}
     facts |= {"templates": len(dataset), "rows": len(dataset.places), "dim": dataset.dim}
     roles = {role: len(dataset.with_role(role)) for role in ROLES} if dataset.has_roles else None
-    misses = int((dataset.with_faces().lengths == 0).sum())
-    return facts | {"roles": roles, "subjects": len(dataset.subjects()), "misses": misses}
+    faces = dataset.with_faces()
+    facts |= {"roles": roles, "subjects": len(dataset.subjects()), "misses": int((faces.lengths == 0).sum())}
+    return facts | {"rows_without_a_face": len(dataset.places) - len(faces.places)}
 
 
 def _lines(facts: Facts, indent: str = "") -> Iterator[str]:

@@ -58,7 +58,7 @@ def match(
         if gallery or dataset is None:
             default_role = role if gallery else None
             dataset = options.load(
-                path, is_shared=bool(gallery), need_roles=False, default_role=default_role, media=by_media
+                path, for_two_files=bool(gallery), need_roles=False, default_role=default_role, media=by_media
             )
         part = dataset.select(dataset.with_role(role))
         if not len(part):

@@ -46,7 +46,7 @@ def train(
     if resume and not state.exists():
         print(f"there is no {state}, so training starts afresh", file=sys.stderr)
     earlier = Checkpoint.load(start) if start else None
-    dataset, val = load_labelled(reading, data, is_shared=bool(validation.val)), validation.load(reading)
+    dataset, val = load_labelled(reading, data, for_two_files=bool(validation.val)), validation.load(reading)
     warn_of_shared_people({"DATA": dataset, "--val": val})
     for doubt in dataset.subject_doubts():
         print(f"warning: {doubt}", file=sys.stderr)
@@ -72,6 +72,8 @@ def train(
     state.unlink(missing_ok=True)
     if not last.best_epoch:
         print("warning: no epoch did better than the start, so the start was written", file=sys.stderr)
+    if checkpoint.config.row_sketch is None:
+        print("note: nothing in these rows identifies their extractor, so another's won't be noticed", file=sys.stderr)
     if as_json:
         run = {"epochs": last.epoch, "best_epoch": last.best_epoch, "validation_loss": last.best_loss}
         config = json.loads(checkpoint.config.to_json())

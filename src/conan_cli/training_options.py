@@ -85,15 +85,15 @@ class Validation:
             raise InputError("--val-table goes with --val")
 
     def load(self, reading: DataOptions) -> "Dataset | None":
-        return load_labelled(reading.for_other(self.val_table), self.val, is_shared=True) if self.val else None
+        return load_labelled(reading.for_other(self.val_table), self.val, for_two_files=True) if self.val else None
 
     def inputs(self, reading: DataOptions) -> list[Path]:
         return reading.for_other(self.val_table).inputs(self.val) if self.val else []
 
 
-def load_labelled(reading: DataOptions, path: Path, is_shared: bool) -> "Dataset":
+def load_labelled(reading: DataOptions, path: Path, for_two_files: bool) -> "Dataset":
     """Loads data to learn from or to validate on. It needs subjects, and training draws its roles if it has none."""
-    dataset = reading.load(path, is_shared=is_shared, need_subjects=True, need_roles=False)
+    dataset = reading.load(path, for_two_files=for_two_files, need_subjects=True, need_roles=False)
     if not dataset.has_roles:
         print(f"note: {path} has no roles, so they are drawn at random within each subject", file=sys.stderr)
     return dataset

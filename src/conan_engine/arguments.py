@@ -167,6 +167,8 @@ class Checker:
             if _is_tensor(given):
                 return self._from_tensor(given), None
             rows = np.asarray(given)
+            if rows.dtype == _OBJECT and {getattr(kind, "kind", "") for kind in getattr(given, "dtypes", ())} == {"f"}:
+                rows = given.to_numpy(np.float64, na_value=np.nan)  # a DataFrame of nullable or Arrow floats
         except (InputError, _NotFloatsError):
             raise
         except (ValueError, TypeError, RuntimeError):  # their messages could quote a value
@@ -183,7 +185,7 @@ class Checker:
             if self._refuse_gradients and torch.is_grad_enabled():
                 raise InputError(
                     "the rows require grad, but these statistics have no gradient: detach the rows, "
-                    "or use conan_engine.model.statistics, which is differentiable"
+                    "or pass each template's [N, D] tensor to conan_engine.model.statistics, which is differentiable"
                 )
             rows = rows.detach()
         is_dense = rows.layout is torch.strided and not rows.is_nested

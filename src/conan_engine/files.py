@@ -23,7 +23,7 @@ _live_folders: dict[str, int] = {}
 def temporary_folder(parent: Path | None = None) -> Iterator[Path]:
     """A hidden, private folder that is removed after the block, and also if SIGTERM or SIGHUP ends the process.
 
-    A signal that the program handles or ignores is left to it.
+    Such a signal then waits for a running native call to return. One that the program handles or ignores is left to it.
     """
     is_main = threading.current_thread() is threading.main_thread()  # no other thread may set a handler
     unhandled = [number for number in _STOP_SIGNALS if is_main and signal.getsignal(number) == signal.SIG_DFL]
@@ -50,13 +50,8 @@ def _remove_folders_and_stop(number: int, _: object) -> None:
     os._exit(128 + number)  # the first process of a container survives a signal that has no handler
 
 
-@contextmanager
-def atomic(path: PathLike, *, private: bool = False) -> Iterator[Path]:
-    """Yields a draft path of the same name, which becomes `path` only if the block succeeds.
-
-    The draft may be made a file or a folder. A folder never replaces one that holds anything. A file that is
-    replaced keeps its permissions, unless the new one is `private`: then only its owner can read it.
-    """
+def check_writable(path: PathLike) -> Path:
+    """Refuses a path that `atomic` couldn't replace, and returns it with its links resolved."""
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise InputError(f"can't write {path}: the folder {target.parent} doesn't exist")
@@ -64,6 +59,17 @@ def atomic(path: PathLike, *, private: bool = False) -> Iterator[Path]:
         raise InputError(f"can't write {path}: it is a folder that isn't empty")
     if target.exists() and not (target.is_file() or target.is_dir()):
         raise InputError(f"can't write {path}: it is a device or a pipe, which the output would replace")
+    return target
+
+
+@contextmanager
+def atomic(path: PathLike, *, private: bool = False) -> Iterator[Path]:
+    """Yields a draft path of the same name, which becomes `path` only if the block succeeds.
+
+    The draft may be made a file or a folder. A folder never replaces one that holds anything. A file that is
+    replaced keeps its permissions, unless the new one is `private`: then only its owner can read it.
+    """
+    target = check_writable(path)
     with temporary_folder(target.parent) as folder:
         draft = folder / target.name
         yield draft

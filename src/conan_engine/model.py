@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from conan_engine.arguments import ROLES, role_code
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.config import Config
-from conan_engine.errors import Cause, TemplateError
+from conan_engine.errors import Cause, InputError, TemplateError
 
 
 class CoNAN(nn.Module):
@@ -31,7 +31,9 @@ class CoNAN(nn.Module):
         """[N, D] rows of a "probe" (0) or "gallery" (1) template -> its unit vector [D] and its weights [N]."""
         if (code := role_code(role)) >= len(ROLES):
             raise TemplateError(0, Cause.ROLE)
-        rows = torch.as_tensor(rows).to(self.tokens.dtype)
+        if not (isinstance(rows, Tensor) and rows.is_floating_point()):
+            raise TemplateError(0, Cause.TYPE, "isn't a torch tensor of floats")
+        rows = rows.to(self.tokens.dtype)
         if rows.shape[1:] != (self.config.dim,):
             raise TemplateError(0, Cause.DIMENSION, f"its shape is {list(rows.shape)}, not [N, {self.config.dim}]")
         if not len(rows):
@@ -69,7 +71,9 @@ class CoNAN(nn.Module):
 
 
 def statistics(rows: Tensor) -> dict[str, Tensor]:
-    """[N, D] -> six times [D]."""
+    """One template's [N, D] tensor -> the six statistics by name, each [D] and differentiable."""
+    if not isinstance(rows, Tensor) or rows.ndim != 2:
+        raise InputError("conan_engine.model.statistics takes one template, as an [N, D] tensor")
     return {
         "max": rows.amax(0),
         "min": rows.amin(0),

@@ -63,9 +63,9 @@ class Outputs:
         return cls(np.empty((count, templates.dim), np.float32), np.empty(rows, np.float32), np.zeros(count, np.int32))
 
     def refuse_zero_rows(self, templates: Templates) -> None:
-        """Gives ZERO_ROW to the host templates that have one, which graphs exported by version 0.1 accept."""
-        found = templates.with_zero_rows()
-        self.status[found[~np.isin(self.status[found], (Cause.MAGNITUDE, Cause.VANISHING))]] = Cause.ZERO_ROW
+        """Gives ZERO_ROW to the host templates that have one, which graphs and servers of version 0.1 accept."""
+        if len(found := templates.with_zero_rows()):
+            self.status[found[~np.isin(self.status[found], (Cause.MAGNITUDE, Cause.VANISHING))]] = Cause.ZERO_ROW
 
     def zero_refused(self, templates: Templates) -> None:
         """Sets the vectors and weights of the refused templates to zero."""

@@ -107,8 +107,11 @@ class Templates:
             first_values = np.concatenate([rows[:, 0] for rows in source])
         else:
             first_values = source[:, 0] if source.ndim == 2 else source[..., 0][present(self.lengths, source.shape[1])]
-        doubtful = np.searchsorted(self.offsets, np.flatnonzero(np.abs(first_values) <= MIN_NORM), "right") - 1
-        return np.array([index for index in np.unique(doubtful) if zero_rows(self[index]).any()], np.int64)
+        rows: Integers = (np.abs(first_values) <= MIN_NORM).nonzero()[0]  # the first value settles most rows
+        if not len(rows):
+            return rows
+        doubtful = np.unique(np.searchsorted(self.offsets, rows, "right") - 1)
+        return np.array([index for index in doubtful if zero_rows(self[index]).any()], np.int64)
 
     def chunks(self, max_rows: int, max_templates: int) -> Iterator[tuple[int, Templates]]:
         """Consecutive runs within both budgets, each with its first index. A longer template comes alone."""

@@ -27,7 +27,9 @@ class TritonPythonModel(Instance):
 
     def answer_with_faults(self, inputs):
         for request in inputs:
-            if request["embeddings"][0, :1, 0].sum() == OLDER:  # version 0.1 knows no such parameter
+            if request["embeddings"][0, :1, 0].sum() == OLDER:  # version 0.1 knows neither strict nor zero rows
+                rows = request["embeddings"]
+                request["embeddings"] = rows + ~rows.any(2, keepdims=True)
                 request.pop("strict", None)
         answers = self.answer(inputs)
         for request, answer in zip(inputs, answers, strict=True):

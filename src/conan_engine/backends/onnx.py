@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import threading
+from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -17,6 +19,7 @@ onnxruntime = import_module("onnxruntime")
 
 _MAX_BATCH = 256
 _BATCH_VALUES = 1 << 21
+_SMALL_VALUES = 1 << 16
 
 
 def load(path: Path, precision: str | None, check_row_norm: bool) -> ExportedBackend:
@@ -31,9 +34,13 @@ def _open(path: Path, model: bytes, precision: str | None, check_row_norm: bool)
     label = Label.read(path, session.get_modelmeta().custom_metadata_map)
     label.require(path, precision, check_row_norm)
     names = [port.name for port in wire.OUTPUTS]
+    locks: dict[int, threading.Lock] = {}  # by process, as a fork can copy one that is held
 
     def infer(inputs: wire.Tensors) -> wire.Tensors:
-        return dict(zip(names, session.run(names, inputs), strict=True))
+        # A large batch uses every core already, and ONNX Runtime never frees the memory of its busiest moment.
+        is_large = inputs["embeddings"].size > _SMALL_VALUES
+        with locks.setdefault(os.getpid(), threading.Lock()) if is_large else nullcontext():
+            return dict(zip(names, session.run(names, inputs), strict=True))
 
     reopen = partial(_open, path, model, precision, check_row_norm)
     return ExportedBackend(label, infer, _MAX_BATCH, wire.MAX_SERVED_ROWS, _BATCH_VALUES // label.config.dim, reopen)

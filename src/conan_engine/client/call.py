@@ -71,8 +71,7 @@ class Call:
 
     def result(self) -> Result:
         """Raises if the call is strict and a template was refused, which is the only way to have no fingerprint."""
-        if not self.limits.ragged:  # a native backend
-            self._outputs.refuse_zero_rows(self._templates)
+        self._outputs.refuse_zero_rows(self._templates)
         return self._outputs.result(self._templates, self.fingerprint or 0, self.limits.row_norm, self._strict)
 
     def _refuse(self, group: Group, refusal: TemplateError) -> Group | None:

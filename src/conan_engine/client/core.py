@@ -38,7 +38,7 @@ class Core:
         self._had_contact = self._closed = False
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("a client holds connections, so it can't be copied or pickled: make one in each process")
+        raise TypeError("a client holds connections, so it can't be pickled or deep-copied: make one in each process")
 
     async def limits(self) -> Limits:
         return (await self._home(self._patience))[1]

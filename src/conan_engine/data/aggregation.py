@@ -76,12 +76,17 @@ def require_extractor(dataset: Dataset, row_sketch: str | None, name: str = "the
     """Refuses a dataset that is plainly from another extractor than the rows of which `row_sketch` was made."""
     if row_sketch is None:
         return
-    people = len(dataset.subjects()) or np.count_nonzero(dataset.roles == ROLES.index("gallery"))
-    if RowSketch.decode(row_sketch, dataset.dim).rules_out(dataset.sample_rows(), int(people)):
-        raise InputError(
-            f"{name} are plainly from another extractor than the model's training rows, so the vectors would be "
-            "meaningless: use that extractor, or train on this one's rows (--no-check-extractor skips this check)"
-        )
+    sketch = RowSketch.decode(row_sketch, dataset.dim)
+    for role in np.unique(dataset.roles).tolist():  # a gallery may have been enrolled with an earlier extractor
+        part = dataset.select(np.flatnonzero(dataset.roles == role))
+        people = len(part.subjects()) or (len(part) if role == ROLES.index("gallery") else 0)
+        if sketch.rules_out(part.sample_rows(), people):
+            which = f", at least those of the {ROLES[role]} templates" if len(part) < len(dataset) else ""
+            raise InputError(
+                f"{name} are plainly from another extractor than the model's training rows{which}, so the vectors "
+                "would be meaningless: use that extractor, or train on this one's rows "
+                "(--no-check-extractor skips this check)"
+            )
 
 
 def _faces_of(chunk: Dataset, keep_misses: bool) -> Dataset:

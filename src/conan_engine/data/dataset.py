@@ -115,7 +115,7 @@ class Dataset:
     def with_faces(self) -> Dataset:
         """Without the rows that mark a missing face: those that are all NaN or all zero.
 
-        So do the rows of a template that has no magnitude above 1e-6. Every template stays, some with no rows.
+        A template with no magnitude above 1e-6 loses all its rows. Every template stays, some with no rows.
         """
         keep = np.concatenate([_faces(chunk) for _, chunk in self.chunks()])
         if keep.all():

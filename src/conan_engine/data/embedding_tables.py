@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from conan_engine.arguments import type_fault
+from conan_engine.data.row_order import OrderCheck
 from conan_engine.data.scratch import stacked
 from conan_engine.data.sheets import Cells, Sheet
 from conan_engine.data.table import Layout, Table, TableBuilder, plain_name
@@ -24,7 +25,7 @@ from conan_engine.templates import Integers
 _BATCH = 1024
 _USUAL_NAMES = ("embedding", "embeddings")
 _LEAST_NUMBERED = 3
-_NUMBERED = re.compile(r"(\D*)(\d{1,6})")
+_NUMBERED = re.compile(r"(\D*?)\[?(\d{1,6})\]?")
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf)", re.IGNORECASE)
 _LIST = re.compile(r"\s*[\[{(][\[\s]*(np\.float|[-+]?(\.?\d|nan|inf))", re.IGNORECASE)
 _NUMPY_SCALAR = re.compile(r"np\.float\d+\(([^)]*)\)")
@@ -37,56 +38,84 @@ class _Embeddings:
     dim: int
 
 
-def read_embedding_table(
-    path: Path, key: str | None, layout: Layout | None
-) -> tuple[NDArray[np.float32], Table | None]:
+def read_embedding_table(path: Path, key: str | None, layout: Layout) -> tuple[NDArray[np.float32], Table | None]:
     """The matrix, and the columns of `layout` if the file has those too. An empty cell gives a row of NaN: no face."""
-    hints = layout or Layout(())
-    hints = replace(hints, required=(), optional=[*hints.required, *hints.optional, key or "embedding"], bare=_numbers)
-    labels = {plain_name(hints.own_name(name)) for name in hints.optional}
+    label_names = {plain_name(layout.own_name(name)) for name in (*layout.required, *layout.optional)}
 
-    def numeric(header: list[str]) -> list[int]:
-        return [position for position in _numbered_positions(header) if plain_name(header[position]) not in labels]
+    def unlabelled(header: list[str]) -> list[int]:
+        return [position for position, name in enumerate(header) if plain_name(name) not in label_names]
 
-    with naming(path), open_sheet(path, hints, numeric) as sheet:
-        found = _find_embeddings(sheet, key)
-        has_ids = layout and not Layout(layout.required, (), layout.renamed).missing(sheet.header)
-        places = layout.places(sheet.header) if layout and has_ids else {}
-        builder = TableBuilder(places)
+    hints = replace(layout, optional=[*layout.optional, key or "embedding"], bare=_names_by_position)
+    with naming(path), open_sheet(path, hints, unlabelled) as sheet:
+        found = _choose(_find_embeddings(sheet, unlabelled(sheet.header), key), key)
+        has_ids = layout.required and not Layout(layout.required, (), layout.renamed).missing(sheet.header)
+        places = layout.places(sheet.header) if has_ids else {}
+        builder, order = TableBuilder(places), OrderCheck(sheet, found.positions)
 
         def blocks() -> Iterator[NDArray[np.float64]]:
-            for numbers, columns in sheet.batches([*places.values(), *found.positions], _BATCH):
+            for numbers, columns in sheet.batches([*places.values(), *found.positions, *order.positions], _BATCH):
+                stop = len(places) + len(found.positions)
                 builder.add(numbers, map(sheet.text, columns[: len(places)]))
-                yield _rows(sheet.unit, numbers, columns[len(places) :], found.dim)
+                order.add(columns[stop:])
+                yield _rows(sheet.unit, numbers, columns[len(places) : stop], found.dim)
 
         if not len(matrix := stacked(blocks())):
             raise InputError("it holds no rows")
-    return matrix, builder.table(path, sheet.unit) if places else None
+        if not has_ids:  # its rows must line up with another file's table
+            order.check()
+    return matrix, builder.table(path, sheet.unit) if has_ids else None
 
 
-def _numbers(cells: list[str]) -> Sequence[str] | None:
-    """Names the columns of a file that has no header and holds only numbers, as `numpy.savetxt` writes it."""
+def _names_by_position(cells: list[str]) -> Sequence[str] | None:
+    """The names 1, 2, 3, ... if this first line is no header: it holds a list of numbers, or nothing but numbers."""
     is_row = len(cells) >= _LEAST_NUMBERED and all(map(_NUMBER.fullmatch, cells)) and not is_numbered(cells)
-    return [str(position) for position in range(len(cells))] if is_row else None
+    has_list = any(cell.endswith(("]", "}")) and _list_length(cell) > 1 for cell in cells)
+    return [str(position) for position in range(1, len(cells) + 1)] if is_row or has_list else None
 
 
-def _find_embeddings(sheet: Sheet, key: str | None) -> _Embeddings:
-    """Those named `key`, or else the only ones, or else those with the usual name."""
-    candidates = _numbered_columns(sheet.header)
-    numbered = _numbered_positions(sheet.header)
-    unknown = [position for position in range(len(sheet.header)) if position not in numbered]
-    # The first value in a column shows what it holds. Some columns may be empty for long.
-    for _, columns in sheet.batches(unknown, _BATCH) if unknown else ():
-        for position, cells in zip(list(unknown), columns, strict=True):
-            first = next((cell for cell in cells if not _is_missing(cell)), None)
-            if (name := sheet.header[position]) not in candidates and (dim := _list_length(first)):
-                candidates[name] = _Embeddings([position], dim)
-        wanted = (plain_name(key),) if key else _USUAL_NAMES
-        if candidates and not any(plain_name(name) in wanted for name in set(sheet.header) - candidates.keys()):
+def _find_embeddings(sheet: Sheet, positions: list[int], key: str | None) -> dict[str, _Embeddings]:
+    """Everything among these columns that could be the embeddings, by name."""
+    if any(_list_length(name) > 1 for name in sheet.header):
+        raise InputError("it has no header, so its first line must be data: remove the lines above the data")
+    lists: dict[str, _Embeddings] = {}
+    unseen, wanted = set(positions), [plain_name(key)] if key else _USUAL_NAMES
+    # A column may be empty for long, so it is read until it shows a value.
+    for _, columns in sheet.batches(positions, _BATCH) if positions else ():
+        for position, cells in zip(positions, columns, strict=True):
+            if position in unseen and not all(map(_is_missing, cells)):
+                unseen.remove(position)
+                is_numeric = isinstance(cells, np.ndarray) and cells.dtype != object
+                if not is_numeric and (dim := next(filter(None, map(_list_length, cells)), 0)):
+                    lists[sheet.header[position]] = _Embeddings([position], dim)
+        if not unseen or any(plain_name(name) in wanted for name in lists):
             break
+    groups = _numbered_columns(sheet.header, set(positions))
+    # In a file with no header, every column is numbered, whatever it holds.
+    return {
+        name: one for name, one in groups.items() if not any(sheet.header[at] in lists for at in one.positions)
+    } | lists
+
+
+def _numbered_columns(header: Sequence[str], usable: set[int]) -> dict[str, _Embeddings]:
+    """The `usable` ones of columns such as e0, e1, e2, ..., by their prefix. They count from 0 or 1, without a gap."""
+    groups = defaultdict[str, list[tuple[int, int]]](list)
+    for position, name in enumerate(header):
+        if parts := _NUMBERED.fullmatch(name):
+            groups[parts[1]].append((int(parts[2]), position))
+    found = {}
+    for prefix, members in groups.items():
+        numbers, positions = zip(*sorted(members), strict=True)
+        kept = [position for position in positions if position in usable]
+        if len(kept) >= _LEAST_NUMBERED and numbers[0] <= 1 and set(np.diff(numbers)) == {1}:
+            found[prefix] = _Embeddings(kept, len(kept))
+    return found
+
+
+def _choose(candidates: dict[str, _Embeddings], key: str | None) -> _Embeddings:
+    """Those named `key`, or else those with the usual name, or else the only ones."""
     if not candidates:
         raise InputError(
-            "no column holds embeddings, either as lists of numbers or in numbered columns; "
+            "no column holds embeddings, either as lists of numbers or in columns that are numbered without a gap; "
             "if this is the table of a matrix, give the matrix's file"
         )
     listed = ", ".join(map(repr, list(candidates)[:10]))
@@ -99,24 +128,6 @@ def _find_embeddings(sheet: Sheet, key: str | None) -> _Embeddings:
     if len(chosen := usual or list(candidates.values())) > 1:
         raise InputError(f"say with --key which column holds the embeddings: it has {listed}")
     return chosen[0]
-
-
-def _numbered_columns(header: Sequence[str]) -> dict[str, _Embeddings]:
-    """Columns such as e0, e1, e2, ..., by their common prefix. They must count from 0 or 1, without a gap."""
-    groups = defaultdict[str, list[tuple[int, int]]](list)
-    for position, name in enumerate(header):
-        if parts := _NUMBERED.fullmatch(name):
-            groups[parts[1]].append((int(parts[2]), position))
-    found = {}
-    for prefix, members in groups.items():
-        numbers, positions = zip(*sorted(members), strict=True)
-        if len(numbers) >= _LEAST_NUMBERED and numbers[0] <= 1 and set(np.diff(numbers)) == {1}:
-            found[prefix] = _Embeddings(list(positions), len(positions))
-    return found
-
-
-def _numbered_positions(header: Sequence[str]) -> set[int]:
-    return {position for found in _numbered_columns(header).values() for position in found.positions}
 
 
 def _is_missing(cell: Any) -> bool:

@@ -41,13 +41,17 @@ class FileArray:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, rows: slice | NDArray[np.integer]) -> NDArray[Any]:
-        """The rows of a slice without a step, or those at these non-negative indices."""
-        if isinstance(rows, slice):
-            first, stop, _ = rows.indices(len(self))
+    def __getitem__(self, index: Any) -> NDArray[Any]:
+        """The rows that NumPy would give for an integer, a slice, a mask or a list of indices."""
+        if isinstance(index, slice) and index.step is None:
+            first, stop, _ = index.indices(len(self))
             return self._read([first], [max(stop - first, 0)])
-        starts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)  # of each run of consecutive rows
-        return self._read(rows[starts].tolist(), np.diff(starts, append=len(rows)).tolist())
+        is_plain = isinstance(index, np.ndarray) and index.dtype.kind == "i"
+        rows = index if is_plain and ((index >= 0) & (index < len(self))).all() else np.arange(len(self))[index]
+        flat = np.ravel(rows)
+        starts = np.flatnonzero(np.diff(flat, prepend=-2) != 1)  # of each run of consecutive rows
+        read = self._read(flat[starts].tolist(), np.diff(starts, append=len(flat)).tolist())
+        return read.reshape(*np.shape(rows), *self.shape[1:]) if np.ndim(rows) else read[0]
 
     def reshape(self, *shape: int) -> FileArray:
         """The same rows, with another shape after the first axis."""

@@ -46,8 +46,11 @@ def files_in(path: Path) -> list[Path]:
     return sorted((file for file in found if file.suffix.lower() in (*ARRAY_FORMATS, *HDF5_SUFFIXES)), key=_in_order)
 
 
-def read_folder(path: Path, key: str | None, by_subject: bool = False) -> Dataset:
-    """With `by_subject`, each subject has one template in each role, whose media are its arrays."""
+def read_folder(path: Path, key: str | None, subject_folders: bool, by_subject: bool) -> Dataset:
+    """`subject_folders` takes a file's folder for its subject, also where no folder names a role.
+
+    With `by_subject`, each subject has one template in each role, whose media are its arrays.
+    """
     if not path.exists():
         raise InputError(f"{path}: no such file")
     files = files_in(path)
@@ -57,7 +60,7 @@ def read_folder(path: Path, key: str | None, by_subject: bool = False) -> Datase
     if kinds.pop():
         dataset = _gather(path, (piece for file in files for piece in _hdf5_pieces(file)), has_media=True)
     else:
-        dataset = _gather(path, (_file_piece(path, file, key, by_subject) for file in files), has_media=False)
+        dataset = _gather(path, (_file_piece(path, file, key, subject_folders) for file in files), has_media=False)
     return _by_subject(path, dataset) if by_subject else dataset
 
 
@@ -90,15 +93,15 @@ def _in_order(name: object) -> list[Any]:
     return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", str(name)))]
 
 
-def _file_piece(root: Path, file: Path, key: str | None, by_subject: bool) -> _Piece:
+def _file_piece(root: Path, file: Path, key: str | None, subject_folders: bool) -> _Piece:
     """`gallery/ada/1.npy` and `ada/gallery/1.npy` give a role and a subject; `gallery/1.npy` gives a role.
 
-    `ada/1.npy` gives a subject only with `by_subject`, as the folder could as well be a camera's or a day's.
+    `ada/1.npy` gives a subject only with `subject_folders`, as the folder could as well be a camera's or a day's.
     """
     name = file.relative_to(root).with_suffix("")
     roles = [_ROLE_FOLDERS[part.casefold()] for part in name.parts[:-1] if part.casefold() in _ROLE_FOLDERS]
     others = [part for part in name.parts[:-1] if part.casefold() not in _ROLE_FOLDERS]
-    subject = others[0] if len(others) == 1 and (len(roles) == 1 or by_subject) else ""
+    subject = others[0] if len(others) == 1 and (len(roles) == 1 or subject_folders) else ""
     if "fingerprint" in (arrays := open_arrays(file)):
         raise InputError(f"{file}: it holds finished vectors, not a template: move it out of the folder")
     rows = pick_rows(file, arrays, key)

@@ -105,7 +105,7 @@ def _named(galleries: dict[Path, frozenset[str]]) -> dict[str, frozenset[str]]:
 def complete(
     dataset: Dataset, source: Path, role: str | None, default_role: str | None, need_roles: bool, need_subjects: bool
 ) -> Dataset:
-    """Gives every template a role, or unless `need_roles` perhaps none. Refuses what is needed and unknown."""
+    """Fills in missing roles, and refuses data that lacks the roles or subjects that are needed."""
     assert dataset.subject_ids is not None
     roles, has_none = dataset.roles, dataset.roles == NO_ROLE
     if role and not has_none.any() and (roles != ROLES.index(role)).any():
@@ -122,6 +122,9 @@ def complete(
         raise InputError(f"{source}: template {name!r} has no role: add {fix}")
     is_unknown = dataset.subject_ids == ""
     if need_subjects and is_unknown.all():
+        if source.is_dir():
+            advice = "if each subject has a folder, give --column subject_id=folder; or else add a table"
+            raise InputError(f"{source}: its templates have no subjects: {advice}")
         raise InputError(f"{source}: no column is named subject_id (--column gives another name)")
     if need_subjects and is_unknown.any():
         raise InputError(f"{source}: template {str(dataset.template_ids[is_unknown.argmax()])!r} has no subject")

@@ -60,7 +60,7 @@ def load_dataset(
         wanted["score"] = reading.weight_by_score and reading.scores is None
         layout = Layout(["template_id"], [name for name in wanted if wanted[name]], reading.columns, ijb.row_columns)
         layout = replace(layout, elsewhere=["role", "subject_id"] if lists else [])
-        matrix, inside = _matrix(path, arrays, reading.key, None if table else layout)
+        matrix, inside = _matrix(path, arrays, reading.key, layout, has_table=bool(table))
         rows = _separate_table(path, table, layout, len(matrix)) if inside is None else inside
         dataset = replace(_group(matrix, rows, need_subjects and not lists), fingerprint=_fingerprint(path, arrays))
         source = Path(rows.source)
@@ -111,19 +111,27 @@ def _folder(path: Path, reading: Reading, has_tables: bool) -> Dataset:
         raise InputError(f"{path}: detector scores need a matrix with a table, not a folder or HDF5")
     renamed = {name: own for name, own in reading.columns.items() if plain_name(own) != plain_name(name)}
     by_subject = not has_tables and plain_name(renamed.get("template_id", "")) == plain_name("subject_id")
-    used = ("template_id", "subject_id", "role") if has_tables else ("template_id",) * by_subject
-    if not reading.is_shared and (unused := [name for name in renamed if name in ROW_COLUMNS and name not in used]):
-        takes = "its table gives only roles and subjects" if has_tables else "it takes only template_id=subject_id"
+    by_folder = not has_tables and plain_name(renamed.get("subject_id", "")) == "folder"
+    used = (
+        ["template_id", "subject_id", "role"]
+        if has_tables
+        else ["template_id"] * by_subject + ["subject_id"] * by_folder
+    )
+    if not reading.for_two_files and (unused := [name for name in renamed if name in ROW_COLUMNS and name not in used]):
+        takes = "it takes only template_id=subject_id and subject_id=folder"
+        takes = "its table gives only roles and subjects" if has_tables else takes
         raise InputError(f"{path}: --column {unused[0]}={renamed[unused[0]]} doesn't apply to a folder: {takes}")
-    return read_folder(path, reading.key, by_subject)
+    return read_folder(path, reading.key, by_folder or by_subject, by_subject)
 
 
-def _matrix(path: Path, arrays: Arrays, key: str | None, layout: Layout | None) -> tuple[Stored, Table | None]:
-    """The embeddings, and the columns of `layout` if the same file holds those."""
+def _matrix(
+    path: Path, arrays: Arrays, key: str | None, layout: Layout, has_table: bool
+) -> tuple[Stored, Table | None]:
+    """The embeddings, and the columns of `layout` if the same file holds those and no other table was given."""
     if path.suffix.lower() in SHEET_SUFFIXES:
-        return read_embedding_table(path, key, layout)
+        return read_embedding_table(path, key, Layout(()) if has_table else layout)
     require_rows(path, matrix := pick_rows(path, arrays, key))
-    if layout is None or Layout(layout.required, (), layout.renamed).missing(list(arrays)):
+    if has_table or Layout(layout.required, (), layout.renamed).missing(list(arrays)):
         return matrix, None
     with naming(path):
         return matrix, collect(path, arrays_sheet(arrays, len(matrix)), layout)

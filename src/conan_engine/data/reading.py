@@ -25,7 +25,7 @@ class Reading:
     flip: str | None = None  # what to make of rows that hold a face's embedding and then its mirror image's
     weight_by_score: bool = False  # read the detector's scores
     scores: PathLike | None = None  # a table with them, if it is another one
-    is_shared: bool = False  # `columns` also describes a second file, so a folder may have no use for it
+    for_two_files: bool = False  # `columns` also describes a second file, so a folder may have no use for it
 
     def __post_init__(self) -> None:
         for what, given, known in (("role", self.role, ROLES), ("flip", self.flip, FLIPS)):

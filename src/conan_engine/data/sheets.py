@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,7 +22,8 @@ Cells = Any
 Batch = tuple[Integers, list[Cells]]
 """Some rows: their numbers in the file, and their cells column by column."""
 
-_JSON_FORMS = "JSON must be a list of records, or an object of columns; a file with one record per line ends in .jsonl"
+_INDEX = "__index_level_0__"
+_JSON_FORMS = "JSON must be a list of records or an object of equally long columns, unless its name ends in .jsonl"
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Sheet:
     batches: Callable[[Sequence[int], int], Iterator[Batch]]
     """Reads the columns at these positions, at most so many rows at a time."""
     is_text: bool = False  # whether every cell is text already
+    index_columns: Sequence[str] = ()  # those that the file marks as pandas' index
     is_reversed: bool = False  # whether pandas noted an index that counts down, in place of storing it
 
     def text(self, cells: Cells) -> Sequence[str]:
@@ -77,45 +80,60 @@ def parquet_sheet(path: Path) -> Iterator[Sheet]:
     def cells(column: Any) -> Cells:
         kind = column.type
         # Integers with nulls would otherwise become floats, which round long ids.
-        if not (
-            types.is_floating(kind) or types.is_nested(kind) or types.is_binary(kind) or hasattr(kind, "storage_type")
-        ):
+        if not (types.is_floating(kind) or types.is_nested(kind) or re.search("binary|extension", str(kind))):
             column = column.cast(pyarrow.string())
         return column.to_numpy(zero_copy_only=False)
 
     def batches(positions: Sequence[int], size: int) -> Iterator[Batch]:
         names, first = [header[position] for position in positions], 1
+        if repeated := [name for name in names if header.count(name) > 1]:
+            raise InputError(f"two columns are named {repeated[0]}")
         for batch in file.iter_batches(size, columns=list(dict.fromkeys(names))):
             yield np.arange(first, first := first + len(batch)), [cells(batch[name]) for name in names]
 
     with path.open("rb") as binary:
         try:
             with parquet.ParquetFile(binary, page_checksum_verification=True) as file:
-                header = file.schema_arrow.names
-                indexes = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
-                is_reversed = any(isinstance(index, dict) and index.get("step", 1) < 0 for index in indexes)
-                yield Sheet(header, "row", batches, is_reversed=is_reversed)
-        except (pyarrow.ArrowException, OSError) as error:
+                header, indexes = file.schema_arrow.names, _pandas_indexes(file.schema_arrow)
+                is_reversed = any(isinstance(index, dict) and str(index.get("step"))[0] == "-" for index in indexes)
+                stored = [index for index in indexes if index in header]
+                yield Sheet(header, "row", batches, index_columns=stored, is_reversed=is_reversed)
+        except (pyarrow.ArrowException, OSError, KeyError, UnicodeDecodeError) as error:
             if getattr(error, "errno", None):  # the system's error, not the file's
                 raise
             raise InputError("not a complete Parquet file with text or numbers in the columns to read") from None
+
+
+def _pandas_indexes(schema: Any) -> list[Any]:
+    """The name of each index column, or for a range that pandas didn't store, its start, stop and step."""
+    try:
+        return list((schema.pandas_metadata or {}).get("index_columns", []))
+    except ValueError:
+        raise InputError("its pandas metadata is damaged") from None
 
 
 @contextmanager
 def json_sheet(path: Path) -> Iterator[Sheet]:
     """A list of records or of rows, or an object of columns as pandas writes it. The whole file is read into memory."""
     held = _parse(path.read_text(encoding="utf-8-sig"), "it isn't valid JSON. " + _JSON_FORMS, object_hook=_compacted)
-    if isinstance(held, dict) and all(isinstance(column, dict) for column in held.values()):
-        labels = dict.fromkeys(label for column in held.values() for label in column)
-        held = [{name: column.get(label) for name, column in held.items()} for label in labels]
-    elif isinstance(held, dict) and all(isinstance(column, list | np.ndarray) for column in held.values()):
-        if len(set(map(len, held.values()))) > 1:
-            raise InputError("its columns differ in length")
-        held = [dict(zip(held, values, strict=True)) for values in zip(*held.values(), strict=True)]
-    if not isinstance(held, list):
+    rows = _rows_of_object(held) if isinstance(held, dict) else held
+    if not isinstance(rows, list):
         raise InputError(_JSON_FORMS)
-    records = [(number, _as_record(one)) for number, one in enumerate(held, 1)]
+    records = [(number, _as_record(row, f"record {number}")) for number, row in enumerate(rows, 1)]
     yield _records_sheet(records, lambda: iter(records), "record")
+
+
+def _rows_of_object(held: dict[str, Any]) -> list[dict[str, Any]]:
+    """The records of an object of columns, or of one that pandas wrote with the orient "columns" or "index"."""
+    if all(isinstance(part, dict) for part in held.values()):
+        if all(map(str.isdecimal, held)) and not all(key.isdecimal() for part in held.values() for key in part):
+            return [{_INDEX: label} | record for label, record in held.items()]
+        labels = dict.fromkeys(label for column in held.values() for label in column)
+        return [{_INDEX: label} | {name: column.get(label) for name, column in held.items()} for label in labels]
+    is_list = [isinstance(column, list | np.ndarray) for column in held.values()]
+    if not all(is_list) or {"columns", "data"} <= held.keys() or len(set(map(len, held.values()))) > 1:
+        raise InputError(_JSON_FORMS)
+    return [dict(zip(held, values, strict=True)) for values in zip(*held.values(), strict=True)]
 
 
 @contextmanager
@@ -124,7 +142,10 @@ def json_lines_sheet(path: Path) -> Iterator[Sheet]:
         with path.open(encoding="utf-8-sig") as file:
             for number, line in enumerate(file, 1):
                 if line.strip():
-                    yield number, _as_record(_parse(line, f"line {number} isn't valid JSON", **options))
+                    yield (
+                        number,
+                        _as_record(_parse(line, f"line {number} isn't valid JSON", **options), f"line {number}"),
+                    )
 
     # A key may first appear on any line. The pass that finds them all needn't convert the numbers.
     yield _records_sheet(records(parse_float=len), records, "line")
@@ -144,7 +165,7 @@ def _records_sheet(
             numbers, *columns = zip(*batch, strict=True)
             yield np.array(numbers), list(columns)
 
-    return Sheet(header, unit, batches)
+    return Sheet(header, unit, batches, index_columns=[_INDEX] if _INDEX in header else [])
 
 
 def _parse(text: str, fault: str, **options: Any) -> Any:
@@ -162,6 +183,10 @@ def _compacted(record: dict[str, Any]) -> dict[str, Any]:
     return record
 
 
-def _as_record(value: Any) -> dict[str, Any]:
-    """A bare list is a row with no other column."""
+def _as_record(value: Any, where: str) -> dict[str, Any]:
+    """A list of numbers is a row with no other column. A list of records is what DeepFace gives for one image."""
+    if isinstance(value, list) and all(isinstance(face, dict) for face in value):
+        if len(value) > 1:
+            raise InputError(f"{where} lists {len(value)} faces, but it can be only one row: keep the subject's")
+        value = value[0] if value else {}
     return value if isinstance(value, dict) else {"": value}

@@ -110,7 +110,8 @@ class Table:
             try:
                 decoded[code] = read(value)
             except (KeyError, ValueError):
-                fault = f"{rule}, not {value[:80]!r}" if value else "is empty"
+                shown = "a list" if value.startswith(("[", "{")) else repr(value[:80])  # it could be an embedding
+                fault = f"{rule}, not {shown}" if value else "is empty"
                 self.refuse(column.first_row(code), f"{name} {fault}")
         return decoded[column.codes]
 

@@ -19,7 +19,7 @@ from conan_engine.data.table import Layout
 from conan_engine.errors import InputError
 
 Numeric = Callable[[list[str]], Iterable[int]]
-"""Picks from a header the positions of the columns that hold numbers."""
+"""Picks from a header the positions of the columns that may be read as numbers."""
 
 _SEPARATORS = ",;\t| "
 _HEADER_WITHIN = 50
@@ -38,7 +38,7 @@ class _Form:
 def text_sheet(path: Path, layout: Layout, numeric: Numeric | None = None) -> Iterator[Sheet]:
     """The header is the first line that names the most of `layout`'s columns, and it sets the separator.
 
-    Cells stay text. Only the columns that `numeric` picks may come as numbers, which is many times faster.
+    Cells stay text. Only the columns that `numeric` picks come as numbers if they hold nothing else, which is faster.
     """
     with path.open(encoding="utf-8-sig", newline="") as file:
         opening = list(islice(file, _HEADER_WITHIN))
@@ -65,7 +65,8 @@ def _find_form(opening: list[str], layout: Layout) -> _Form:
     ]
     if not splits:
         raise InputError("it is empty")
-    for split in splits[: len(_SEPARATORS)]:
+    firsts = splits[: len(_SEPARATORS)]
+    for split in [split for split in firsts if layout.bare(split.header)] or firsts:
         if names := _by_position(split.header, layout) or layout.bare(split.header):
             return _Form(split.first_line, split.separator, list(map(layout.own_name, names)), has_header=False)
     # A title can name a column too, but the header names more of them.
@@ -87,7 +88,8 @@ def _split(line: str, separator: str) -> list[str]:
 
 def is_numbered(cells: list[str]) -> bool:
     """Whether the cells only number the columns, from 0 or 1, as pandas' header does for columns with no names."""
-    return any(cells == list(map(str, range(first, first + len(cells)))) for first in (0, 1))
+    names = cells[1:] if cells[:1] == [""] else cells  # after an index
+    return any(names == list(map(str, range(first, first + len(names)))) for first in (0, 1))
 
 
 def _by_position(cells: list[str], layout: Layout) -> list[str] | None:

@@ -44,9 +44,12 @@ class AllPairs:
         if not self.non_mated_pairs:
             raise InputError("all templates are of one subject, so there is no false match to measure")
         self._galleries: dict[str, AllPairs] = {}
-        if only is None:
+        self._lists = list(dataset.galleries) if only is None else []
+        for name in self._lists:
             with suppress(InputError):  # a list of distractors is no gallery by itself
-                self._galleries = {name: AllPairs(dataset, tile, ids) for name, ids in dataset.galleries.items()}
+                self._galleries[name] = AllPairs(dataset, tile, dataset.galleries[name])
+        if len(self._galleries) < 2:
+            self._galleries = {}
 
     @property
     def counts(self) -> dict[str, int]:
@@ -58,9 +61,8 @@ class AllPairs:
         notes = []
         if self._has_mate.all():
             notes.append("Every probe has a mate, so FPIR is from searches with the probe's own subject left out.")
-        if self._galleries:
-            names = " and ".join(self._galleries)
-            notes.append(f"The first figures search the galleries {names} as one. Papers report each, and their mean.")
+        if self._lists:
+            notes.append(f"The main figures search the galleries {' and '.join(self._lists)} as one.")
         return notes
 
     def score(

@@ -33,10 +33,13 @@ class _Exporter:
 
 
 def read_request(request: Any) -> Tensors:
-    """Read-only views of the server's memory, valid until `execute` returns, and the parameter STRICT if it is set."""
+    """Read-only views of the server's memory, valid until `execute` returns. STRICT is among them if it is false."""
     tensors = {tensor.name(): np.from_dlpack(_Exporter(tensor)) for tensor in request.inputs()}
-    if f'"{STRICT}"' in (parameters := request.parameters()):
-        tensors[STRICT] = np.array(json.loads(parameters).get(STRICT) is not False)
+    try:
+        if f'"{STRICT}"' in (parameters := request.parameters()) and json.loads(parameters).get(STRICT) is False:
+            tensors[STRICT] = np.array(False)
+    except ValueError:  # Triton passes on any bytes, and an exception here would fail the whole batch
+        pass
     return tensors
 
 

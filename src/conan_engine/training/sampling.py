@@ -91,7 +91,8 @@ def mated_people(dataset: Dataset, name: str, least: int) -> Integers:
     people = np.intersect1d(dataset.people[dataset.with_role("probe")], dataset.people[dataset.with_role("gallery")])
     if len(people) < least:
         raise InputError(
-            f"{name} needs at least {least} subjects with both a probe and a gallery template, and has {len(people)}"
+            f"{name} needs at least {least} subjects with both a probe and a gallery template, and has {len(people)}: "
+            "a subject needs two templates at least"
         )
     return people
 
