@@ -102,7 +102,7 @@ class Templates:
 
     def with_zero_rows(self) -> Integers:
         """The indices of the host templates that have an all-zero row."""
-        source = self.source
+        source = self.source[0] if isinstance(self.source, list) and len(self.source) == 1 else self.source
         if isinstance(source, list):
             first_values = np.concatenate([rows[:, 0] for rows in source])
         else:

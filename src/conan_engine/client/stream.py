@@ -140,7 +140,7 @@ class Stream:
             raise InputError("give the stream a role, or make each of its items a pair (template, role)")
         rows, role = given if self._role is None else (given, self._role)
         try:
-            read = Templates.read([rows], None, [role], None).on_host()
+            read = Templates.read([rows], None, role if isinstance(role, str | int) else [role], None).on_host()
         except TemplateError as refusal:
             return refusal.named(place)
         return _Item(place, read[0].copy(), read.roles.item())  # a source may fill the same buffer again

@@ -112,14 +112,12 @@ def _folder(path: Path, reading: Reading, has_tables: bool) -> Dataset:
     renamed = {name: own for name, own in reading.columns.items() if plain_name(own) != plain_name(name)}
     by_subject = not has_tables and plain_name(renamed.get("template_id", "")) == plain_name("subject_id")
     by_folder = not has_tables and plain_name(renamed.get("subject_id", "")) == "folder"
-    used = (
-        ["template_id", "subject_id", "role"]
-        if has_tables
-        else ["template_id"] * by_subject + ["subject_id"] * by_folder
-    )
-    if not reading.for_two_files and (unused := [name for name in renamed if name in ROW_COLUMNS and name not in used]):
+    if has_tables:
+        used, takes = {"template_id", "subject_id", "role"}, "its table gives only roles and subjects"
+    else:
+        used = {name for name, is_used in (("template_id", by_subject), ("subject_id", by_folder)) if is_used}
         takes = "it takes only template_id=subject_id and subject_id=folder"
-        takes = "its table gives only roles and subjects" if has_tables else takes
+    if not reading.for_two_files and (unused := [name for name in renamed if name in ROW_COLUMNS and name not in used]):
         raise InputError(f"{path}: --column {unused[0]}={renamed[unused[0]]} doesn't apply to a folder: {takes}")
     return read_folder(path, reading.key, by_folder or by_subject, by_subject)
 
