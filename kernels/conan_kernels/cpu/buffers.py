@@ -28,13 +28,12 @@ class BufferPool:
     def __init__(self) -> None:
         self._idle: list[Buffer] = []
 
-    def take(self, size: int = 0) -> Buffer:
-        """A buffer of at least `size` bytes, whose contents are undefined."""
+    def take(self) -> Buffer:
+        """An idle buffer, or else an empty one. Its size and its contents are whatever an earlier call left."""
         try:
-            buffer = self._idle.pop()
+            return self._idle.pop()
         except IndexError:
-            return np.empty(size, np.uint8)
-        return self.grown(buffer, size) if len(buffer) < size else buffer
+            return np.empty(0, np.uint8)
 
     def grown(self, buffer: Buffer, size: int) -> Buffer:
         """A new buffer of `size` bytes, in place of one that was too small."""

@@ -200,7 +200,7 @@ def _open_torch(path: Path) -> Arrays:
 
     check_torch_file(path)
     with temporary_folder() as folder:
-        # torch can only map a large file. A private copy is mapped, which nobody can shrink or overwrite.
+        # torch can leave a large file on disk only by mapping it. So it gets a private copy, which nobody can change.
         is_mapped = zipfile.is_zipfile(path) and path.stat().st_size > file_array.IN_MEMORY_BYTES
         source = shutil.copyfile(path, folder / "copy.pt") if is_mapped else path
         # A damaged pickle can raise anything.

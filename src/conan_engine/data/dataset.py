@@ -37,9 +37,8 @@ class Dataset:
     scores: NDArray[np.float32] | None = None  # [rows]: the detector's confidence
     images: Column | None = None  # [rows]: image paths
     fingerprint: int | None = None  # where the rows are vectors that a checkpoint made
-    galleries: Mapping[str, frozenset[str]] = field(
-        default_factory=dict
-    )  # each one's template ids, if there are several
+    # Where there are several galleries: each one's template ids, by its name.
+    galleries: Mapping[str, frozenset[str]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.lengths)

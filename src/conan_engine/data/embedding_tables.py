@@ -18,7 +18,7 @@ from conan_engine.data.scratch import stacked
 from conan_engine.data.sheets import Cells, Sheet
 from conan_engine.data.table import Layout, Table, TableBuilder, plain_name
 from conan_engine.data.table_files import naming, open_sheet
-from conan_engine.data.text_sheets import is_numbered
+from conan_engine.data.text_sheets import is_numbered, position_names
 from conan_engine.errors import InputError
 from conan_engine.templates import Integers
 
@@ -48,7 +48,7 @@ def read_embedding_table(path: Path, key: str | None, layout: Layout) -> tuple[N
     hints = replace(layout, optional=[*layout.optional, key or "embedding"], bare=_names_by_position)
     with naming(path), open_sheet(path, hints, unlabelled) as sheet:
         found = _choose(_find_embeddings(sheet, unlabelled(sheet.header), key), key)
-        has_ids = layout.required and not Layout(layout.required, (), layout.renamed).missing(sheet.header)
+        has_ids = layout.required and layout.has_required(sheet.header)
         places = layout.places(sheet.header) if has_ids else {}
         builder, order = TableBuilder(places), OrderCheck(sheet, found.positions)
 
@@ -70,7 +70,7 @@ def _names_by_position(cells: list[str]) -> Sequence[str] | None:
     """The names 1, 2, 3, ... if this first line is no header: it holds a list of numbers, or nothing but numbers."""
     is_row = len(cells) >= _LEAST_NUMBERED and all(map(_NUMBER.fullmatch, cells)) and not is_numbered(cells)
     has_list = any(cell.endswith(("]", "}")) and _list_length(cell) > 1 for cell in cells)
-    return [str(position) for position in range(1, len(cells) + 1)] if is_row or has_list else None
+    return position_names(cells) if is_row or has_list else None
 
 
 def _find_embeddings(sheet: Sheet, positions: list[int], key: str | None) -> dict[str, _Embeddings]:
@@ -91,9 +91,8 @@ def _find_embeddings(sheet: Sheet, positions: list[int], key: str | None) -> dic
             break
     groups = _numbered_columns(sheet.header, set(positions))
     # In a file with no header, every column is numbered, whatever it holds.
-    return {
-        name: one for name, one in groups.items() if not any(sheet.header[at] in lists for at in one.positions)
-    } | lists
+    list_positions = {found.positions[0] for found in lists.values()}
+    return {name: found for name, found in groups.items() if list_positions.isdisjoint(found.positions)} | lists
 
 
 def _numbered_columns(header: Sequence[str], usable: set[int]) -> dict[str, _Embeddings]:
@@ -142,8 +141,13 @@ def _list_length(cell: Any) -> int:
         return len(_split_list(cell))
     if not isinstance(cell, list | np.ndarray):
         return 0
-    items = cell[0] if len(cell) == 1 and isinstance(cell[0], list | np.ndarray) else cell
+    items = _unwrapped(cell)
     return len(items) if any(isinstance(item, float | int | np.number) for item in items) else 0
+
+
+def _unwrapped(cell: Any) -> Any:
+    """The inner list of a cell of shape [1, D]. Any other list is returned as it is."""
+    return cell[0] if len(cell) == 1 and isinstance(cell[0], list | np.ndarray) else cell
 
 
 def _split_list(text: str) -> list[str]:
@@ -156,7 +160,7 @@ def _as_row(cell: Any) -> NDArray[Any]:
     """[D] from a list or its text, or from a list that holds only such a list."""
     if isinstance(cell, str):
         return np.array(_split_list(cell), np.float64)
-    row = cell[0] if len(cell) == 1 and isinstance(cell[0], list | np.ndarray) else cell
+    row = _unwrapped(cell)
     row = row if isinstance(row, np.ndarray) and row.dtype != object else np.array(row, np.float64)
     if row.ndim != 1:
         raise ValueError("not flat")

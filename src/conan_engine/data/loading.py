@@ -129,7 +129,7 @@ def _matrix(
     if path.suffix.lower() in SHEET_SUFFIXES:
         return read_embedding_table(path, key, Layout(()) if has_table else layout)
     require_rows(path, matrix := pick_rows(path, arrays, key))
-    if has_table or Layout(layout.required, (), layout.renamed).missing(list(arrays)):
+    if has_table or not layout.has_required(list(arrays)):
         return matrix, None
     with naming(path):
         return matrix, collect(path, arrays_sheet(arrays, len(matrix)), layout)

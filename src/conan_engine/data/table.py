@@ -33,6 +33,10 @@ class Layout:
         named = (name for name in self.optional if name in self.renamed and name not in self.elsewhere)
         return [own for own in map(self.own_name, (*self.required, *named)) if plain_name(own) not in found]
 
+    def has_required(self, header: Sequence[str]) -> bool:
+        """Whether `header` names all of the required columns."""
+        return not Layout(self.required, (), self.renamed).missing(header)
+
     def places(self, header: Sequence[str]) -> dict[str, int]:
         """Where each column is in `header`."""
         if missing := self.missing(header):

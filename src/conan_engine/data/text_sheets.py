@@ -96,8 +96,13 @@ def _by_position(cells: list[str], layout: Layout) -> list[str] | None:
     """The names 1, 2, 3, ..., if the user gave the columns by position and this line has enough cells."""
     given = list(map(layout.own_name, layout.required))
     if given and all(map(str.isdecimal, given)) and len(cells) >= max(2, *map(int, given)) and not is_numbered(cells):
-        return [str(position) for position in range(1, len(cells) + 1)]
+        return position_names(cells)
     return None
+
+
+def position_names(cells: list[str]) -> list[str]:
+    """The names of the columns of a file with no header: 1, 2, 3 and so on."""
+    return [str(position) for position in range(1, len(cells) + 1)]
 
 
 def _parse(file: _Resumed, form: _Form, size: int, as_numbers: set[int]) -> Iterator[Batch]:

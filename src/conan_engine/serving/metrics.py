@@ -16,7 +16,8 @@ import triton_python_backend_utils as pb_utils
 
 from conan_engine.errors import Cause, InputError, TemplateError
 from conan_engine.serving.backlog import Answer, Backlog, QueueFullError
-from conan_engine.wire import STRICT, Tensors
+from conan_engine.serving.model import is_strict
+from conan_engine.wire import Tensors
 
 _PERIOD_SECONDS = 1
 _BOUNDS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 1024, 4096, 16_384, 65_536, np.inf)
@@ -57,7 +58,7 @@ class Meter:
     def note(self, request: Tensors, answer: Answer) -> None:
         if isinstance(answer, Exception):
             self._causes.append(_cause(answer))
-        elif STRICT in request:
+        elif not is_strict(request):
             status = answer["status"]
             self._causes.extend(Cause(code).name for code in status[status != 0].tolist())
             self._lengths.append(request["lengths"][status == 0].tobytes())

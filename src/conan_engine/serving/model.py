@@ -68,7 +68,7 @@ class ServedModel:
             return Templates(rows, lengths.astype(np.int64), roles.copy(), dim)
         try:
             return Templates.read(
-                rows, lengths, roles, self.engine.config.dim, self.max_rows, strict=_is_strict(request)
+                rows, lengths, roles, self.engine.config.dim, self.max_rows, strict=is_strict(request)
             )
         except InputError as error:
             return error.with_traceback(None)  # its frames would keep views of the server's memory alive
@@ -93,7 +93,7 @@ class ServedModel:
         (batch, width, _), lengths, engine = request["embeddings"].shape, templates.lengths, self.engine
         if templates.malformed or np.count_nonzero(outputs.status):
             try:
-                result = outputs.result(templates, engine.fingerprint, engine.config.row_norm, _is_strict(request))
+                result = outputs.result(templates, engine.fingerprint, engine.config.row_norm, is_strict(request))
             except TemplateError as error:
                 return error.with_traceback(None)
             outputs = Outputs(result.vectors, result.weights.packed, result.status)
@@ -121,5 +121,6 @@ def _joined(requests: list[Templates]) -> Templates:
     return Templates(views, lengths, roles, requests[0].dim)
 
 
-def _is_strict(request: Tensors) -> bool:
+def is_strict(request: Tensors) -> bool:
+    """Whether a bad template fails the whole request, which it does unless the client asked for statuses."""
     return bool(request.get(STRICT, True))
