@@ -10,8 +10,8 @@ import pytest
 from conan_bench.workload import mixed_lengths
 from conan_engine.config import PRESETS
 from conan_engine.data import load_dataset
+from helpers.support import random_checkpoint
 from scoreboard import Scoreboard
-from support import random_checkpoint
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 

@@ -6,6 +6,7 @@ python bench/drills.py MODEL OTHER_MODEL
 import asyncio
 import json
 import os
+import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -18,8 +19,10 @@ import typer
 from conan_engine import AsyncClient, Client, Engine, OverloadedError
 from conan_engine.checkpoint import Checkpoint
 from conan_export.repository import Layout, write_repository
-from soak import serve_command
-from traffic import Traffic, make_calls
+from helpers.traffic import Traffic, make_calls
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from helpers.soak import serve_command
 
 
 def named(process, name):

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from support import random_checkpoint
+from helpers.support import random_checkpoint
 
 DIM = 512
 RNG = np.random.default_rng(0)

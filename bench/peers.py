@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from conan_engine import wire
+from conan_engine import protocol
+from conan_engine.arguments import ROLES
 from conan_engine.folding import fold
 from conan_engine.model import CoNAN
-from conan_engine.templates import ROLES
 
 
 def six_calls(rows):
@@ -142,7 +142,7 @@ class OnnxRuntime:
 def _buckets(lengths):
     """For each group of like length: its templates [B], the row at each place [B, N], and which places count."""
     starts = np.cumsum(lengths) - lengths
-    for group in wire.groups(lengths, 512, 2048):
+    for group in protocol.groups(lengths, 512, 2048):
         place, own = np.arange(group.width), lengths[group.indices, None]
         yield group.indices, starts[group.indices, None] + np.minimum(place, own - 1), place < own
 

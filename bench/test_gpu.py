@@ -131,8 +131,8 @@ def test_served(measure, servers, name, count, clients, shared):
 def servers(preset_file):
     pytest.importorskip("tritonclient")
     from conan_engine import UnavailableError
-    from conan_engine.serving.install import find_server
     from conan_export.serving import serve
+    from conan_export.serving.install import find_server
     from noop_model import serve_noop
 
     try:

@@ -12,10 +12,10 @@ import pytest
 import peers
 from conan_engine import AsyncClient, Client, Engine
 from conan_engine.result import Result, Weights
-from conan_engine.serving.server import run_server
 from conan_engine.templates import Templates
 from conan_export.repository import write_repository
 from conan_export.serving import serve
+from conan_export.serving.server import run_server
 from noop_model import serve_noop
 from test_cpu_engine import some_of
 

@@ -19,8 +19,10 @@ if not HAS_GPU:
 
 # Subprocesses import the checkout too, so the tests need no install.
 ROOT = Path(__file__).parents[1]
-_paths = [str(ROOT / folder) for folder in ("kernels", "src", "export", "bench")]
+_paths = [str(ROOT / folder) for folder in ("kernels", "src", "export", "bench", "tests")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*_paths, os.environ.get("PYTHONPATH")]))
+
+pytest_plugins = ["helpers.servers", "helpers.clients"]
 
 
 def pytest_runtest_setup(item):
@@ -31,7 +33,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def model_file(tmp_path_factory):
     """model_file(dim=128, hidden=[64, 64], ...) -> (path, Checkpoint), with random weights, made once."""
-    from support import random_checkpoint
+    from helpers.support import random_checkpoint
 
     made = {}
 

@@ -12,8 +12,7 @@ from itertools import count
 from typing import NamedTuple
 
 from conan_bench.workload import Request
-from conan_engine.client.errors import OverloadedError
-from conan_engine.errors import ConanError
+from conan_engine.errors import ConanError, OverloadedError
 
 Send = Callable[[Request], int]
 """Sends one request once, and returns the answer's fingerprint."""

@@ -12,8 +12,7 @@ from conan_bench.load import Load
 from conan_bench.server_times import Counters, ServerTimes
 from conan_bench.step import Step
 from conan_bench.targets import Target
-from conan_engine.client.errors import ServerError
-from conan_engine.errors import InputError
+from conan_engine.errors import InputError, ServerError
 
 MAX_STEP_REQUESTS = 5_000_000
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from conan_engine.arguments import Integers
 from conan_engine.errors import InputError
-from conan_engine.serving.known import known_rows
-from conan_engine.templates import Integers
+from conan_engine.protocol import self_test_rows
 
 MAX_REQUEST_BYTES = 2 << 30
 
@@ -62,7 +62,7 @@ class Workload:
         else:
             lengths, roles = rng.integers(least, most + 1, shape), rng.integers(0, 2, shape, np.int32)
         sizes = lengths.sum(1)
-        pool = known_rows(min(int(sizes.sum()), _POOL_BYTES // row_bytes + 1), accepted.dim, accepted.row_norm)
+        pool = self_test_rows(min(int(sizes.sum()), _POOL_BYTES // row_bytes + 1), accepted.dim, accepted.row_norm)
         if sizes.max() > len(pool):
             pool = np.resize(pool, (sizes.max(), accepted.dim))
         starts = (sizes.cumsum() - sizes) % (len(pool) - sizes + 1)

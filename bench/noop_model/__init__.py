@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from conan_engine.config import Config
-from conan_engine.serving.server import run_server
-from conan_engine.wire import MAX_SERVED_ROWS, MODEL_NAME
-from conan_export.repository_config import python_config, write_config
+from conan_engine.protocol import MAX_SERVED_ROWS, MODEL_NAME
+from conan_export.repository.config import python_config, write_config
+from conan_export.serving.server import run_server
 
 
 @contextmanager

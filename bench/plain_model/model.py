@@ -6,10 +6,10 @@ import numpy as np
 import triton_python_backend_utils  # noqa: F401  # first, as under `serve` it sets the path that finds the rest
 
 import peers
+from conan_engine.arguments import present
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.serving.messages import read_request, write_response
 from conan_engine.serving.model import CHECKPOINT_FILE
-from conan_engine.templates import present
 
 
 class TritonPythonModel:

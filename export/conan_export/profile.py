@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from conan_engine import wire
+from conan_engine import protocol
 from conan_engine.errors import InputError
 
 MAX_PLAN_ROWS = 3840
@@ -42,4 +42,6 @@ class Profile:
     def shapes(self, dim: int) -> dict[str, list[Shape]]:
         """Each input's smallest, typical and largest shape."""
         corners = ((1, 1), self.typical, (self.max_batch, self.max_rows))
-        return {port.name: [port.sized(batch, rows, dim) for batch, rows in corners] for port in wire.INPUTS}
+        return {
+            port.name: [port.full_shape(batch, rows, dim) for batch, rows in corners] for port in protocol.PADDED.inputs
+        }

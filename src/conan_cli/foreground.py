@@ -47,7 +47,7 @@ def interruptible() -> Iterator[None]:
 @contextmanager
 def server_messages() -> Iterator[None]:
     """Sends the download notice, and the warnings of a running server, to stderr."""
-    logger, handler = logging.getLogger("conan_engine.serving"), logging.StreamHandler()
+    logger, handler = logging.getLogger("conan_export.serving"), logging.StreamHandler()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:

@@ -5,19 +5,20 @@ from typing import Annotated
 
 import typer
 
-from conan_cli.aggregate import aggregate
-from conan_cli.bench import bench
-from conan_cli.compare import compare
-from conan_cli.demo import demo
-from conan_cli.doctor import doctor
-from conan_cli.evaluate import evaluate
-from conan_cli.export import export
-from conan_cli.import_weights import import_weights
-from conan_cli.info import info
-from conan_cli.match import match
-from conan_cli.probe import probe
-from conan_cli.serve import serve
-from conan_cli.train import train
+from conan_cli.commands.aggregate import aggregate
+from conan_cli.commands.bench import bench
+from conan_cli.commands.compare import compare
+from conan_cli.commands.demo import demo
+from conan_cli.commands.doctor import doctor
+from conan_cli.commands.evaluate import evaluate
+from conan_cli.commands.export import export
+from conan_cli.commands.import_weights import import_weights
+from conan_cli.commands.info import info
+from conan_cli.commands.match import match
+from conan_cli.commands.probe import probe
+from conan_cli.commands.serve import serve
+from conan_cli.commands.train import train
+from conan_cli.output.errors import describe
 from conan_engine import __version__
 from conan_engine.errors import ConanError
 
@@ -62,5 +63,5 @@ def main() -> None:
     try:
         app()
     except (ConanError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {describe(error)}", file=sys.stderr)
         sys.exit(1)

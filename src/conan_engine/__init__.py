@@ -3,18 +3,22 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from conan_engine.errors import Cause, CheckpointError, ConanError, InputError, TemplateError, UnavailableError
+from conan_engine.errors import (
+    AccessError,
+    Cause,
+    CheckpointError,
+    ConanError,
+    DeadlineError,
+    InputError,
+    OverloadedError,
+    ServerError,
+    TemplateError,
+    UnavailableError,
+    UnreachableError,
+)
 
 if TYPE_CHECKING:
-    from conan_engine.client import (
-        AccessError,
-        AsyncClient,
-        Client,
-        DeadlineError,
-        OverloadedError,
-        ServerError,
-        UnreachableError,
-    )
+    from conan_engine.client import AsyncClient, Client
     from conan_engine.engine import Engine, statistics
     from conan_engine.result import Result
 
@@ -39,11 +43,11 @@ __all__ = [
     "statistics",
 ]
 
-_HOMES = {"Engine": "engine", "statistics": "engine", "Result": "result"}
+_LAZY = {"AsyncClient": "client", "Client": "client", "Engine": "engine", "statistics": "engine", "Result": "result"}
 
 
 def __getattr__(name: str) -> object:
-    # The client and the engine each pay only for their own imports.
-    if name not in __all__:
+    """Imports a name when it is first used, so that the client and the engine each pay only for their own imports."""
+    if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'client')}"), name)
+    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from conan_engine.backends import EXPORTS, EXTRAS, Backend, backend_module, cuda_is_usable
+from conan_engine.arguments import Array, Role
+from conan_engine.backends import EXPORTS, Backend, backend_module, check_backend, cuda_is_usable
 from conan_engine.config import Config
 from conan_engine.eager import eager
 from conan_engine.errors import CheckpointError, InputError
 from conan_engine.files import PathLike
 from conan_engine.result import Outputs, Result, refuse_first
-from conan_engine.templates import Array, Role, Templates
+from conan_engine.templates import Templates
 from conan_kernels import STATISTICS
 
 
@@ -39,8 +40,7 @@ class Engine:
         has its backend and precision built in. `check_row_norm=False` accepts rows scaled otherwise than in training.
         """
         path = Path(path)
-        if backend != "auto" and backend not in EXTRAS:
-            raise InputError(f"unknown backend {backend!r}: choose from auto, {', '.join(EXTRAS)}")
+        check_backend(backend)
         if not path.is_file():
             raise CheckpointError(f"{path}: no such file")
         export = EXPORTS.get(path.suffix.lower())
@@ -49,9 +49,8 @@ class Engine:
         elif export and backend != export:
             raise InputError(f"{path} runs on the {export} backend, not on {backend}")
         elif not export and backend in EXPORTS.values():
-            raise InputError(
-                f"the {backend} backend runs the file that `conan-engine export --format {backend}` writes"
-            )
+            raise InputError(f"the {backend} backend runs an exported file: export the checkpoint as {backend} first")
+        check_backend(backend, precision)
         return cls(backend, backend_module(backend).load(path, precision, check_row_norm))
 
     @eager

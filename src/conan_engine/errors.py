@@ -1,13 +1,10 @@
 """The exception tree. No message holds a value from a row, as embeddings are biometric data."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
-from conan_kernels.status import Cause
-
-__all__ = ["Cause", "CheckpointError", "ConanError", "InputError", "TemplateError", "UnavailableError", "needs_extra"]
+from conan_kernels.status import Cause as Cause
 
 _REASONS = {
     Cause.NO_ROWS: "has no rows",
@@ -25,8 +22,33 @@ _REASONS = {
 }
 
 
+class Setting(NamedTuple):
+    """A keyword argument that can correct an error, with the value to try if one is known."""
+
+    name: str
+    value: object = None
+
+    def __str__(self) -> str:
+        return f"`{self.name}`" if self.value is None else f"`{self.name}={self.value!r}`"
+
+
 class ConanError(Exception):
-    """The base of every error that this package raises on purpose."""
+    """The base of every error that this package raises on purpose.
+
+    `message` says what is wrong, and `settings` lists the arguments that can correct it. The library never names a
+    command-line flag: a command passes its own spelling of the settings to `describe`.
+    """
+
+    def __init__(self, message: str = "", *settings: Setting) -> None:
+        super().__init__(message, *settings)
+        self.message, self.settings = message, settings
+
+    def describe(self, spell: Callable[[Setting], str] = str) -> str:
+        """Returns the message, followed by the settings as `spell` writes them."""
+        return f"{self.message} (see {', '.join(map(spell, self.settings))})" if self.settings else self.message
+
+    def __str__(self) -> str:
+        return self.describe()
 
 
 class InputError(ConanError, ValueError):
@@ -40,22 +62,44 @@ class CheckpointError(InputError):
 class TemplateError(InputError):
     """A refused template. `template` is its index in the call, or its id in a file."""
 
-    def __init__(self, template: int | str, cause: Cause, detail: str = "") -> None:
-        super().__init__(template, cause, detail)
+    def __init__(self, template: int | str, cause: Cause, detail: str = "", *settings: Setting) -> None:
+        # For TYPE, the detail says the same as the reason, more exactly.
+        reason = detail if detail and cause == Cause.TYPE else _REASONS[cause] + (f": {detail}" if detail else "")
+        super().__init__(f"template {template!r} {reason}", *settings)
         self.template, self.cause, self.detail = template, cause, detail
+        self.args = template, cause, detail, *settings  # from which pickle rebuilds the error
 
-    def __str__(self) -> str:
-        if self.cause == Cause.TYPE and self.detail:  # the detail says the same, more exactly
-            return f"template {self.template!r} {self.detail}"
-        return f"template {self.template!r} {_REASONS[self.cause]}" + (f": {self.detail}" if self.detail else "")
-
-    def named(self, template: int | str) -> TemplateError:
-        """The same refusal, under the name that the caller knows."""
-        return TemplateError(template, self.cause, self.detail)
+    def named(self, template: int | str) -> "TemplateError":
+        """Returns the same refusal, under the index or id that the caller knows."""
+        return TemplateError(template, self.cause, self.detail, *self.settings)
 
 
 class UnavailableError(ConanError, RuntimeError):
     """A backend, an extra or a program that can't run here."""
+
+
+class ServerError(ConanError, RuntimeError):
+    """The server failed or rejected a request, or answered with something other than CoNAN's outputs."""
+
+
+class UnreachableError(ServerError):
+    """No server answers, or it can't take requests just now. Another try may succeed."""
+
+
+class OverloadedError(UnreachableError):
+    """The server's queue is full."""
+
+
+class UnknownModelError(UnreachableError):
+    """The server has no such model: the name is wrong, or the model is yet to be loaded."""
+
+
+class DeadlineError(ServerError):
+    """A request had no answer within the client's timeout."""
+
+
+class AccessError(ServerError):
+    """The server refused the token, or a certificate wasn't trusted."""
 
 
 @contextmanager

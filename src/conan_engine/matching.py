@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from conan_engine.arguments import Integers
 from conan_engine.data import Dataset
 from conan_engine.errors import InputError
 from conan_engine.evaluation.vectors import directions, require_vectors, vectors_of
-from conan_engine.templates import Integers
 
 _TILE = 2048
 _MOST_KEPT = 1 << 20

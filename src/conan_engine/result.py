@@ -9,8 +9,9 @@ from typing import overload
 import numpy as np
 from numpy.typing import NDArray
 
-from conan_engine.errors import Cause, TemplateError
-from conan_engine.templates import Array, Integers, Malformed, Templates
+from conan_engine.arguments import Array, Integers
+from conan_engine.errors import Cause, Setting, TemplateError
+from conan_engine.templates import Malformed, Templates
 
 RowNorm = tuple[float, float] | None
 
@@ -79,10 +80,13 @@ class Outputs:
         if np.count_nonzero(self.status):
             for index in np.flatnonzero(self.status).tolist():
                 cause = Cause(int(self.status[index]))
-                detail = _row_norm_detail(templates[index], row_norm) if cause == Cause.ROW_NORM else ""
+                error = TemplateError(index, cause)
+                if cause == Cause.ROW_NORM:
+                    detail = _row_norm_detail(templates[index], row_norm)
+                    error = TemplateError(index, cause, detail, Setting("check_row_norm", False))
                 if strict:
-                    raise TemplateError(index, cause, detail)
-                result.errors[index] = TemplateError(index, cause, detail)
+                    raise error
+                result.errors[index] = error
             self.zero_refused(templates)
         return _with_malformed(result, templates.malformed) if templates.malformed else result
 
@@ -100,7 +104,7 @@ def _row_norm_detail(rows: Array, row_norm: RowNorm) -> str:
     allowed = f", and the range is {row_norm[0]:g} to {row_norm[1]:g}" if row_norm else ""
     return (
         f"the norm is {norm:{'.3g' if norm >= 0.1 else '.2e'}}{allowed}. L2-normalise rows only if the training rows "
-        "were normalised, or turn this check off where the model is loaded (check_row_norm=False, --no-check-row-norm)"
+        "were normalised, or turn this check off where the model is loaded"
     )
 
 

@@ -5,6 +5,7 @@ Values are judged by the backends, which see them anyway. Rows become float32 he
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,11 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from conan_engine.arguments import ROLES, Array, Checker, Integers, Role, is_one_array, present
+from conan_engine.arguments import Array, Checker, Integers, Role, is_one_array, present
 from conan_engine.errors import Cause, InputError, TemplateError
 from conan_kernels.status import MIN_NORM
-
-__all__ = ["MAX_ROWS", "ROLES", "Array", "Integers", "Malformed", "Role", "Templates", "present", "zero_rows"]
 
 MAX_ROWS = 1 << 20
 
@@ -118,12 +117,8 @@ class Templates:
         if 0 < len(self) <= max_templates and len(self) * self.longest <= max_rows:
             yield 0, self
             return
-        first = 0
-        while first < len(self):
-            fitting = int(np.searchsorted(self.offsets, self.offsets[first] + max_rows, "right")) - 1
-            stop = min(max(fitting, first + 1), first + max_templates)
+        for first, stop in chunk_bounds(self.offsets, max_rows, max_templates):
             yield first, self if stop - first == len(self) else self._slice(first, stop)
-            first = stop
 
     def ragged(self, empty: Callable[..., NDArray[np.float32]] = np.empty) -> tuple[NDArray[np.float32], Integers]:
         """Host rows as one contiguous float32 [R, D], and each template's start in it.
@@ -184,6 +179,19 @@ class Templates:
         packed = not isinstance(self.source, list) and self.source.ndim == 2
         source = self.source[self.offsets[first] : self.offsets[stop]] if packed else self.source[first:stop]
         return Templates(source, self.lengths[first:stop], self.roles[first:stop], self.dim, self.device)
+
+
+def chunk_bounds(offsets: Integers, max_rows: int, max_templates: int = sys.maxsize) -> Iterator[tuple[int, int]]:
+    """Splits templates into consecutive runs within both budgets, and yields each run's first index and its end.
+
+    `offsets` [B + 1] says where each template starts. A template with more than `max_rows` rows is a run by itself.
+    """
+    first = 0
+    while first < len(offsets) - 1:
+        fitting = int(np.searchsorted(offsets, offsets[first] + max_rows, "right")) - 1
+        stop = min(max(fitting, first + 1), first + max_templates)
+        yield first, stop
+        first = stop
 
 
 def zero_rows(rows: NDArray[Any]) -> NDArray[np.bool_]:

@@ -1,4 +1,8 @@
-"""The protocol that every backend follows, and the choice among them."""
+"""The backends, each of which runs a model in one way, and the table that describes them.
+
+To add a backend, write a module here whose `load` returns a `Backend`, and give it a row in `BACKENDS`.
+`Engine.load`, the commands' help and the repository writer all read that table.
+"""
 
 from __future__ import annotations
 
@@ -9,18 +13,33 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from conan_engine.errors import needs_extra
+from conan_engine.errors import InputError, needs_extra
 
 if TYPE_CHECKING:
     from conan_engine.config import Config
     from conan_engine.result import Outputs
     from conan_engine.templates import Templates
 
-EXTRAS = {"cpu": "serve", "cuda": "gpu", "onnx": "export", "tensorrt": "tensorrt"}
-"""Each backend is the module of its name, and needs this extra."""
-EXPORTS = {".onnx": "onnx", ".plan": "tensorrt", ".engine": "tensorrt"}
+
+class BackendSpec(NamedTuple):
+    """What is known of a backend without importing it."""
+
+    extra: str  # the extra that installs its dependencies
+    precisions: tuple[str, ...]  # the first is the default
+    triton_backend: str  # what runs it inside a Triton server
+    triton_kind: str  # the kind of its instance group there
+    suffixes: tuple[str, ...] = ()  # of the exported files that it runs; none if it runs a checkpoint
+
+
+BACKENDS = {
+    "cpu": BackendSpec("serve", ("fp32", "int8"), "python", "KIND_CPU"),
+    "cuda": BackendSpec("gpu", ("fp32", "fp16"), "python", "KIND_GPU"),
+    "onnx": BackendSpec("export", ("fp32", "fp16"), "onnxruntime", "KIND_AUTO", (".onnx",)),
+    "tensorrt": BackendSpec("tensorrt", ("fp32", "fp16"), "tensorrt", "KIND_GPU", (".plan", ".engine")),
+}
+EXPORTS = {suffix: name for name, spec in BACKENDS.items() for suffix in spec.suffixes}
 """The suffixes of exported files, and the backend that runs each."""
 
 
@@ -42,9 +61,24 @@ class Backend(Protocol):
         ...
 
 
+def check_backend(name: str, precision: str | None = None) -> None:
+    """Refuses an unknown backend, or a precision that it doesn't have. `auto` has those of `cpu` and `cuda`."""
+    if name != "auto" and name not in BACKENDS:
+        raise InputError(f"unknown backend {name!r}: choose from auto, {', '.join(BACKENDS)}")
+    if precision not in (None, *precisions_of(name)):
+        choices = ", ".join(precisions_of(name))
+        raise InputError(f"the {name} backend has no precision {precision!r}: choose from {choices}")
+
+
+def precisions_of(name: str) -> tuple[str, ...]:
+    """Returns a backend's precisions, or for `auto` those of every backend that runs a checkpoint."""
+    specs = [spec for spec in BACKENDS.values() if not spec.suffixes] if name == "auto" else [BACKENDS[name]]
+    return tuple(dict.fromkeys(precision for spec in specs for precision in spec.precisions))
+
+
 @cache
 def backend_module(name: str) -> ModuleType:
-    with needs_extra(EXTRAS[name]):
+    with needs_extra(BACKENDS[name].extra):
         return import_module(f"{__name__}.{name}")
 
 

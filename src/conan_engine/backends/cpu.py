@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from conan_engine.checkpoint import Checkpoint
-from conan_engine.errors import InputError
 from conan_engine.folding import Floats, Folded, fold
 from conan_engine.result import Outputs
 from conan_engine.templates import MAX_ROWS, Templates
@@ -22,8 +21,6 @@ from conan_kernels.cpu.compiler import LANES
 from conan_kernels.cpu.program import Program, padded, round_up
 from conan_kernels.cpu.threads import THREADS
 from conan_kernels.cpu.tiles import PANEL
-
-PRECISIONS = ("fp32", "int8")
 
 # A chunk is long enough to repay reading the weights, and short enough to be in the cache when its rows are weighed.
 _CHUNK_TEMPLATES = 192 * min(max(THREADS // 2, 4), 16)
@@ -51,8 +48,6 @@ class CpuBackend:
 
 
 def load(path: Path, precision: str | None, check_row_norm: bool) -> CpuBackend:
-    if precision not in (None, *PRECISIONS):
-        raise InputError(f"the cpu backend has no precision {precision!r}: choose from {', '.join(PRECISIONS)}")
     return CpuBackend(Checkpoint.load(path), precision or "fp32", check_row_norm)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from conan_engine import wire
+from conan_engine import protocol
 from conan_engine.backends.labels import Label
 from conan_engine.result import Outputs
 from conan_engine.templates import Templates
@@ -20,7 +20,7 @@ class ExportedBackend:
     def __init__(
         self,
         label: Label,
-        infer: Callable[[wire.Tensors], wire.Tensors],
+        infer: Callable[[protocol.Tensors], protocol.Tensors],
         max_batch: int,
         max_rows: int,
         batch_rows: int,
@@ -36,7 +36,7 @@ class ExportedBackend:
     def run(self, templates: Templates) -> Outputs:
         templates = templates.on_host()
         outputs = Outputs.empty(templates)
-        for group in wire.groups(templates.lengths, self.max_batch, self.batch_rows):
+        for group in protocol.groups(templates.lengths, self.max_batch, self.batch_rows):
             group.collect(self.infer(group.inputs(templates)), templates, outputs)
         outputs.refuse_zero_rows(templates)
         return outputs

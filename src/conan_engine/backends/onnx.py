@@ -9,7 +9,7 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-from conan_engine import wire
+from conan_engine import protocol
 from conan_engine.backends.exported import ExportedBackend
 from conan_engine.backends.labels import Label, check_onnx
 
@@ -33,14 +33,16 @@ def _open(path: Path, model: bytes, precision: str | None, check_row_norm: bool)
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     label = Label.read(path, session.get_modelmeta().custom_metadata_map)
     label.require(path, precision, check_row_norm)
-    names = [port.name for port in wire.OUTPUTS]
+    names = [port.name for port in protocol.PADDED.outputs]
     locks: dict[int, threading.Lock] = {}  # by process, as a fork can copy one that is held
 
-    def infer(inputs: wire.Tensors) -> wire.Tensors:
+    def infer(inputs: protocol.Tensors) -> protocol.Tensors:
         # A large batch uses every core already, and ONNX Runtime never frees the memory of its busiest moment.
         is_large = inputs["embeddings"].size > _SMALL_VALUES
         with locks.setdefault(os.getpid(), threading.Lock()) if is_large else nullcontext():
             return dict(zip(names, session.run(names, inputs), strict=True))
 
     reopen = partial(_open, path, model, precision, check_row_norm)
-    return ExportedBackend(label, infer, _MAX_BATCH, wire.MAX_SERVED_ROWS, _BATCH_VALUES // label.config.dim, reopen)
+    return ExportedBackend(
+        label, infer, _MAX_BATCH, protocol.MAX_SERVED_ROWS, _BATCH_VALUES // label.config.dim, reopen
+    )

@@ -20,7 +20,7 @@ from cuda.bindings import driver
 from polygraphy.backend.trt import TrtRunner
 from polygraphy.exception import PolygraphyException
 
-from conan_engine import wire
+from conan_engine import protocol
 from conan_engine.backends.exported import ExportedBackend
 from conan_engine.backends.labels import PlanLabel
 from conan_engine.errors import CheckpointError, UnavailableError
@@ -100,7 +100,7 @@ def _open(path: Path, plan: bytes, precision: str | None, check_row_norm: bool) 
     thread, process = ThreadPoolExecutor(1, "conan-tensorrt"), os.getpid()
     runner = thread.submit(_activate, path, plan).result()
 
-    def infer(inputs: wire.Tensors) -> wire.Tensors:
+    def infer(inputs: protocol.Tensors) -> protocol.Tensors:
         if os.getpid() != process:  # the call would wait forever for a thread that wasn't forked
             raise UnavailableError("CUDA can't be used in a forked process: start it with the 'spawn' method")
         return thread.submit(_infer, runner, inputs).result()
@@ -133,7 +133,7 @@ def _activate(path: Path, plan: bytes) -> Any:
     return runner
 
 
-def _infer(runner: Any, inputs: wire.Tensors) -> wire.Tensors:
+def _infer(runner: Any, inputs: protocol.Tensors) -> protocol.Tensors:
     try:
         outputs = runner.infer(inputs, check_inputs=False)
     except PolygraphyException as error:

@@ -28,5 +28,5 @@ class MCN(Method):
         own, beside = (batch.rows @ directions[:2].T - directions[:2] @ self.centre + self.biases).T
         visual = torch.sigmoid(own)
         of_mean = (batch.weighted_mean(visual) - self.centre) @ directions[2]
-        content = torch.sigmoid(beside + of_mean[batch.owners])
+        content = torch.sigmoid(beside + of_mean[batch.template_of_row])
         return batch.weighted_mean(visual * content)

@@ -6,18 +6,6 @@ and `AsyncClient` on asyncio, each with its `Runtime`; `grpc` and `http` only ca
 
 from conan_engine.client.asynchronous import AsyncClient
 from conan_engine.client.blocking import Client
-from conan_engine.client.errors import AccessError, DeadlineError, OverloadedError, ServerError, UnreachableError
-from conan_engine.client.limits import Limits
 from conan_engine.client.stream import StreamResult
 
-__all__ = [
-    "AccessError",
-    "AsyncClient",
-    "Client",
-    "DeadlineError",
-    "Limits",
-    "OverloadedError",
-    "ServerError",
-    "StreamResult",
-    "UnreachableError",
-]
+__all__ = ["AsyncClient", "Client", "StreamResult"]

@@ -7,14 +7,14 @@ import os
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable
 from typing import Any, Self, TypeVar
 
+from conan_engine.arguments import Role
 from conan_engine.client.base import BaseClient
-from conan_engine.client.limits import Limits
 from conan_engine.client.runtime import Event, Task, Work
 from conan_engine.client.settings import Target
 from conan_engine.client.stream import OnRefusal, Stream, StreamResult
 from conan_engine.client.transport import Transport
+from conan_engine.protocol import Limits
 from conan_engine.result import Result
-from conan_engine.templates import Role
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from conan_engine.client.retry import Patience
 from conan_engine.client.runtime import Runtime
 from conan_engine.client.settings import Tls, read_targets, seconds
 from conan_engine.files import PathLike
-from conan_engine.wire import MODEL_NAME
+from conan_engine.protocol import MODEL_NAME
 
 
 class BaseClient:

@@ -9,16 +9,16 @@ from collections.abc import Coroutine, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
+from conan_engine.arguments import Role
 from conan_engine.client.base import BaseClient
-from conan_engine.client.limits import Limits
 from conan_engine.client.runtime import Event, Task, Work
 from conan_engine.client.settings import Target
 from conan_engine.client.stream import OnRefusal, Stream, StreamResult, each_of
 from conan_engine.client.transport import Transport
 from conan_engine.eager import eager
 from conan_engine.errors import InputError
+from conan_engine.protocol import Limits
 from conan_engine.result import Result
-from conan_engine.templates import Role
 
 T = TypeVar("T")
 

@@ -7,13 +7,11 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from conan_engine.client.errors import ServerError
-from conan_engine.client.limits import Limits
 from conan_engine.client.transport import Place, Request, misfit
-from conan_engine.errors import Cause, TemplateError
+from conan_engine.errors import Cause, ServerError, TemplateError
+from conan_engine.protocol import Group, Limits, Tensors, groups
 from conan_engine.result import Outputs, Result
 from conan_engine.templates import Templates
-from conan_engine.wire import Group, Tensors, groups
 
 REQUEST_BYTES = 4 << 20
 """Large enough to hide a request's fixed cost, and small enough that sending overlaps with computing."""

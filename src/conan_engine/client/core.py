@@ -8,18 +8,16 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
+from conan_engine.arguments import Role
 from conan_engine.client.call import Call, ModelChangedError
-from conan_engine.client.errors import DeadlineError, ServerError, UnreachableError
-from conan_engine.client.limits import Limits
 from conan_engine.client.replica import Replica, choose, may_be_stale
 from conan_engine.client.retry import Patience, Retry
 from conan_engine.client.runtime import Runtime, Task
 from conan_engine.client.settings import Target, seconds
-from conan_engine.errors import InputError, TemplateError
+from conan_engine.errors import DeadlineError, InputError, ServerError, TemplateError, UnreachableError
+from conan_engine.protocol import Group, Limits, Tensors, self_test_rows
 from conan_engine.result import Outputs, Result
-from conan_engine.serving.known import known_rows
-from conan_engine.templates import Role, Templates
-from conan_engine.wire import Group, Tensors
+from conan_engine.templates import Templates
 
 T = TypeVar("T")
 
@@ -128,7 +126,9 @@ class Core:
 
     async def _fingerprint(self, home: Replica, limits: Limits, patience: Patience) -> int:
         """Returns the model's fingerprint, which the server reports only in an inference response."""
-        call = Call(Templates.read([known_rows(1, limits.dim, limits.row_norm)], None, "gallery", limits.dim), limits)
+        call = Call(
+            Templates.read([self_test_rows(1, limits.dim, limits.row_norm)], None, "gallery", limits.dim), limits
+        )
         await self._complete(call, call.groups[0], home, patience)
         if call.fingerprint is None and await home.describe(patience.timeout) != limits:
             raise ModelChangedError

@@ -12,7 +12,6 @@ from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
-from conan_engine.client.errors import AccessError, OverloadedError, ServerError, UnreachableError
 from conan_engine.client.settings import Target, Tls
 from conan_engine.client.transport import (
     CONNECT_SECONDS,
@@ -25,7 +24,8 @@ from conan_engine.client.transport import (
     read_outputs,
     silence,
 )
-from conan_engine.wire import STRICT, Tensors
+from conan_engine.errors import AccessError, OverloadedError, ServerError, UnreachableError
+from conan_engine.protocol import STRICT, Tensors
 
 _TOKEN_HEADER = "triton-grpc-protocol-token"
 _METHODS = (
@@ -139,7 +139,7 @@ def _preambles(model: str, shape: Shape, place: Place | None, strict: bool) -> l
         message.parameters[STRICT].bool_param = False
     key = message.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | 2
     for port, dims, size, shared in input_layout(shape, place):
-        tensor = message.inputs.add(name=port.name, datatype=port.wire_type, shape=dims)
+        tensor = message.inputs.add(name=port.name, datatype=port.datatype, shape=dims)
         for name, value in shared.items():
             setattr(tensor.parameters[name], "string_param" if isinstance(value, str) else "int64_param", value)
         if not shared:

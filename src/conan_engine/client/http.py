@@ -9,10 +9,10 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
-from conan_engine.client.errors import AccessError, OverloadedError, ServerError, UnreachableError
 from conan_engine.client.settings import Target
 from conan_engine.client.transport import Place, Request, Shape, failure, input_layout, read_outputs
-from conan_engine.wire import STRICT, Tensors
+from conan_engine.errors import AccessError, OverloadedError, ServerError, UnreachableError
+from conan_engine.protocol import STRICT, Tensors
 
 T = TypeVar("T")
 
@@ -89,7 +89,7 @@ def _header(shape: Shape, place: Place | None, strict: bool) -> bytes:
     inputs = [
         {
             "name": port.name,
-            "datatype": port.wire_type,
+            "datatype": port.datatype,
             "shape": dims,
             "parameters": shared or {"binary_data_size": size},
         }

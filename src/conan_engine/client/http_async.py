@@ -6,10 +6,10 @@ import io
 
 import aiohttp
 
-from conan_engine.client.errors import UnreachableError
 from conan_engine.client.http import HttpTransport, Reply
 from conan_engine.client.settings import Target
 from conan_engine.client.transport import CONNECT_SECONDS, failure, silence
+from conan_engine.errors import UnreachableError
 
 _WRITTEN_AT_ONCE = 1 << 20
 """aiohttp warns of a larger body, unless it comes as a file."""

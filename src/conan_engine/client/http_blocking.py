@@ -7,10 +7,10 @@ from urllib.parse import quote, urlsplit
 import urllib3
 from urllib3.exceptions import ConnectTimeoutError, HTTPError, ReadTimeoutError
 
-from conan_engine.client.errors import UnreachableError
 from conan_engine.client.http import HttpTransport, Reply
 from conan_engine.client.settings import Target
 from conan_engine.client.transport import CONNECT_SECONDS, failure, silence
+from conan_engine.errors import UnreachableError
 
 _KEPT_CONNECTIONS = 256
 

@@ -9,14 +9,12 @@ from functools import cached_property
 from typing import Any
 
 from conan_engine.client.call import Call, ModelChangedError
-from conan_engine.client.errors import OverloadedError, ServerError
-from conan_engine.client.limits import Limits
 from conan_engine.client.runtime import Runtime
 from conan_engine.client.settings import Target
 from conan_engine.client.sharing import Sharing
 from conan_engine.client.transport import Transport
-from conan_engine.errors import Cause, TemplateError
-from conan_engine.wire import Group, Tensors
+from conan_engine.errors import Cause, OverloadedError, ServerError, TemplateError
+from conan_engine.protocol import Group, Limits, Tensors
 
 
 class Replica:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from dataclasses import dataclass
 
-from conan_engine.client.errors import DeadlineError, ServerError, UnknownModelError
+from conan_engine.errors import DeadlineError, ServerError, UnknownModelError
 
 DEFAULT_SECONDS = 30
 """Twice what a supervised server may take to come back."""

@@ -7,11 +7,10 @@ import threading
 from contextlib import suppress
 
 from conan_engine.client.call import Call
-from conan_engine.client.errors import DeadlineError, ServerError
 from conan_engine.client.region import REGION_BYTES, Region, is_abandoned
 from conan_engine.client.transport import Transport
-from conan_engine.errors import ConanError
-from conan_engine.wire import Group, Tensors
+from conan_engine.errors import ConanError, DeadlineError, ServerError
+from conan_engine.protocol import Group, Tensors
 
 OPENING_BYTES = 1 << 20
 """A client that never sends this much at once isn't worth a region."""

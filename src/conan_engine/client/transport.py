@@ -11,17 +11,17 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from conan_engine.client.errors import (
+from conan_engine.client.settings import Target
+from conan_engine.errors import (
     AccessError,
+    ConanError,
     DeadlineError,
     OverloadedError,
     ServerError,
     UnknownModelError,
     UnreachableError,
 )
-from conan_engine.client.settings import Target
-from conan_engine.errors import ConanError
-from conan_engine.wire import INPUTS, OUTPUTS, Port, Tensors, read_refusal
+from conan_engine.protocol import PADDED, Tensors, TensorSpec, read_refusal
 
 Shape = tuple[int, int, int]
 """B, N and D."""
@@ -91,15 +91,15 @@ class Transport(Protocol):
     async def close(self) -> None: ...
 
 
-def input_layout(shape: Shape, place: Place | None) -> list[tuple[Port, tuple[int, ...], int, dict[str, Any]]]:
+def input_layout(shape: Shape, place: Place | None) -> list[tuple[TensorSpec, tuple[int, ...], int, dict[str, Any]]]:
     """Each input with its shape, its size in bytes, and the parameters that find it if it is in shared memory."""
-    layout: list[tuple[Port, tuple[int, ...], int, dict[str, Any]]] = []
-    for port in INPUTS:
-        size, shared = prod(port.sized(*shape)) * np.dtype(port.dtype).itemsize, {}
-        if place and port is INPUTS[0]:
+    layout: list[tuple[TensorSpec, tuple[int, ...], int, dict[str, Any]]] = []
+    for port in PADDED.inputs:
+        size, shared = prod(port.full_shape(*shape)) * np.dtype(port.dtype).itemsize, {}
+        if place and port is PADDED.inputs[0]:
             values = {"region": place.region, "offset": place.offset, "byte_size": size}
             shared = {f"shared_memory_{key}": value for key, value in values.items()}
-        layout.append((port, port.sized(*shape), size, shared))
+        layout.append((port, port.full_shape(*shape), size, shared))
     return layout
 
 
@@ -114,7 +114,7 @@ def read_outputs(named: Iterable[tuple[str, Any]], shape: Shape) -> Tensors:
 
 @lru_cache(maxsize=1024)
 def _output_layout(shape: Shape) -> list[tuple[str, np.dtype[Any], tuple[int, ...]]]:
-    return [(port.name, np.dtype(port.dtype), port.sized(*shape)) for port in OUTPUTS]
+    return [(port.name, np.dtype(port.dtype), port.full_shape(*shape)) for port in PADDED.outputs]
 
 
 def misfit() -> ServerError:

@@ -10,11 +10,11 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from conan_engine.arguments import ROLES, Role
 from conan_engine.data.dataset import Dataset
 from conan_engine.errors import Cause, InputError, TemplateError, UnavailableError
 from conan_engine.result import Result
 from conan_engine.row_sketch import RowSketch
-from conan_engine.templates import ROLES, Role
 
 _ATTEMPTS = 3
 _NO_FACE = (Cause.NO_ROWS, Cause.VANISHING, Cause.CANCELLED)
@@ -60,7 +60,9 @@ def aggregate_dataset(
         run = _Run(aggregator, keep_misses)
         for span, chunk in dataset.chunks():
             faces = _faces_of(chunk.in_memory(), keep_misses)
-            vectors[span], weights[chunk.places[faces.places]] = run.by_media(faces) if by_media else run.flat(faces)
+            vectors[span], weights[chunk.row_indices[faces.row_indices]] = (
+                run.by_media(faces) if by_media else run.flat(faces)
+            )
             if len(run.fingerprints) > 1:
                 break
             if progress:
@@ -106,7 +108,7 @@ class _Run:
         self.fingerprints: set[int] = set()
 
     def flat(self, chunk: Dataset) -> tuple[_Floats, _Floats]:
-        vectors, weights = np.zeros((len(chunk), chunk.dim), np.float32), np.zeros(len(chunk.places), np.float32)
+        vectors, weights = np.zeros((len(chunk), chunk.dim), np.float32), np.zeros(len(chunk.row_indices), np.float32)
         if len(indices := np.flatnonzero(chunk.lengths)):
             part = chunk.without_empty()
             with named_by_id(part):
@@ -124,10 +126,12 @@ class _Run:
         """A row's weight is its weight in its medium, times that medium's weight."""
         assert chunk.media is not None
         is_gallery = chunk.roles == ROLES.index("gallery")
-        keys = np.column_stack([chunk.owners, np.where(is_gallery[chunk.owners], chunk.media[chunk.places], 0)])
+        keys = np.column_stack(
+            [chunk.template_of_row, np.where(is_gallery[chunk.template_of_row], chunk.media[chunk.row_indices], 0)]
+        )
         found, medium_of, sizes = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
         owners, order = found[:, 0], np.argsort(medium_of, kind="stable")
-        media = Dataset(chunk.matrix, chunk.places[order], sizes, chunk.template_ids[owners], chunk.roles[owners])
+        media = Dataset(chunk.matrix, chunk.row_indices[order], sizes, chunk.template_ids[owners], chunk.roles[owners])
         try:
             inner, inner_weights = self.flat(media)
         except TemplateError as error:
@@ -137,14 +141,17 @@ class _Run:
             raise TemplateError(error.template, error.cause, hint) from None
 
         # The model expects rows on the extractor's scale, so a medium's unit vector gets its rows' mean norm.
-        norms = np.bincount(media.owners, np.linalg.norm(media.rows().astype(np.float32), axis=1), len(media)) / sizes
+        norms = (
+            np.bincount(media.template_of_row, np.linalg.norm(media.rows().astype(np.float32), axis=1), len(media))
+            / sizes
+        )
         again = np.flatnonzero(is_gallery[owners] & inner.any(1))
         counts = np.bincount(owners[again], minlength=len(chunk))
-        vectors, outer = self.flat(replace(chunk, matrix=inner * norms[:, None], places=again, lengths=counts))
+        vectors, outer = self.flat(replace(chunk, matrix=inner * norms[:, None], row_indices=again, lengths=counts))
         vectors[owners[~is_gallery[owners]]] = inner[~is_gallery[owners]]
         shares, weights = np.ones(len(media), np.float32), np.empty_like(inner_weights)
         shares[again] = outer
-        weights[order] = inner_weights * shares[media.owners]
+        weights[order] = inner_weights * shares[media.template_of_row]
         return vectors, weights
 
 

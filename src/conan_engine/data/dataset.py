@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from conan_engine.arguments import ROLES, Integers
 from conan_engine.data.file_array import Stored
 from conan_engine.data.ids import Ids, canonical
 from conan_engine.data.table import Column
 from conan_engine.errors import InputError
-from conan_engine.templates import ROLES, Integers, zero_rows
+from conan_engine.templates import chunk_bounds, zero_rows
 from conan_kernels.status import MIN_MAGNITUDE
 
 NO_ROLE = -1
@@ -28,7 +29,7 @@ class Dataset:
     """T templates, in order of first appearance. Rows stay in `matrix`, usually on disk, until they are read."""
 
     matrix: Stored  # [rows, D]
-    places: Integers  # [sum(lengths)]: the rows of template 0 in `matrix`, then those of template 1, ...
+    row_indices: Integers  # [sum(lengths)]: the rows of template 0 in `matrix`, then those of template 1, ...
     lengths: Integers  # [T]; 0 where the extractor found no face
     template_ids: Ids  # [T]
     roles: NDArray[np.int32]  # [T]; all NO_ROLE where the file has none and none were needed
@@ -58,12 +59,12 @@ class Dataset:
 
     @cached_property
     def offsets(self) -> Integers:
-        """[T + 1]: where each template starts in `places`."""
+        """[T + 1]: where each template starts in `row_indices`."""
         return np.concatenate([[0], np.cumsum(self.lengths)])
 
     @cached_property
-    def owners(self) -> Integers:
-        """[sum(lengths)]: the template of each of `places`."""
+    def template_of_row(self) -> Integers:
+        """[sum(lengths)]: the template of each of `row_indices`."""
         return np.repeat(np.arange(len(self)), self.lengths)
 
     @cached_property
@@ -106,10 +107,12 @@ class Dataset:
         """The templates at `indices`, over the same matrix."""
         lengths = self.lengths[indices]
         shifts = self.offsets[indices] - (np.cumsum(lengths) - lengths)
-        places = self.places[np.arange(lengths.sum()) + np.repeat(shifts, lengths)]
+        row_indices = self.row_indices[np.arange(lengths.sum()) + np.repeat(shifts, lengths)]
         subject_ids = None if self.subject_ids is None else self.subject_ids[indices]
         ids, roles = self.template_ids[indices], self.roles[indices]
-        return replace(self, places=places, lengths=lengths, template_ids=ids, roles=roles, subject_ids=subject_ids)
+        return replace(
+            self, row_indices=row_indices, lengths=lengths, template_ids=ids, roles=roles, subject_ids=subject_ids
+        )
 
     def with_faces(self) -> Dataset:
         """Without the rows that mark a missing face: those that are all NaN or all zero.
@@ -119,18 +122,22 @@ class Dataset:
         keep = np.concatenate([_faces(chunk) for _, chunk in self.chunks()])
         if keep.all():
             return self
-        return replace(self, places=self.places[keep], lengths=np.bincount(self.owners[keep], minlength=len(self)))
+        return replace(
+            self,
+            row_indices=self.row_indices[keep],
+            lengths=np.bincount(self.template_of_row[keep], minlength=len(self)),
+        )
 
     def in_memory(self) -> Dataset:
         """The same templates over a matrix that holds only their rows, packed."""
-        media = None if self.media is None else self.media[self.places]
+        media = None if self.media is None else self.media[self.row_indices]
         return Dataset(
-            self.rows(), np.arange(len(self.places)), self.lengths, self.template_ids, self.roles, None, media
+            self.rows(), np.arange(len(self.row_indices)), self.lengths, self.template_ids, self.roles, None, media
         )
 
     def sample_rows(self, most: int = 4096) -> NDArray[np.float64]:
         """Rows from all over the data, for a check of the whole. Zero and non-finite rows are left out."""
-        rows = self.matrix[self.places[:: len(self.places) // most + 1]]
+        rows = self.matrix[self.row_indices[:: len(self.row_indices) // most + 1]]
         with np.errstate(over="ignore"):
             rows = rows.astype(np.float32)
         return np.asarray(rows[np.isfinite(rows).all(1) & ~zero_rows(rows)], np.float64)
@@ -140,21 +147,17 @@ class Dataset:
 
     def rows(self) -> NDArray[np.floating[Any]]:
         """Reads the rows, packed: [sum(lengths), D], in the file's own type. They may be a read-only view."""
-        places = self.places
-        if not len(places) or (np.diff(places) != 1).any():
-            return np.asarray(self.matrix[places])
-        rows = np.asarray(self.matrix[places[0] : places[-1] + 1])
+        row_indices = self.row_indices
+        if not len(row_indices) or (np.diff(row_indices) != 1).any():
+            return np.asarray(self.matrix[row_indices])
+        rows = np.asarray(self.matrix[row_indices[0] : row_indices[-1] + 1])
         rows.flags.writeable = rows.flags.owndata
         return rows
 
     def chunks(self, max_values: int = _CHUNK_VALUES) -> Iterator[tuple[slice, Dataset]]:
         """Consecutive runs of templates with at most `max_values` numbers each. A larger template comes alone."""
-        first = 0
-        while first < len(self):
-            fitting = int(np.searchsorted(self.offsets, self.offsets[first] + max_values // self.dim, "right")) - 1
-            stop = max(fitting, first + 1)
+        for first, stop in chunk_bounds(self.offsets, max_values // self.dim):
             yield slice(first, stop), self.select(np.arange(first, stop))
-            first = stop
 
 
 def _faces(chunk: Dataset) -> NDArray[np.bool_]:
@@ -167,4 +170,4 @@ def _faces(chunk: Dataset) -> NDArray[np.bool_]:
     rows = rows[doubtful]
     is_face[doubtful] = ~(np.isnan(rows).all(1) | zero_rows(rows))
     has_signal[doubtful] = is_face[doubtful] & ~(np.abs(rows) <= MIN_MAGNITUDE).all(1)
-    return is_face & np.isin(chunk.owners, chunk.owners[has_signal])
+    return is_face & np.isin(chunk.template_of_row, chunk.template_of_row[has_signal])

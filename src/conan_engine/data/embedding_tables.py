@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from conan_engine.arguments import type_fault
+from conan_engine.arguments import Integers, type_fault
 from conan_engine.data.row_order import OrderCheck
 from conan_engine.data.scratch import stacked
 from conan_engine.data.sheets import Cells, Sheet
@@ -20,7 +20,6 @@ from conan_engine.data.table import Layout, Table, TableBuilder, plain_name
 from conan_engine.data.table_files import naming, open_sheet
 from conan_engine.data.text_sheets import is_numbered, position_names
 from conan_engine.errors import InputError
-from conan_engine.templates import Integers
 
 _BATCH = 1024
 _USUAL_NAMES = ("embedding", "embeddings")

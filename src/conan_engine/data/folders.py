@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from conan_engine.arguments import ROLES
 from conan_engine.data.arrays import ARRAY_FORMATS, open_arrays, pick_rows, require_rows
 from conan_engine.data.dataset import NO_ROLE, Dataset
 from conan_engine.data.ids import canonical, id_array, spelled_alike
 from conan_engine.data.scratch import blocks_of, stacked
 from conan_engine.errors import InputError, needs_extra
-from conan_engine.templates import ROLES
 
 HDF5_SUFFIXES = (".hdf5", ".h5")
 
@@ -75,13 +75,13 @@ def _by_subject(path: Path, files: Dataset) -> Dataset:
     index: dict[str, int] = {}
     ids = [prefixes.get(role, "") + subject for subject, role in zip(subjects, roles, strict=True)]
     templates = np.array([index.setdefault(name, len(index)) for name in ids])
-    firsts, owners = np.unique(templates, return_index=True)[1], templates[files.owners]
+    firsts, owners = np.unique(templates, return_index=True)[1], templates[files.template_of_row]
     return replace(
         files.select(firsts),
-        places=np.argsort(owners, kind="stable"),
+        row_indices=np.argsort(owners, kind="stable"),
         lengths=np.bincount(owners, minlength=len(index)),
         template_ids=id_array(list(index)),
-        media=files.owners if files.media is None else files.media,
+        media=files.template_of_row if files.media is None else files.media,
     )
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from conan_engine.templates import ROLES
+from conan_engine.arguments import ROLES
 
 _ROWS = "_face_tid_mid.txt"
 _IMAGE = re.compile(r".+\.[A-Za-z]\w*")

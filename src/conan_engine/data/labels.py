@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from conan_engine.arguments import ROLES
 from conan_engine.data.dataset import NO_ROLE, Dataset
 from conan_engine.data.ids import Ids, canonical, id_array, index_of, spelled_alike
 from conan_engine.data.reading import Reading
 from conan_engine.data.table import Layout, Table
 from conan_engine.data.table_files import read_table
 from conan_engine.errors import InputError
-from conan_engine.templates import ROLES
 
 _ROLE_CODES = {spelling: code for code, role in enumerate(ROLES) for spelling in (role, f"{code}", f"{code}.0")}
 

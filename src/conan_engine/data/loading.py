@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from conan_engine.arguments import ROLES, Integers
 from conan_engine.data import ijb
 from conan_engine.data.arrays import Arrays, open_arrays, pick_rows, require_rows
 from conan_engine.data.dataset import NO_ROLE, Dataset
@@ -23,7 +24,6 @@ from conan_engine.data.table import Layout, Table, plain_name
 from conan_engine.data.table_files import SHEET_SUFFIXES, TABLE_SUFFIXES, collect, naming, read_table
 from conan_engine.errors import InputError
 from conan_engine.files import PathLike
-from conan_engine.templates import ROLES, Integers
 
 _THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 

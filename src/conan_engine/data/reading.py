@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from conan_engine.arguments import ROLES
 from conan_engine.errors import InputError
 from conan_engine.files import PathLike
-from conan_engine.templates import ROLES
 
 ROW_COLUMNS = ("template_id", "subject_id", "role", "media_id", "score", "path")
 COLUMNS = (*ROW_COLUMNS, "template_1", "template_2", "label")

@@ -8,9 +8,9 @@ from itertools import takewhile
 
 import numpy as np
 
+from conan_engine.arguments import Integers
 from conan_engine.data.sheets import Cells, Sheet
 from conan_engine.errors import InputError
-from conan_engine.templates import Integers
 
 _UNNAMED = re.compile(r"(Unnamed: \d+(\.\d+)?)?")
 _RESET = ("index", "level_0")

@@ -13,9 +13,9 @@ from typing import Any, cast
 
 import numpy as np
 
+from conan_engine.arguments import Integers
 from conan_engine.data.arrays import Arrays
 from conan_engine.errors import InputError, needs_extra
-from conan_engine.templates import Integers
 
 Cells = Any
 """Part of a column, as a sequence or an array. Its cells may be text, numbers, None or arrays."""

@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from conan_engine.arguments import Integers
 from conan_engine.data.ids import canonical, fault_of_id, visible_form
 from conan_engine.errors import InputError
-from conan_engine.templates import Integers
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from conan_engine.arguments import ROLES
 from conan_engine.data.dataset import Dataset
 from conan_engine.data.scratch import row_spans
-from conan_engine.templates import ROLES
 
 
 def write_vectors(path: Path, dataset: Dataset, vectors: NDArray[Any], weights: NDArray[Any], fingerprint: int) -> None:

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from conan_engine.arguments import Integers
 from conan_engine.data import Dataset
 from conan_engine.errors import InputError
 from conan_engine.evaluation.bootstrap import NOBODY, Bootstrap
 from conan_engine.evaluation.metrics import FARS, FPIRS, RANKS, Figure, Metrics
 from conan_engine.evaluation.roc import Roc, Scores
 from conan_engine.evaluation.vectors import directions
-from conan_engine.templates import Integers
 
 _CMC_RANKS = 100
 _NEVER = np.iinfo(np.int64).max

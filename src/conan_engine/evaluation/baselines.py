@@ -11,7 +11,7 @@ from conan_kernels.status import MIN_NORM
 
 def mean_pooling(dataset: Dataset) -> NDArray[np.float32]:
     """[T, D]: the direction of each template's mean row, the paper's GAP."""
-    return _pooled(dataset, lambda chunk: np.ones(len(chunk.places)))
+    return _pooled(dataset, lambda chunk: np.ones(len(chunk.row_indices)))
 
 
 def media_pooling(dataset: Dataset) -> NDArray[np.float32]:
@@ -24,7 +24,7 @@ def media_pooling(dataset: Dataset) -> NDArray[np.float32]:
 
 def media_shares(dataset: Dataset) -> NDArray[np.float64]:
     """[sum(lengths)]: what `media_pooling` multiplies each row by, in the order of `places`."""
-    places = dataset.places
+    places = dataset.row_indices
     scores = np.ones(len(places)) if dataset.scores is None else dataset.scores[places].astype(np.float64)
     if dataset.media is None:
         return scores

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from conan_engine.arguments import Integers
 from conan_engine.evaluation.metrics import Shares
-from conan_engine.templates import Integers
 
 NOBODY = -1
 """The second person of something that has only one. It is drawn once in every draw."""

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from conan_engine.arguments import ROLES, Integers
 from conan_engine.data import Dataset
 from conan_engine.data.ids import canonical, index_of
 from conan_engine.data.table import Layout
@@ -23,7 +24,6 @@ from conan_engine.evaluation.metrics import FARS, Metrics
 from conan_engine.evaluation.roc import Roc, Scores
 from conan_engine.evaluation.vectors import directions
 from conan_engine.files import PathLike
-from conan_engine.templates import ROLES, Integers
 
 _SIDES = ("template_1", "template_2")
 _LABELS = {"1": True, "0": False, "1.0": True, "0.0": False, "-1": False, "true": True, "false": False}

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from conan_engine.arguments import Integers
 from conan_engine.evaluation.bootstrap import Bootstrap, Sample
 from conan_engine.evaluation.metrics import ENOUGH_ERRORS, Figure, Shares
-from conan_engine.templates import Integers
 
 Scores = NDArray[np.float32]
 

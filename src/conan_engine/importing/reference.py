@@ -13,11 +13,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from conan_engine.arguments import ROLES
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.errors import CheckpointError, InputError
 from conan_engine.files import PathLike
 from conan_engine.model import CoNAN
-from conan_engine.templates import ROLES, Templates
+from conan_engine.templates import Templates
 
 _REQUIRED = ("rows", "lengths", "role", "vectors")
 _TELLING_ROWS = 3

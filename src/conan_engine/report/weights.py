@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from conan_engine.arguments import ROLES, Integers
 from conan_engine.data import Dataset
-from conan_engine.templates import ROLES, Integers
 
 _PEOPLE = 6
 _ROWS = 12
@@ -59,13 +59,13 @@ class Weighted:
     def _strip(self, index: int) -> Strip:
         one = self.dataset.select(np.array([index]))
         rows = []
-        for place in _spread(one.places[np.argsort(self.weights[one.places], kind="stable")], _ROWS).tolist():
+        for place in _spread(one.row_indices[np.argsort(self.weights[one.row_indices], kind="stable")], _ROWS).tolist():
             path = "" if one.images is None else one.images[place]
             rows.append(
                 Row(place, float(self.weights[place]), path, _thumbnail(self.image_root / path) if path else None)
             )
         subject = None if one.subject_ids is None else str(one.subject_ids[0])
-        return Strip(str(one.template_ids[0]), subject, ROLES[one.roles[0]], len(one.places), rows)
+        return Strip(str(one.template_ids[0]), subject, ROLES[one.roles[0]], len(one.row_indices), rows)
 
 
 def _spread(items: Integers, most: int) -> Integers:

@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from conan_engine.wire import Tensors
+from conan_engine.protocol import Tensors
 
 Answer = Tensors | Exception
 Reply = Callable[[Answer], None]

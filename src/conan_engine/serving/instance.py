@@ -11,11 +11,11 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from conan_engine.errors import ConanError
+from conan_engine.protocol import Tensors
 from conan_engine.serving.backlog import Answer, Backlog
 from conan_engine.serving.messages import read_request, write_response
 from conan_engine.serving.metrics import Meter
 from conan_engine.serving.model import HANG_SECONDS, HANG_VARIABLE, MAX_QUEUE, ServedModel, select_device
-from conan_engine.wire import Tensors
 
 
 class Instance:

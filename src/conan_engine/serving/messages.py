@@ -13,8 +13,8 @@ import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
 from conan_engine.errors import InputError, TemplateError
+from conan_engine.protocol import STRICT, Tensors, refusal_text
 from conan_engine.serving.backlog import QueueFullError
-from conan_engine.wire import STRICT, Tensors, refusal_text
 
 _USED = b"used_dltensor"  # a capsule keeps a pointer to its name, so this must outlive them all
 _rename = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_SetName", ctypes.pythonapi))

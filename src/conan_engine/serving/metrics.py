@@ -15,9 +15,9 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from conan_engine.errors import Cause, InputError, TemplateError
+from conan_engine.protocol import Tensors
 from conan_engine.serving.backlog import Answer, Backlog, QueueFullError
 from conan_engine.serving.model import is_strict
-from conan_engine.wire import Tensors
 
 _PERIOD_SECONDS = 1
 _BOUNDS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 1024, 4096, 16_384, 65_536, np.inf)

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
+from conan_engine.arguments import ROLES, present
 from conan_engine.backends import cuda_is_usable
 from conan_engine.engine import Engine
 from conan_engine.errors import CheckpointError, InputError, TemplateError
+from conan_engine.protocol import STRICT, Tensors, self_test_request
 from conan_engine.result import Outputs
-from conan_engine.serving.known import known_request
-from conan_engine.templates import ROLES, Templates, present
-from conan_engine.wire import STRICT, Tensors
+from conan_engine.templates import Templates
 
 CHECKPOINT_FILE = "model.safetensors"
 MAX_QUEUE = 256
@@ -45,7 +45,7 @@ class ServedModel:
         if (declared := int(config["input"][0]["dims"][-1])) != dim:
             raise CheckpointError(f"config.pbtxt declares dimension {declared}, but the checkpoint has {dim}")
         # Not Triton's `model_warmup`: its files would have to follow every change of checkpoint.
-        templates, roles = known_request(dim, engine.config.row_norm)
+        templates, roles = self_test_request(dim, engine.config.row_norm)
         engine.run(Templates.read(templates, None, roles, dim))
         engine.run(Templates.read(templates[:1], None, roles[:1], dim))
         return cls(engine, int(settings["max_rows"]))

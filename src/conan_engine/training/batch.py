@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from conan_engine.arguments import ROLES, present
 from conan_engine.data import Dataset
 from conan_engine.engine import statistics
-from conan_engine.templates import ROLES, present
 from conan_kernels import STATISTICS
 from conan_kernels.status import MIN_NORM
 
@@ -25,7 +25,7 @@ class Batch:
 
         self.templates = templates
         self.rows = put(np.divide(templates.rows(), scale, dtype=np.float32))  # [R, D]
-        self.owners = put(templates.owners)  # [R]: each row's template
+        self.template_of_row = put(templates.template_of_row)  # [R]: each row's template
         self.roles = put(templates.roles.astype(np.int64))  # [B]
         self.is_probe = self.roles == ROLES.index("probe")
         self._starts = put(templates.offsets[:-1])
@@ -43,7 +43,7 @@ class Batch:
 
     def dot(self, rows: Tensor, vectors: Tensor) -> Tensor:
         """[R, D] and [B, D] -> [R]: each row with its own template's vector."""
-        products: Tensor = torch.linalg.vecdot(rows, F.embedding(self.owners, vectors))
+        products: Tensor = torch.linalg.vecdot(rows, F.embedding(self.template_of_row, vectors))
         return products
 
     def softmax(self, logits: Tensor, rival: Tensor | None = None) -> Tensor:

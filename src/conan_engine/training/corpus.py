@@ -61,7 +61,7 @@ class Corpus:
         """It changes with the rows and with their labels."""
         parts = [self.norms]
         for dataset in (self.data, self.validation):
-            parts += [dataset.places, dataset.lengths, dataset.roles, dataset.people]
+            parts += [dataset.row_indices, dataset.lengths, dataset.roles, dataset.people]
             parts += [] if dataset.media is None else [dataset.media]
         digest = hashlib.sha256()
         for part in parts:

@@ -31,8 +31,8 @@ class Geometry:
     @classmethod
     def measure(cls, templates: Dataset, scale: float) -> Geometry:
         sample = Batch(templates, scale, torch.device("cpu"))
-        is_probe = sample.is_probe[sample.owners]
-        offsets = (sample.rows - sample.statistics["mean"][sample.owners])[is_probe]
+        is_probe = sample.is_probe[sample.template_of_row]
+        offsets = (sample.rows - sample.statistics["mean"][sample.template_of_row])[is_probe]
         variances, axes = torch.linalg.eigh((offsets.T @ offsets).double())
         # The term added makes all axes equal where every template is a single row.
         shares = F.normalize(variances.clamp(min=0) + 1e-12, p=1, dim=0)

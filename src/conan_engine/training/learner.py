@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from conan_engine.arguments import Integers
 from conan_engine.data import Dataset
-from conan_engine.templates import Integers
 from conan_engine.training.batch import Batch
 from conan_engine.training.loss import Labelled, supervised_contrastive
 from conan_engine.training.method import Method

@@ -83,7 +83,9 @@ class PackedCoNAN(Method):
             first, second = torch.einsum("nd,rhd->rnh", rows, queries)
             return torch.where(roles[:, None] == 0, first, second)
 
-        shares = batch.softmax(logits(batch.rows, batch.roles[batch.owners]), rival=logits(tokens, batch.roles))
+        shares = batch.softmax(
+            logits(batch.rows, batch.roles[batch.template_of_row]), rival=logits(tokens, batch.roles)
+        )
         token_share = 1 - batch.total(shares)
         pooled = torch.stack([batch.pool(batch.rows, head) for head in shares.T], dim=1)
         pooled = pooled + token_share[:, :, None] * tokens[:, None]

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from conan_engine.arguments import Integers
 from conan_engine.data import Dataset
 from conan_engine.errors import InputError
-from conan_engine.templates import Integers
 from conan_engine.training.settings import Settings
 
 MAX_TEMPLATES = 4
@@ -59,11 +59,11 @@ class Sampler:
                 indices.append(index)
                 places.append(_some(rows, max(kept, 1), rng))
         lengths = np.array([len(rows) for rows in places])
-        chosen = replace(dataset.select(np.array(indices)), places=np.concatenate(places), lengths=lengths)
+        chosen = replace(dataset.select(np.array(indices)), row_indices=np.concatenate(places), lengths=lengths)
         return chosen, dataset.people[indices]
 
     def _places(self, index: int) -> Integers:
-        return self._dataset.places[self._dataset.offsets[index] : self._dataset.offsets[index + 1]]
+        return self._dataset.row_indices[self._dataset.offsets[index] : self._dataset.offsets[index + 1]]
 
     def _compose(self, indices: Integers, rng: np.random.Generator) -> Integers:
         """The rows of some of these templates' media. Where media aren't known, a template is one medium."""

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from conan_engine.templates import Integers, Templates
+from conan_engine.arguments import Integers
+from conan_engine.templates import Templates
 from conan_kernels.cuda import LARGEST_TILE
 
 SIZES = (1, 2, 8, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192)

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from conan_engine.templates import Integers, Templates
+from conan_engine.arguments import Integers
+from conan_engine.templates import Templates
 from conan_kernels.cuda.gpu import Gpu
 from conan_kernels.cuda.order import Order
 

@@ -1,0 +1,57 @@
+"""`conan-engine aggregate`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from conan_cli.options.data import DATA_HELP, DataOptions
+from conan_cli.options.groups import with_groups
+from conan_cli.options.output import AsJson, check_output
+from conan_cli.options.source import GalleryPooling, Model, Source
+from conan_engine.errors import InputError
+from conan_engine.files import atomic
+
+
+@with_groups
+def aggregate(
+    data: Annotated[Path, typer.Argument(help=DATA_HELP)],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .npz file to write.")],
+    model: Model = None,
+    gallery_pooling: GalleryPooling = "flat",
+    keep_misses: Annotated[
+        bool, typer.Option("--keep-misses", help="Give a template with no usable face zeros, instead of stopping.")
+    ] = False,
+    as_json: AsJson = False,
+    *,
+    source: Source,
+    reading: DataOptions,
+) -> None:
+    """Write one vector per template of a file, and one weight per row."""
+    if not source.is_given(model):
+        raise InputError("give either --model or --url")
+    check_output(output, model, *reading.inputs(data))
+
+    from conan_engine.data.scratch import scratch_matrix
+    from conan_engine.data.vectors_file import write_vectors
+
+    by_media = gallery_pooling == "media"
+    dataset = reading.load(data, media=by_media)
+    with atomic(output) as draft:
+        vectors, weights, fingerprint = source.aggregate(
+            model,
+            dataset,
+            by_media=by_media,
+            keep_misses=keep_misses,
+            out=scratch_matrix(len(dataset), dataset.dim, draft.parent),
+        )
+        write_vectors(draft, dataset, vectors, weights, fingerprint)
+
+    # Only a row with the weight 0 can have been passed over, so most files need no second look.
+    if not weights.all() and (blank := len(dataset.row_indices) - len(dataset.with_faces().row_indices)):
+        print(f"note: {blank:,} rows are empty, all NaN or all zero, and were passed over", file=sys.stderr)
+    facts = {"output": str(output), "templates": len(vectors), "rows": len(weights), "fingerprint": str(fingerprint)}
+    line = f"wrote {output}: {len(vectors):,} templates, {len(weights):,} rows, fingerprint {fingerprint}"
+    print(json.dumps(facts) if as_json else line)

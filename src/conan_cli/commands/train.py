@@ -1,0 +1,83 @@
+"""`conan-engine train`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from conan_cli.options.checkpoint import Extractor, Output
+from conan_cli.options.data import DATA_HELP, DataOptions
+from conan_cli.options.groups import with_groups
+from conan_cli.options.output import AsJson, check_output
+from conan_cli.options.training import TrainingOptions, Validation, load_labelled, progress_bar, warn_of_shared_people
+from conan_engine import training
+from conan_engine.errors import InputError, needs_extra
+from conan_engine.training.settings import SAVE_SECONDS, Progress
+
+
+@with_groups
+def train(
+    data: Annotated[Path, typer.Argument(help=DATA_HELP)],
+    output: Output,
+    start: Annotated[
+        Path | None, typer.Option("--from", metavar="MODEL", help="Fine-tune this checkpoint, keeping its network.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with an interrupted run, if there is one.")] = False,
+    save_every: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="The least time between two saves for --resume.")
+    ] = SAVE_SECONDS,
+    extractor: Extractor = None,
+    as_json: AsJson = False,
+    *,
+    validation: Validation,
+    options: TrainingOptions,
+    reading: DataOptions,
+) -> None:
+    """Train CoNAN on your extractor's embeddings, and write a checkpoint."""
+    with needs_extra("train"):
+        from conan_engine.checkpoint import Checkpoint
+
+    settings = options.keywords()
+    check_output(output, start, *reading.inputs(data), *validation.inputs(reading))
+    state = output.with_name(f"{output.name}.resume")
+    if state.exists() and not resume:
+        raise InputError(f"{state} holds an interrupted run: give --resume to go on with it, or delete it")
+    if resume and not state.exists():
+        print(f"there is no {state}, so training starts afresh", file=sys.stderr)
+    earlier = Checkpoint.load(start) if start else None
+    dataset, val = load_labelled(reading, data, for_two_files=bool(validation.val)), validation.load(reading)
+    warn_of_shared_people({"DATA": dataset, "--val": val})
+    for doubt in dataset.subject_doubts():
+        print(f"warning: {doubt}", file=sys.stderr)
+
+    last = Progress(batches=0)
+    with progress_bar(options.epochs) as show:
+
+        def note(progress: Progress) -> None:
+            nonlocal last
+            show("CoNAN", last := progress)
+
+        checkpoint = training.train(
+            dataset,
+            val,
+            progress=note,
+            start=earlier,
+            state=state,
+            save_every=save_every,
+            extractor=extractor,
+            **settings,
+        )
+    checkpoint.save(output)
+    state.unlink(missing_ok=True)
+    if not last.best_epoch:
+        print("warning: no epoch did better than the start, so the start was written", file=sys.stderr)
+    if checkpoint.config.row_sketch is None:
+        print("note: nothing in these rows identifies their extractor, so another's won't be noticed", file=sys.stderr)
+    if as_json:
+        run = {"epochs": last.epoch, "best_epoch": last.best_epoch, "validation_loss": last.best_loss}
+        config = json.loads(checkpoint.config.to_json())
+        print(json.dumps({"path": str(output), "fingerprint": str(checkpoint.fingerprint), **run, "config": config}))
+    else:
+        print(f"wrote {output}: fingerprint {checkpoint.fingerprint}, from epoch {last.best_epoch} of {last.epoch}")

@@ -1,0 +1,1 @@
+"""How commands write their results and their errors."""

@@ -1,0 +1,51 @@
+"""What a served model takes, as its Triton config says."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from conan_engine.errors import ServerError
+from conan_engine.protocol.grouping import fixed_widths
+from conan_engine.protocol.signature import PADDED
+
+MAX_SERVED_ROWS = 65_536
+
+
+@dataclass(frozen=True)
+class Limits:
+    dim: int
+    max_batch: int  # templates in a request
+    max_rows: int  # rows in a template
+    ragged: bool  # whether the server batches requests of different N together
+    row_norm: tuple[float, float] | None  # the mean row norm that the checkpoint expects
+    row_sketch: str | None = field(default=None, repr=False)  # the checkpoint's, for checking a whole file
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Limits:
+        """`config` is the JSON form of a `config.pbtxt`."""
+        try:
+            ports = {port["name"]: port for port in (*config["input"], *config["output"])}
+            embeddings, *_ = [ports[port.name] for port in (*PADDED.inputs, *PADDED.outputs)]
+            settings = {key: value.get("string_value") for key, value in config.get("parameters", {}).items()}
+            low, _, high = (settings.get("row_norm") or "").partition(",")
+            limits = cls(
+                dim=int(embeddings["dims"][1]),
+                max_batch=int(config["max_batch_size"]),
+                max_rows=int(settings.get("max_rows") or MAX_SERVED_ROWS),
+                ragged=bool(embeddings.get("allow_ragged_batch")),
+                row_norm=(float(low), float(high)) if low else None,
+                row_sketch=settings.get("row_sketch") or None,
+            )
+        except (LookupError, TypeError, ValueError):
+            limits = None
+        if limits is None or min(limits.dim, limits.max_batch, limits.max_rows) < 1:
+            raise ServerError("the served model doesn't have CoNAN's inputs and outputs")
+        return limits
+
+    @cached_property
+    def widths(self) -> tuple[int, ...]:
+        """The sizes to pad to, or none if any size will do."""
+        return () if self.ragged else fixed_widths(self.max_rows)

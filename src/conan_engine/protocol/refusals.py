@@ -1,0 +1,23 @@
+"""How a server reports a refused template. Triton's errors carry only a status and a message."""
+
+import re
+
+from conan_engine.errors import Cause, TemplateError
+
+STRICT = "strict"
+"""A request's parameter. If it is false, the python backend answers a bad template with a status, as a graph does."""
+
+
+def refusal_text(error: TemplateError) -> str:
+    """The message of a refused request: the cause's name, for programs, and then the sentence, for people."""
+    return f"{error.cause.name}: {error}"
+
+
+def read_refusal(text: str) -> TemplateError | None:
+    """The inverse of `refusal_text`, or None for any other message. A server may have put a prefix before it."""
+    found = re.search(rf"\b({'|'.join(cause.name for cause in Cause if cause)}): template (\d+) ", text)
+    if not found:
+        return None
+    index, cause = int(found[2]), Cause[found[1]]
+    detail = text.partition(f"{TemplateError(index, cause)}: ")[2]
+    return TemplateError(index, cause, detail)

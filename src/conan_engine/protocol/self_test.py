@@ -1,0 +1,44 @@
+"""A fixed request, for warming a model and for checking a server by real inference."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from conan_engine.errors import UnavailableError
+from conan_engine.result import Result
+
+Rows = NDArray[np.float32]
+
+_LENGTHS = (5, 1, 8, 3)
+_ROLES = ("gallery", "gallery", "probe", "gallery")
+
+
+def self_test_rows(length: int, dim: int, row_norm: tuple[float, float] | None) -> Rows:
+    """[length, dim]: rows of one norm, inside `row_norm`, that share a direction and so don't cancel."""
+    rng = np.random.default_rng(length)
+    rows = 3 * np.sign(rng.normal(size=dim)) + rng.uniform(-2.5, 2.5, (length, dim))
+    low, high = row_norm or (0.5, 2.0)
+    norm = (low * high) ** 0.5 or high / 2
+    return np.asarray(rows * (norm / np.linalg.norm(rows, axis=1, keepdims=True)), np.float32)
+
+
+def self_test_request(
+    dim: int, row_norm: tuple[float, float] | None, max_rows: int = 8
+) -> tuple[list[Rows], list[str]]:
+    """Templates of several lengths, and their roles."""
+    return [self_test_rows(min(length, max_rows), dim, row_norm) for length in _LENGTHS], list(_ROLES)
+
+
+def check_self_test(templates: list[Rows], roles: list[str], result: Result) -> None:
+    """Holds an answer to what is true of every checkpoint, which tensors corrupted in either direction can't meet.
+
+    Weights are a distribution, vectors have unit length, and a gallery vector points along its rows' weighted sum.
+    """
+    for rows, role, vector, weights in zip(templates, roles, result.vectors, result.weights, strict=True):
+        pooled = weights @ rows
+        errors = [weights.sum() - 1, min(weights.min(), 0), np.linalg.norm(vector) - 1]
+        if role == "gallery":
+            errors.append(np.linalg.norm(vector * np.linalg.norm(pooled) - pooled) / np.linalg.norm(rows[0]))
+        if not np.abs(errors).max() < 1e-4:
+            raise UnavailableError("the server gave a wrong answer to a known request, so it can't be trusted")

@@ -1,0 +1,159 @@
+"""`conan-engine bench`, in process and against the real server."""
+
+import base64
+import json
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import pytest
+
+from conan_bench.perf_input import write_perf_input
+from conan_bench.workload import Accepted, Workload
+from conan_export.repository import Layout
+from conan_export.serving import serve
+from conan_export.serving.security import Security
+from helpers.servers import Footprint, certificates, eventually
+from helpers.support import command
+
+SHORT = ("--duration", 0.2, "--warmup", 0.05, "--timeout", 120)
+WITHOUT_EXTRAS = """
+import sys
+sys.modules.update(dict.fromkeys(["numba", "torch", "safetensors", "matplotlib", "pandas", "pyarrow", "onnx"]))
+from conan_cli.main import main
+main()
+"""
+
+
+def without_extras(*arguments):
+    line = [sys.executable, "-c", WITHOUT_EXTRAS, "bench", *map(str, arguments)]
+    return subprocess.run(line, capture_output=True, text=True, check=False)
+
+
+def report_of(done):
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@contextmanager
+def after_one_step(*arguments):
+    line = [sys.executable, "-m", "conan_cli", "bench", *map(str, arguments)]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert any("templates/s" in text for text in process.stderr)
+            yield process
+        finally:
+            process.kill()
+
+
+def test_a_model_in_process(model_file, tmp_path):
+    path, checkpoint = model_file(dim=128, row_norm=[20, 30])
+    output, plot = tmp_path / "bench.json", tmp_path / "bench.svg"
+    loads = ("--concurrency", "1,3", "--rate", 50, "--p99", 60_000, "--rows", "mixed", "--batch", 4)
+    done = command("bench", path, *loads, "--duration", 0.1, "--warmup", 0, "-o", output, "--plot", plot)
+    assert done.returncode == 0, done.stderr
+    report = json.loads(output.read_text())
+    steps, best = report["steps"], report["highest_rate"]["step"]
+    assert report["target"]["fingerprint"] == str(checkpoint.fingerprint)
+    assert [(step["concurrency"], step["rate"]) for step in steps[:3]] == [(1, None), (3, None), (None, 50)]
+    assert steps[2]["requests"] == 5 and len(steps) > 3
+    assert steps[0]["templates_per_second"] == pytest.approx(4 * steps[0]["answered"] / steps[0]["seconds"])
+    steady = [step["rate"] for step in steps if step["rate"] and "backlog" not in step["notes"]]
+    assert (best and best["rate"]) == max(steady, default=None)
+    assert "3 at once" in done.stdout and "within a p99 of 60000 ms" in done.stdout and "queue" not in done.stdout
+    assert "Fixed arrival rate" in plot.read_text()
+
+
+def test_a_running_server_with_no_extras(fleet, protocol):
+    target = ("--url", fleet.url(protocol), "--name", "strict")
+    report = report_of(without_extras(*target, "--concurrency", 2, "--rate", 20, "--batch", 3, *SHORT, "--json"))
+    for step in report["steps"]:
+        assert step["fingerprints"] == [str(fleet.checkpoints["strict"].fingerprint)]
+        # The server counted the same requests, so the warm-up is in neither account.
+        assert step["server"]["requests"] == step["answered"] == step["requests"] - step["unsent"] > 0
+        assert step["server"]["batch"] >= 3 and step["server"]["compute_ms"] > 0
+
+
+def test_a_protected_server_that_is_overloaded_and_then_goes_away(model_file, tmp_path):
+    keys, token = certificates(tmp_path / "keys"), tmp_path / "token"
+    token.write_text("a-token-for-this-test")
+    security = Security(certificate=keys.certificate, key=keys.key, token=token.read_text())
+    with ExitStack() as stack:
+        server = stack.enter_context(serve(model_file(dim=128)[0], security=security, layout=Layout(max_queue=1)))
+        target = ("--url", server.grpc_url, "--tls-ca", keys.ca, "--token-file", token)
+        done = command("bench", *target, "--concurrency", 64, "--rows", 2000, *SHORT, "--duration", 1, "--json")
+        [step] = report_of(done)["steps"]
+        assert step["refused"] and step["answered"] + step["refused"] == step["requests"] and step["server"]
+        assert token.read_text() not in done.stdout + done.stderr
+
+        steps = ("--concurrency", ",".join("1" * 100), "--duration", 0.01, "--warmup", 0)
+        with after_one_step(*target, *steps, "-o", tmp_path / "bench.json") as process:
+            process.send_signal(signal.SIGSTOP)
+            stack.close()
+            process.send_signal(signal.SIGCONT)
+            table, _ = process.communicate()
+    last = json.loads((tmp_path / "bench.json").read_text())["steps"][-1]
+    assert process.returncode == 1 and "x UnreachableError, such as" in table
+    assert (last["answered"], last["latency_ms"], last["server"]) == (0, None, None)
+    assert last["errors"] == {"UnreachableError": last["requests"]}
+
+
+def test_several_processes_share_a_schedule(fleet):
+    arguments = ("--url", fleet.url("grpc"), "--name", "d128", "--processes", 2, "--rate", 55, *SHORT, "--json")
+    [step] = report_of(command("bench", *arguments))["steps"]
+    assert step["requests"] == 11 and step["answered"] == step["server"]["requests"] == 11 - step["unsent"]
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "killed"])
+def test_its_own_server_and_processes_end_with_it(model_file, tmp_path, ending):
+    endless = ("--concurrency", ",".join("2" * 5000), "--processes", 2, *SHORT)
+    with after_one_step(model_file(dim=128)[0], "--serve", "http", *endless, "-o", tmp_path / "b.json") as process:
+        footprint = Footprint(process.pid)
+        process.send_signal(ending)
+        assert "Traceback" not in process.communicate()[1] and process.returncode
+    assert footprint.processes and not (tmp_path / "b.json").exists()
+    eventually(lambda: not footprint.alive() and not footprint.regions())
+
+
+def read_entry(entry):
+    embeddings = entry["embeddings"]
+    return np.frombuffer(base64.b64decode(embeddings["content"]["b64"]), np.float32).reshape(embeddings["shape"])
+
+
+def test_the_server_accepts_the_perf_analyzer_input(fleet, tmp_path):
+    target = ("--url", fleet.url("grpc"), "--name", "strict")
+    done = without_extras(*target, "--rows", "2-9", "--batch", 4, "--perf-input", tmp_path / "input.json")
+    assert done.returncode == 0, done.stderr
+    entries = json.loads((tmp_path / "input.json").read_text())["data"][:4]
+    columns = ([entry[name] for entry in entries] for name in ("lengths", "role"))
+    answer = fleet.infer("grpc", "strict", np.stack([read_entry(entry) for entry in entries]), *columns)
+    np.testing.assert_allclose(answer.as_numpy("weights").sum(1), 1, rtol=1e-5)
+
+
+def test_the_perf_analyzer_input_has_a_native_models_sizes(tmp_path):
+    requests = Workload("1-20").requests(Accepted(4, 20, None))
+    write_perf_input(requests, (8, 16, 20), tmp_path / "input.json")
+    for entry, request in zip(json.loads((tmp_path / "input.json").read_text())["data"], requests, strict=False):
+        rows, [length] = read_entry(entry), entry["lengths"]
+        assert len(rows) == min(width for width in (8, 16, 20) if width >= length)
+        np.testing.assert_array_equal(rows[:length], request.rows)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "either a model file or --url"),
+        ("MODEL --processes 2", "needs --serve"),
+        ("MODEL --rate nan", "must come to 1 to"),
+        ("MODEL --concurrency 1,x", "whole numbers"),
+        ("MODEL --duration nan", "--duration"),
+        ("MODEL -o MODEL", "different files"),
+        ("MODEL --plot bench.png", "'report' extra"),
+        ("MODEL", "'serve' extra"),
+    ],
+)
+def test_a_mistake_gets_one_line(model_file, arguments, message):
+    done = without_extras(*(model_file(dim=128)[0] if word == "MODEL" else word for word in arguments.split()))
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1) and message in done.stderr

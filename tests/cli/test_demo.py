@@ -1,0 +1,79 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+from helpers.servers import Footprint, eventually
+
+pytest.importorskip("torch")
+pytest.importorskip("onnxruntime")
+
+
+@contextmanager
+def demo(scratch):
+    line, pipe = [sys.executable, "-m", "conan_cli", "demo", "--json"], subprocess.PIPE
+    environment = {**os.environ, "TMPDIR": str(scratch)}
+    with subprocess.Popen(line, env=environment, process_group=0, stdout=pipe, stderr=pipe, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def reach(process, stage):
+    assert any(line.startswith(stage) for line in process.stderr)
+
+
+def assert_clean(footprint, scratch):
+    assert not footprint.regions() and not list(scratch.glob("conan*"))
+    eventually(lambda: not footprint.alive(), 2)
+
+
+def test_it_beats_mean_pooling_and_leaves_nothing(tmp_path):
+    with demo(tmp_path) as process:
+        reach(process, "Calling")
+        footprint = Footprint(process.pid)
+        report = json.loads(process.stdout.read())
+        assert process.wait() == 0 and footprint.prefixes
+    assert report["conan"]["tar"] > report["mean_pooling"]["tar"] + 0.3 and report["onnx_distance"] < 2e-5
+    assert_clean(footprint, tmp_path)
+
+
+@pytest.mark.parametrize("stage", ["Finding", "Training", "Starting", "Shutting"])
+def test_ctrl_c_leaves_nothing(tmp_path, stage):
+    with demo(tmp_path) as process:
+        reach(process, stage)
+        if stage == "Starting":
+            eventually(lambda: Footprint(process.pid).regions())
+        footprint = Footprint(process.pid)
+        os.killpg(process.pid, signal.SIGINT)
+        assert process.wait() == 130 and "Traceback" not in process.stderr.read()
+    assert_clean(footprint, tmp_path)
+
+
+def test_an_interrupt_that_is_swallowed_comes_again():
+    script = """
+import os, signal, time
+from conan_cli.foreground import interruptible
+try:
+    with interruptible():
+        try:
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(30)
+        except KeyboardInterrupt:
+            print("swallowed")
+        try:
+            time.sleep(30)
+        finally:
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(0.3)
+            print("cleaned")
+except KeyboardInterrupt:
+    print("stopped")
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert done.stdout.split() == ["swallowed", "cleaned", "stopped"]

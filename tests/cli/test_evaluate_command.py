@@ -1,0 +1,139 @@
+import base64
+import csv
+import io
+import json
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from conan_engine import Engine
+from conan_engine.data import aggregate_dataset, load_dataset
+from conan_engine.evaluation import AllPairs, mean_pooling
+from conan_engine.synthetic import write_dataset
+from conan_export.serving import serve
+from helpers.support import command
+
+
+@pytest.fixture
+def data_file(tmp_path):
+    write_dataset(tmp_path / "X.npy", people=20, dim=16, seed=0)
+    return tmp_path / "X.npy"
+
+
+def evaluated(*arguments):
+    done = command("evaluate", *arguments, "--json")
+    assert done.stderr == ""
+    return json.loads(done.stdout)
+
+
+def as_json(metrics):
+    return json.loads(json.dumps(metrics.to_json()))
+
+
+def test_both_methods_with_no_library_that_the_files_dont_need(data_file, model_file):
+    path, checkpoint = model_file(dim=16)
+    dataset = load_dataset(data_file)
+    made = {"conan": aggregate_dataset(Engine.load(path, "cpu"), dataset)[0], "mean_pooling": mean_pooling(dataset)}
+    expected = {name: AllPairs(dataset).score(vectors, draws=1000) for name, vectors in made.items()}
+
+    absent = dict.fromkeys(["torch", "pyarrow", "h5py", "matplotlib"])
+    script = f"import sys; sys.modules.update({absent}); from conan_cli.main import main; main()"
+    line = [sys.executable, "-c", script, "evaluate", path, data_file, "--backend", "cpu", "--json"]
+    found = json.loads(subprocess.run(line, capture_output=True, check=True).stdout)
+    assert (found["fingerprint"], found["mated_pairs"], found["non_mated_pairs"]) == (
+        str(checkpoint.fingerprint),
+        40,
+        760,
+    )
+    assert found["methods"] == {name: as_json(metrics) for name, metrics in expected.items()}
+    refused = subprocess.run([*line, "--report", data_file.with_suffix(".html")], capture_output=True, text=True)
+    assert "its 'report' extra" in refused.stderr
+
+    shown = command("evaluate", data_file).stdout.splitlines()[1].split()
+    assert shown[3:] == [f"{100 * expected['mean_pooling'].tar_at_far[1e-2]:.1f}*", "-", "-", "-", "-"]
+
+
+def test_a_server_scores_as_its_checkpoint_with_misses_too(data_file, model_file):
+    path, _ = model_file(dim=16)
+    dataset, matrix = load_dataset(data_file), np.load(data_file, mmap_mode="r+")
+    matrix[dataset.select(np.array([1])).row_indices] = np.nan
+    matrix[dataset.select(np.array([4])).row_indices] = 0
+    expected = evaluated(path, data_file, "--backend", "cpu")
+    assert expected["mated_pairs"] == 40
+    for method in expected["methods"].values():
+        assert (method["misses"], method["rank-20"]["value"]) == (2, 38 / 40)
+    with serve(path, backend="cpu") as server:
+        assert evaluated("--url", server.grpc_url, data_file) == expected
+
+
+def test_vectors_of_other_tools_are_joined_by_id(data_file, tmp_path):
+    dataset = load_dataset(data_file)
+    vectors, ids = 30 * np.tile(mean_pooling(dataset), 2), dataset.template_ids
+    whole, partial, alone = (tmp_path / f"{name}.npz" for name in ("whole", "partial", "alone"))
+    np.savez(whole, vectors=vectors[::-1], template_id=ids[::-1])
+    np.savez(partial, vectors=vectors[:-1], template_id=ids[:-1])
+    np.savez(alone, vectors=vectors, template_id=ids, subject_id=dataset.subject_ids, role=dataset.roles)
+    found = evaluated(data_file, "--vectors", whole, "--vectors", partial)["methods"]
+    assert found[str(whole)] == found["mean_pooling"] == evaluated(alone)["methods"][str(alone)]
+    assert (found[str(partial)]["misses"], found[str(partial)]["rank-20"]["value"]) == (1, 39 / 40)
+
+
+def test_mistakes_get_one_line(data_file, model_file, tmp_path):
+    np.savez(tmp_path / "V.npz", vectors=np.ones((1, 4)), template_id=["stranger"])
+    for arguments, message in (
+        ([model_file(dim=16)[0]], "to score a model, give MODEL and DATA"),
+        ([model_file(dim=16)[0], data_file, "--url", "127.0.0.1:1"], "either a model file or --url"),
+        ([data_file, "--vectors", data_file], "rows, not one vector"),
+        ([data_file, "--vectors", tmp_path / "V.npz"], "template 'stranger' isn't in the data"),
+        ([data_file, "--report", data_file.with_suffix(".csv")], "it is one of the inputs"),
+        ([data_file, "--column", "person"], "--column takes two names"),
+        ([data_file, "--column", "person=x"], "no column 'person' is ever read"),
+        ([data_file, "--gallery-pooling", "media"], "needs a model"),
+    ):
+        done = command("evaluate", *arguments)
+        assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1) and message in done.stderr
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append((tag, dict(attrs)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_report_stands_alone_and_keeps_users_text_as_text(data_file, model_file, tmp_path):
+    markup = "\"'><script>alert(1)<script>{{7*7}}&amp;"
+    lines = list(csv.reader(data_file.with_suffix(".csv").read_text().splitlines()))[1:]
+    table = [(markup + t, markup + s, role, f"{markup}{row % 3}.png") for row, (t, s, role, _) in enumerate(lines)]
+    with data_file.with_suffix(".csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("template_id", "subject_id", "role", "path"), *table])
+    Image.new("RGB", (400, 200), "red").save(tmp_path / f"{markup}0.png")
+    (tmp_path / f"{markup}1.png").write_text("private, and no image")
+    dataset, model = load_dataset(data_file), model_file(dim=16)[0]
+    np.savez(other := tmp_path / f"{markup}.npz", vectors=mean_pooling(dataset), template_id=dataset.template_ids)
+
+    found = evaluated(model, data_file, "--backend", "cpu", "--vectors", other, "--report", tmp_path / "page.html")
+    page = Page(tmp_path / "page.html")
+    assert not {"script", "link", "a", "iframe"} & {tag for tag, _ in page.tags}
+    assert f"gallery\n{markup}s0-" in page.text and str(other) in page.text and "private" not in page.text
+    assert f"{100 * found['methods']['conan']['TAR@1e-1']['value']:.1f}" in page.text
+    images = [attrs for tag, attrs in page.tags if tag == "img"]
+    assert all(image["src"].startswith("data:image/") for image in images)
+    assert {image["alt"] for image in images} == {"ROC curves", "CMC curves", f"{markup}0.png"}
+    assert Image.open(io.BytesIO(base64.b64decode(images[-1]["src"].partition(",")[2]))).size == (112, 56)
+
+    weights = aggregate_dataset(Engine.load(model, "cpu"), dataset)[1]
+    for strip in page.text.split("mean pooling gives each")[1:]:
+        rows = [int(part.split()[0]) for part in strip.split("%row ")[1:]]
+        own = dataset.select(dataset.template_of_row[dataset.row_indices == rows[0]]).row_indices
+        assert (np.diff(weights[rows]) >= 0).all() and weights[rows[-1]] == weights[own].max()

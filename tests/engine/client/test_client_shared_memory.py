@@ -1,0 +1,155 @@
+"""Shared memory with the real server: right answers, and no embedding left behind or shown to anyone else."""
+
+import gc
+import os
+import signal
+import stat
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from conan_engine import Client, DeadlineError, TemplateError
+from conan_engine.client import region
+from helpers.clients import several_requests, some_templates
+from helpers.servers import SLOW, eventually
+from helpers.support import assert_matches_oracle
+
+LARGE = some_templates(4096)
+
+
+def registered(spare, pid=None):
+    with spare.raw("grpc") as raw:
+        return [name for name in raw.get_system_shared_memory_status().regions if f"-{pid or os.getpid()}-" in name]
+
+
+def held_open(process, name):
+    """The region as one of our own processes holds it, although it has no name any more."""
+    for link in Path(f"/proc/{process.pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            if name in str(link.readlink()):
+                return link.open("rb")
+    return None
+
+
+def keepers(pid=None):
+    found = []
+    for child in psutil.Process(pid).children():
+        try:
+            found += [child] if any(part.endswith("keeper.py") for part in child.cmdline()) else []
+        except psutil.NoSuchProcess:
+            continue
+    return found
+
+
+def check(client, checkpoint, templates):
+    assert_matches_oracle(client.aggregate(templates, role="probe"), checkpoint, templates, "probe")
+
+
+def test_rows_bypass_the_socket_and_leave_nothing(spare, protocol, connect, wire):
+    line = wire(spare.url(protocol))
+    client = connect(line.url)
+    check(client, spare.checkpoints["d128"], LARGE)
+    check(client, spare.checkpoints["d128"], several_requests())
+    with pytest.raises(TemplateError, match="template 1"):
+        client.aggregate([LARGE[0], LARGE[0] * np.inf], role="probe")
+    assert len(line.sent) < 200_000
+    (name,), (keeper,) = registered(spare), keepers()
+    assert not Path("/dev/shm", name).exists()
+    with held_open(keeper, name) as memory:
+        assert stat.S_IMODE(os.fstat(memory.fileno()).st_mode) == 0o600
+        eventually(lambda: not np.frombuffer(os.pread(memory.fileno(), region.REGION_BYTES, 0), np.uint8).any())
+        client.close()
+        assert os.fstat(memory.fileno()).st_blocks == 0
+    assert not registered(spare) and not keepers()
+
+
+def test_threads_that_need_more_than_the_region_get_their_own_answers(spare):
+    calls = [some_templates(12_000 + 100 * i, seed=i) for i in range(8)]
+    with spare.client("grpc", "d128", shared_memory=False) as client:
+        expected = [client.aggregate(call, role="probe").vectors for call in calls]
+        assert not keepers()
+    with spare.client("grpc", "d128") as client, ThreadPoolExecutor(8) as pool:
+        found = list(pool.map(lambda call: client.aggregate(call, role="probe").vectors, calls * 2))
+    np.testing.assert_allclose(found, expected * 2, atol=1e-5)
+
+
+def test_a_server_that_forbids_it_is_sent_the_rows(fleet, protocol):
+    with fleet.client(protocol, "d128") as client:
+        check(client, fleet.checkpoints["d128"], LARGE)
+        assert not keepers()
+
+
+def test_a_server_that_sees_other_memory_is_sent_the_rows(spare, monkeypatch, tmp_path):
+    monkeypatch.setattr(region, "_FOLDER", tmp_path)  # as with a tunnel, or a container
+    with spare.client("grpc", "d128") as client:
+        check(client, spare.checkpoints["d128"], LARGE)
+        assert not keepers() and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("loss", ["the server forgets", "the keeper dies"])
+def test_a_lost_region_is_replaced(spare, protocol, loss):
+    with spare.client(protocol, "d128") as client, spare.raw("grpc") as raw:
+        client.aggregate(LARGE, role="probe")
+        (old,), (keeper,) = registered(spare), keepers()
+        if loss == "the server forgets":  # as after a restart
+            raw.unregister_system_shared_memory(old)
+        else:
+            keeper.kill()
+            eventually(lambda: keeper.status() == psutil.STATUS_ZOMBIE)
+        for _ in range(2):
+            check(client, spare.checkpoints["d128"], LARGE)
+        assert len(registered(spare)) == 1 and old not in registered(spare)
+
+
+def test_closing_while_the_server_still_holds_a_request_harms_nobody(spare):
+    slow = [LARGE[0].copy()]
+    slow[0][0, 0] = SLOW
+    with spare.client("grpc", "faulty", timeout=0.3) as client:
+        for _ in range(2):  # the second waits in the queue
+            with pytest.raises(DeadlineError):
+                client.aggregate(slow, role="probe")
+    with spare.client("grpc", "faulty") as client:
+        check(client, spare.checkpoints["faulty"], LARGE)
+
+
+def test_a_client_that_is_never_closed_takes_its_region_with_it(spare):
+    Client(spare.url("grpc"), model="d128").aggregate(LARGE, role="probe")
+    gc.collect()
+    assert not keepers()
+    with spare.client("grpc", "d128") as client:
+        client.aggregate(LARGE, role="probe")
+    assert not registered(spare)
+
+
+def test_a_killed_client_leaves_no_embedding(spare):
+    # It stops itself with rows in the region, while a forked child holds all its pipes open.
+    script = f"""
+import os, sys, numpy, conan_engine
+from conan_engine.client.http import HttpTransport
+async def stall(*_):
+    if not os.fork():
+        os.setsid()
+        print(flush=True)
+    sys.stdin.read()
+    os._exit(0)
+HttpTransport.infer = stall
+conan_engine.Client({spare.url("http")!r}, model="d128").aggregate([numpy.ones((4096, 128))], role="probe")
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes, start_new_session=True) as client:
+        assert client.stdout.readline()
+        (name,), (keeper,) = registered(spare, client.pid), keepers(client.pid)
+        with held_open(keeper, name) as memory:
+            assert os.pread(memory.fileno(), 4, 0) == np.float32(1).tobytes()
+            os.killpg(client.pid, signal.SIGKILL)
+            eventually(lambda: os.fstat(memory.fileno()).st_blocks == 0)
+            assert not any(os.pread(memory.fileno(), 4096, 0))
+    with spare.client("grpc", "d128") as another:
+        another.aggregate(LARGE, role="probe")
+    assert not registered(spare, client.pid) and not Path("/dev/shm", name).exists()

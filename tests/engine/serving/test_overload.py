@@ -1,0 +1,130 @@
+"""The bounded queue, the row budget, the metrics, and the short form of the soak."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import numpy as np
+import pytest
+from tritonclient.utils import InferenceServerException
+
+from conan_engine import DeadlineError, OverloadedError, TemplateError
+from conan_engine.serving import backlog
+from conan_engine.serving.backlog import Backlog, QueueFullError
+from conan_export.repository import Layout
+from conan_export.serving.server import run_server
+from helpers.servers import CRASH, HELD, PROTOCOLS, SMALL, Fleet, add_model, eventually, metric
+from helpers.soak import soak
+from helpers.support import assert_matches_oracle, faces, random_checkpoint
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    """Unsupervised, so that no probe is counted."""
+    repository, checkpoint = tmp_path_factory.mktemp("repository"), random_checkpoint(**SMALL)
+    add_model(repository, "narrow", checkpoint, code="faulty.py", layout=Layout(max_batch=1, max_queue=3))
+    add_model(repository, "counted", checkpoint, code="faulty.py", layout=Layout(instances=2))
+    with run_server(repository) as server:
+        yield Fleet(server, repository, checkpoint)
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_a_full_queue_refuses_while_the_model_is_busy_and_the_rest_are_right(pair, protocol):
+    rng, folder, url = np.random.default_rng(0), pair.repository / "narrow", pair.server.metrics_url
+    templates = [faces(rng, length, 128) for length in range(1, 17)]
+    templates[0][0, 0] = HELD
+    for note in (".busy", ".go"):
+        (folder / note).unlink(missing_ok=True)
+    with pair.client(protocol, "narrow", retry_for=0) as client, ThreadPoolExecutor(16) as pool:
+        try:
+            calls = [pool.submit(client.aggregate, templates[:1], role="probe")]
+            eventually((folder / ".busy").exists)
+            calls += [pool.submit(client.aggregate, [rows], role="probe") for rows in templates[1:]]
+            eventually(lambda: sum(call.done() for call in calls) == 12)
+            assert all(isinstance(call.exception(), OverloadedError) for call in calls if call.done())
+            eventually(lambda: metric(url, "conan_queued_requests", model="narrow") == 3)
+        finally:
+            (folder / ".go").touch()
+        wait(calls)
+        accepted = [(call, rows) for call, rows in zip(calls, templates, strict=True) if not call.exception()]
+        assert len(accepted) == 4
+        for call, rows in accepted:
+            assert_matches_oracle(call.result(), pair.checkpoints, [rows], "probe")
+        assert_matches_oracle(client.aggregate(templates[1:2], role=0), pair.checkpoints, templates[1:2], "probe")
+    eventually(lambda: metric(url, "conan_refusals_total", cause="OVERLOADED") >= 12)
+    eventually(lambda: metric(url, "conan_queue_duration_us", model="narrow") > 0)
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_clients_that_give_up_on_queued_requests_harm_no_other(pair, protocol):
+    rng, folder = np.random.default_rng(0), pair.repository / "narrow"
+    held, rows = faces(rng, 3, 128), faces(rng, 5, 128)
+    held[0, 0] = HELD
+    (folder / ".go").unlink(missing_ok=True)
+    with pair.client(protocol, "narrow", timeout=0.3, retry_for=0) as hasty:
+        try:
+            for _ in range(4):
+                with pytest.raises((DeadlineError, OverloadedError)):
+                    hasty.aggregate([held], role="probe")
+        finally:
+            (folder / ".go").touch()
+    with pair.client(protocol, "narrow", retry_for=60) as client:
+        assert_matches_oracle(client.aggregate([rows], role="probe"), pair.checkpoints, [rows], "probe")
+
+
+def test_metrics_count_templates_rows_sizes_and_refusals(pair):
+    rng = np.random.default_rng(0)
+    with pair.client("grpc", "counted") as client:
+        client.aggregate([faces(rng, length, 128) for length in (1, 2, 8, 9, 300)], role="probe")
+        client.aggregate([faces(rng, 1, 128)] * 600, role="probe")  # through the model's own queue
+        with pytest.raises(TemplateError):
+            client.aggregate([np.zeros((2, 128))], role="probe")
+    for value, lengths in ((1, [5]), (1, [0]), (CRASH, [1])):
+        with pytest.raises(InferenceServerException):
+            pair.infer("http", "counted", np.full((1, 4, 128), value, np.float32), lengths, [0])
+
+    def counts():
+        def read(name, **labels):
+            return metric(pair.server.metrics_url, f"conan_{name}", model="counted", **labels)
+
+        sizes = [read("template_rows_bucket", le=bound) for bound in (1, 2, 8, 16, 256, "+Inf")]
+        causes = [read("refusals_total", cause=cause) for cause in ("VANISHING", "LENGTH", "FAILED", "ROLE")]
+        return read("templates_total"), read("rows_total"), sizes, causes
+
+    eventually(lambda: counts() == (605, 920, [601, 602, 603, 604, 604, 605], [1, 2, 1, 0]))
+
+
+def request(templates, rows):
+    return {"embeddings": np.empty((templates, rows, 4), np.uint8)}
+
+
+def test_batches_keep_to_the_row_budget_and_the_queue_to_its_bounds(monkeypatch):
+    monkeypatch.setattr(backlog, "BATCH_BYTES", 4 * 100)
+    monkeypatch.setattr(backlog, "QUEUE_BYTES", 4 * 400)
+    monkeypatch.setattr(backlog, "QUEUE_TEMPLATES", 12)
+    batches, replies = [], {}
+
+    def answer(requests):
+        batches.append((threading.current_thread().name, [one["embeddings"].nbytes // 4 for one in requests]))
+        if len(batches) == 4:
+            raise MemoryError
+        return requests
+
+    queue = Backlog(answer, 100, 8, lambda: None)
+    short = [request(1, 30), request(2, 30)]
+    assert queue.submit(short, None) is short
+    long = [request(1, 60), request(1, 40), request(1, 1), request(1, 250), request(1, 50), request(8, 1)]
+    at_once = queue.submit([*long, request(1, 1)], lambda index: lambda answer: replies.update({index: answer}))
+    queue.close()
+    assert [type(one) for one in at_once] == [type(None)] * 4 + [QueueFullError, type(None), QueueFullError]
+    assert batches == [("MainThread", [30, 60]), *(("backlog", rows) for rows in ([60, 40], [1], [250], [8]))]
+    assert isinstance(replies.pop(3), MemoryError)
+    assert len(replies) == 4 and all(answer is long[index] for index, answer in replies.items())
+
+
+def test_a_short_soak(model_file):
+    report = soak(model_file(**SMALL, row_norm=[0.1, 50.0])[0], seconds=6, clients=16, pause=0.05)
+    calls = report["calls"]
+    assert calls.pop("right") and all(outcome.startswith("refused ") for outcome in calls), report
+    assert calls and not report["restarted"]
+    # So short a run is all warm-up, so this catches only a gross leak.
+    assert np.ptp(report["memory_mb_by_third"]) < 200 and max(report["dev_shm_mb_by_third"]) < 200

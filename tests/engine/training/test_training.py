@@ -1,0 +1,218 @@
+import json
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from conan_engine import Cause, ConanError, InputError, TemplateError
+from conan_engine.config import PARTS
+from conan_engine.data import Dataset, aggregate_dataset, load_dataset
+from conan_engine.evaluation import AllPairs, mean_pooling
+from conan_engine.model import CoNAN
+from conan_engine.training import Settings, train
+from conan_engine.training.batch import Batch
+from conan_engine.training.geometry import Geometry
+from conan_engine.training.loss import Labelled, supervised_contrastive
+from conan_engine.training.packed import PackedCoNAN
+from conan_engine.training.scaling import for_scaled_rows
+from helpers import learning, oracle
+from helpers.learning import CPU, DEVICES, QUICK, engine_of, false_weight, generated
+from helpers.support import LFW_FAR, faces, random_checkpoint
+
+one_thread, small = learning.one_thread, learning.small
+SUMMARIES = st.sets(st.sampled_from(PARTS), min_size=1).map(lambda parts: [part for part in PARTS if part in parts])
+
+
+@given(
+    summary=st.just(list(PARTS)) | SUMMARIES,
+    hidden=st.sampled_from([[24, 24], [8], []]),
+    templates=st.lists(st.tuples(st.integers(1, 9), st.integers(0, 1)), min_size=1, max_size=5),
+    unit=st.booleans(),
+)
+def test_the_packed_network_is_the_model_and_folds_back_into_it(small, summary, hidden, templates, unit):
+    checkpoint = random_checkpoint(dim=16, hidden=hidden, summary=summary, pool_unit_rows=unit)
+    geometry = Geometry.measure(small, 1)
+    packed = PackedCoNAN(geometry, Settings(), checkpoint.config).eval()
+    packed.start_from(checkpoint, geometry)
+    rng, (lengths, roles) = np.random.default_rng(0), np.array(templates).T
+    rows = [faces(rng, length, 16) for length in lengths]
+    batch = Batch(Dataset(np.concatenate(rows), np.arange(lengths.sum()), lengths, lengths.astype(str), roles), 1, CPU)
+
+    def plainly(checkpoint):
+        model = CoNAN.from_checkpoint(checkpoint)
+        pairs = zip(rows, roles, strict=True)
+        return model, torch.stack([model(torch.from_numpy(one), oracle.ROLES[role])[0] for one, role in pairs])
+
+    (model, expected), found = plainly(checkpoint), packed(batch)
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
+    pull = torch.from_numpy(faces(rng, len(rows), 16))
+    gradients = [
+        torch.autograd.grad(vectors, [network.tokens, *network.attention.parameters()], pull, materialize_grads=True)
+        for vectors, network in ((found, packed.network), (expected, model))
+    ]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
+
+    with torch.no_grad():
+        for tensor in packed.parameters():
+            tensor += torch.from_numpy(rng.normal(0, 0.05, tensor.shape))
+    torch.testing.assert_close(plainly(packed.to_checkpoint())[1], packed(batch), atol=2e-5, rtol=0)
+
+
+@given(
+    labels=st.lists(st.tuples(st.integers(0, 3), st.integers(0, 1)), min_size=1, max_size=10),
+    across_roles=st.booleans(),
+    fresh=st.integers(1, 10),
+)
+def test_the_loss_is_equation_12_over_the_batch_and_the_memory(labels, across_roles, fresh):
+    people, roles = torch.tensor(labels).T
+    vectors = torch.nn.functional.normalize(torch.from_numpy(faces(np.random.default_rng(0), len(labels), 4)))
+    exponentials, terms = (vectors @ vectors.T / 0.1).exp().tolist(), []
+    for i, row in enumerate(exponentials[:fresh]):
+        others = [a for a in range(len(row)) if a != i and not (across_roles and roles[a] == roles[i])]
+        if mates := [p for p in others if people[p] == people[i]]:
+            terms.append(-np.mean([math.log(row[p] / sum(row[a] for a in others)) for p in mates]))
+    vectors.requires_grad_()
+    batch, memory = (Labelled(vectors[at], people[at], roles[at]) for at in (slice(fresh), slice(fresh, None)))
+    loss = supervised_contrastive(batch, 0.1, across_roles=across_roles, memory=memory)
+    assert loss.item() == pytest.approx(np.mean(terms or [0]), abs=1e-4)
+    assert torch.autograd.grad(loss, vectors)[0].isfinite().all()
+
+
+@given(summary=st.just(list(PARTS)) | SUMMARIES, scale=st.sampled_from([1 / 64, 32]), unit=st.booleans())
+def test_a_scale_folds_into_the_weights(summary, scale, unit):
+    checkpoint = random_checkpoint(dim=16, hidden=[24], summary=summary, pool_unit_rows=unit)
+    rows, config = faces(np.random.default_rng(0), 6, 16), json.loads(checkpoint.config.to_json())
+    for role in oracle.ROLES:
+        found = oracle.aggregate(for_scaled_rows(checkpoint, scale).tensors, config, scale * rows, role)
+        expected = oracle.aggregate(checkpoint.tensors, config, rows, role)
+        np.testing.assert_allclose(np.concatenate(found), np.concatenate(expected), atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("people", "dim", "norm", "device"),
+    [
+        (100, 64, 1, "cpu"),
+        (100, 50, 30, "cpu"),
+        (30, 128, 1, "cpu"),
+        pytest.param(100, 64, 1, "cuda", marks=pytest.mark.gpu),
+    ],
+)
+def test_it_beats_mean_pooling_on_new_people_at_any_scale(tmp_path, people, dim, norm, device):
+    data, test = (
+        generated(tmp_path, seed, people=count, dim=dim, seed=seed) for seed, count in enumerate([people, 100])
+    )
+    data, test = (replace(dataset, matrix=dataset.matrix * norm) for dataset in (data, test))
+    engine = engine_of(train(data, preset="compact", epochs=8, device=device), tmp_path, device)
+    vectors, weights, _ = aggregate_dataset(engine, test)
+    conan, mean = (AllPairs(test).score(found).tar_at_far[1e-2] for found in (vectors, mean_pooling(test)))
+    assert conan > 0.75 and conan > mean + 0.4
+    assert false_weight(weights, test, tmp_path / "1.csv") < 0.2
+    for factor in (0.1, 10):
+        with pytest.raises(TemplateError) as refusal:
+            engine.aggregate([factor * test.matrix[:5]], role="probe")
+        assert refusal.value.cause == Cause.ROW_NORM
+
+
+@pytest.mark.skipif(not LFW_FAR.exists(), reason="needs the lfw-far embeddings")
+def test_on_real_faces_it_matches_well_and_ignores_false_detections(tmp_path):
+    data, val = (load_dataset(LFW_FAR / f"{split}.npy") for split in ("train", "val"))
+    vectors, weights, _ = aggregate_dataset(engine_of(train(data, preset="compact", epochs=6), tmp_path), val)
+    assert AllPairs(val).score(vectors).tar_at_far[1e-2] >= 0.68
+    assert false_weight(weights, val, LFW_FAR / "val.csv") < 0.1
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_seed_alone_decides_the_fingerprint(small, device):
+    state, settings = torch.get_rng_state(), QUICK | {"device": device, "memory": 50, "composed": 0.5}
+    first = train(small, seed=1, **settings)
+    assert torch.equal(torch.get_rng_state(), state)
+    torch.rand(1)
+    again, other = (train(small, seed=seed, **settings) for seed in (1, 2))
+    assert first.fingerprint == again.fingerprint != other.fingerprint
+
+
+def test_each_aid_to_learning_changes_the_result(small):
+    changes = [{}, {"memory": 8}, {"memory": 80}, {"composed": 1}, {"least_kept": 1}, {"across_roles": False}]
+    changes += [{"dropout": 0}, {"pooled_loss": 0}]
+    assert len({train(small, **QUICK | change).fingerprint for change in changes}) == len(changes)
+
+
+def test_templates_with_no_face_are_left_out(small):
+    matrix = small.matrix.copy()
+    matrix[small.select(np.array([4])).row_indices], matrix[small.select(np.array([7])).row_indices] = np.nan, 0
+    without = small.select(np.delete(np.arange(len(small)), [4, 7]))
+    assert train(replace(small, matrix=matrix), **QUICK).fingerprint == train(without, **QUICK).fingerprint
+
+
+def test_templates_of_one_row_train_the_probe_layer(small):
+    single = replace(small, row_indices=small.row_indices[small.offsets[:-1]], lengths=np.ones(len(small), np.int64))
+    seen = []
+    train(single, single, progress=seen.append, **QUICK)
+    assert seen[-1].best_loss < seen[0].best_loss
+
+
+def test_it_stops_early_and_keeps_the_best_epoch(small):
+    seen, settings = [], QUICK | {"probe_learning_rate": 0.02, "patience": 2}
+    stopped = train(small, progress=seen.append, **settings | {"epochs": 50})
+    assert seen[-1].epoch == seen[-1].best_epoch + 2 < 50
+    assert stopped.fingerprint == train(small, **settings | {"epochs": seen[-1].best_epoch}).fingerprint
+
+
+def test_the_probe_layer_has_its_own_rate(small):
+    checkpoint = train(small, probe_learning_rate=0, whitening=0, **QUICK)
+    np.testing.assert_array_equal(checkpoint.tensors["probe.weight"], np.eye(16))
+
+
+def test_the_probe_layer_starts_by_shrinking_what_varies_within_a_template(small):
+    matrix = small.matrix.copy()
+    matrix[:, 3] += np.random.default_rng(0).normal(size=len(matrix))
+    start = train(replace(small, matrix=matrix), probe_learning_rate=0, **QUICK).tensors["probe.weight"].diagonal()
+    assert start[3] < 0.8 and np.delete(start, 3).min() > 0.9
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"preset": "huge"}, "unknown preset 'huge'"),
+        ({"summary": ["std"]}, "unknown summary part 'std'"),
+        ({"summary": []}, "at least one"),
+        ({"heads": 3}, "must divide dim"),
+        ({"epochs": 0}, "epochs must be at least 1"),
+        ({"memory": -1}, "memory must be"),
+        ({"composed": 2}, "composed must be"),
+        ({"whitening": math.inf}, "whitening must be"),
+        ({"seed": -1}, "seed must be"),
+        ({"learning_rate": math.nan}, "learning_rate must be"),
+        ({"device": "tpu"}, "unknown device 'tpu'"),
+        ({"device": "cuda:99"}, "can't train on cuda:99"),
+        ({"loss_temperature": 1e-44}, "diverged"),
+    ],
+)
+def test_bad_settings_are_refused(small, settings, message):
+    with pytest.raises(ConanError, match=message):
+        train(small, **QUICK | settings)
+
+
+def test_bad_data_is_refused_before_the_first_batch(small):
+    def spoiled(value):
+        matrix = small.matrix.copy()
+        matrix[small.select(np.array([4])).row_indices, 0] = value
+        return replace(small, matrix=matrix)
+
+    for data, val, message in (
+        (spoiled(np.nan), None, "template 's0-1-1' holds NaN"),
+        (small, spoiled(-1e7), "template 's0-1-1' holds NaN, infinity or a magnitude"),
+        (replace(small, fingerprint=1), None, "aggregated already"),
+        (replace(small, subject_ids=None), None, "no subject_id column"),
+        (small.select(np.arange(9)), None, "needs at least 4 subjects .* has 3"),
+        (small.select(small.with_role("probe")), small, "the training data needs at least 2 subjects"),
+        (small, small.select(np.arange(3)), "the validation data needs at least 2 subjects"),
+        (small, replace(small, matrix=small.matrix[:, :8]), "dimension 8"),
+        (small, replace(small, matrix=small.matrix * 20), "scaled alike"),
+    ):
+        with pytest.raises(InputError, match=message):
+            train(data, val, progress=lambda _: pytest.fail("it began to train"), **QUICK)
