@@ -1,7 +1,7 @@
 """The exception tree. No message holds a value from a row, as embeddings are biometric data."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import NamedTuple
 
 from conan_kernels.status import Cause as Cause
@@ -100,6 +100,19 @@ class DeadlineError(ServerError):
 
 class AccessError(ServerError):
     """The server refused the token, or a certificate wasn't trusted."""
+
+
+class ModelChangedError(Exception):
+    """A server replaced its model during a piece of work. `restarts` catches it, so users never see it."""
+
+
+def restarts(attempts: int = 5) -> Iterator[AbstractContextManager[None]]:
+    """Yields a context for each attempt at work whose vectors must all come from one checkpoint.
+
+    `ModelChangedError` ends an attempt quietly, and the caller's loop starts the next. After the last, this raises.
+    """
+    yield from [suppress(ModelChangedError)] * attempts
+    raise ServerError("the answers keep coming from different checkpoints, whose vectors can't be compared")
 
 
 @contextmanager
