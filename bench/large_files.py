@@ -24,7 +24,7 @@ RNG = np.random.default_rng(0)
 
 
 def write_rows(path, count, dtype=np.float32):
-    """Random rows, which repeat after a while so that they are quick to make."""
+    """Writes random rows, which repeat after a while so that they are quick to make."""
     block = (RNG.standard_normal((50_021, DIM), np.float32) / DIM**0.5 + 0.02).astype(dtype)
     with path.open("wb") as file:
         header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": (count, DIM)}
@@ -46,7 +46,7 @@ def write_model(folder):
 
 
 def write_pairs(folder):
-    """IJB-C's sizes: 3,531 gallery templates, 19,593 probes and 15,658,489 pairs, here in random order."""
+    """Writes pairs in random order, with IJB-C's sizes: 3,531 gallery templates, 19,593 probes, 15,658,489 pairs."""
     subjects = np.concatenate([np.arange(3531), RNG.integers(3531, size=19_593)])
     others = RNG.integers([[0], [3531]], [[3531], [len(subjects)]], (2, 15_658_489 - 19_593))
     left, right = np.concatenate([[subjects[3531:], np.arange(3531, len(subjects))], others], axis=1)

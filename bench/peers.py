@@ -1,4 +1,4 @@
-"""Other ways to run CoNAN, each made as fast as we could, and the limits that no way can pass.
+"""Other implementations of CoNAN (peers) to time beside the engine, and lower bounds on any implementation's time.
 
 A peer is called as `peer(rows, lengths, roles)` with packed rows [sum(lengths), D], and returns (vectors [B, D],
 weights [sum(lengths)]). Peers don't check their input, which the engine does. The torch peers run on `rows`' device.
@@ -17,7 +17,7 @@ from conan_engine.model import CoNAN
 
 
 def six_calls(rows):
-    """[..., N, D] -> the statistics, as torch offers them."""
+    """Returns the six statistics of [..., N, D] rows, each from torch's own function."""
     return (
         rows.amax(-2),
         rows.amin(-2),
@@ -42,7 +42,7 @@ class Plain:
 
 
 class Batched:
-    """An expert's PyTorch: length buckets, one sort, folded attention, and one pass of the MLP for all buckets."""
+    """Optimised PyTorch: length buckets, one sort, folded attention, and one pass of the MLP for all buckets."""
 
     def __init__(self, checkpoint, device="cpu", compiled=False):
         folded = fold(checkpoint)
@@ -61,7 +61,7 @@ class Batched:
                 setattr(self, name, torch.compile(getattr(self, name), dynamic=True))
 
     def summarise(self, rows, present, roles):
-        """[B, N, D], [B, N], [B] -> [B, 7 D]"""
+        """Returns the [B, 7 D] summary of [B, N, D] rows, given their [B, N] mask and [B] roles."""
         logits = (self.queries[roles] @ rows.mT).masked_fill(~present[:, None], -torch.inf)
         shares = torch.cat([self.token_logits[roles, :, None], logits], -1).softmax(-1)
         pooled = shares[..., 1:] @ rows + shares[..., :1] * self.tokens[roles, None]
@@ -72,9 +72,9 @@ class Batched:
         mean = share @ rows
         variance = share @ (rows - mean).square()
         columns = rows.mT.masked_fill(~present[:, None], torch.inf).contiguous().sort(-1).values
-        place = torch.arange(rows.shape[1], device=rows.device, dtype=torch.int32)
-        starts = (columns != columns.roll(1, -1)) * place
-        runs = (place - starts.cummax(-1).values) * present[:, None]
+        position = torch.arange(rows.shape[1], device=rows.device, dtype=torch.int32)
+        starts = (columns != columns.roll(1, -1)) * position
+        runs = (position - starts.cummax(-1).values) * present[:, None]
         last = (lengths - 1).expand(-1, rows.shape[2], 1)
         top, mode, median = columns.gather(-1, torch.cat([last, runs.argmax(-1, True), last // 2], -1)).unbind(-1)
         return torch.cat([attended, top, columns[..., 0], mean[:, 0], variance[:, 0], mode, median], -1)
@@ -104,15 +104,15 @@ class Batched:
             return self.finish(pooled, roles), weights.flatten()
 
         buckets = [[torch.as_tensor(part, device=rows.device) for part in bucket] for bucket in _buckets(lengths)]
-        padded = [rows[places] for _, places, _ in buckets]
+        padded = [rows[row_indices] for _, row_indices, _ in buckets]
         summary = rows.new_empty(len(lengths), self.layers[0][0].shape[1])
-        for (indices, _, present), some in zip(buckets, padded, strict=True):
-            summary[indices] = self.summarise(some, present, roles[indices])
+        for (indices, _, present), bucket_rows in zip(buckets, padded, strict=True):
+            summary[indices] = self.summarise(bucket_rows, present, roles[indices])
         context = self.context(summary, roles)
         pooled, weights = torch.empty_like(context), rows.new_empty(len(rows))
-        for (indices, places, present), some in zip(buckets, padded, strict=True):
-            pooled[indices], found = self.pool(some, present, context[indices])
-            weights[places[present]] = found[present]
+        for (indices, row_indices, present), bucket_rows in zip(buckets, padded, strict=True):
+            pooled[indices], found = self.pool(bucket_rows, present, context[indices])
+            weights[row_indices[present]] = found[present]
         return self.finish(pooled, roles), weights
 
 
@@ -133,22 +133,23 @@ class OnnxRuntime:
             vectors, weights = self.infer(rows.reshape(len(lengths), -1, rows.shape[1]), lengths, roles)
             return vectors, weights.ravel()
         vectors, weights = np.empty((len(lengths), rows.shape[1]), np.float32), np.empty(len(rows), np.float32)
-        for indices, places, present in _buckets(lengths):
-            vectors[indices], found = self.infer(rows[places], lengths[indices], roles[indices])
-            weights[places[present]] = found[present]
+        for indices, row_indices, present in _buckets(lengths):
+            vectors[indices], found = self.infer(rows[row_indices], lengths[indices], roles[indices])
+            weights[row_indices[present]] = found[present]
         return vectors, weights
 
 
 def _buckets(lengths):
-    """For each group of like length: its templates [B], the row at each place [B, N], and which places count."""
+    """Yields for each length bucket its templates [B], their row indices [B, N], and a mask of the real rows."""
     starts = np.cumsum(lengths) - lengths
     for group in protocol.groups(lengths, 512, 2048):
-        place, own = np.arange(group.width), lengths[group.indices, None]
-        yield group.indices, starts[group.indices, None] + np.minimum(place, own - 1), place < own
+        position = np.arange(group.width)
+        length = lengths[group.indices, None]
+        yield group.indices, starts[group.indices, None] + np.minimum(position, length - 1), position < length
 
 
 def dense_alone(checkpoint, library, batch, device="cpu"):
-    """A call that does only the folded MLP's matrix products, for `batch` templates, in one library's fp32 GEMM."""
+    """Returns a function that does only the folded MLP's fp32 matrix products for `batch` templates, in `library`."""
     weights = [layer.weight for layer in fold(checkpoint).layers]
     summary = np.random.default_rng(0).standard_normal((batch, weights[0].shape[1]), np.float32)
     if library == "ONNX Runtime":
@@ -180,7 +181,7 @@ def _chain_of_products(weights):
 
 
 def memory_copy(rows):
-    """A call that reads and writes `rows` once."""
+    """Returns a function that reads and writes `rows` once."""
     source = torch.as_tensor(rows)
     target = torch.empty_like(source)
     return lambda: target.copy_(source)

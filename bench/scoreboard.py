@@ -39,6 +39,8 @@ class Verdict(NamedTuple):
 
 
 class Scoreboard:
+    """Collects the times and memory figures of a run, and formats the closing tables."""
+
     def __init__(self):
         self.seconds = defaultdict(dict)  # [group][name], for each template
         self.memory = {}
@@ -55,16 +57,23 @@ class Scoreboard:
             found.append(Verdict(figure, f"{sign} {bound:g}", value, "met" if is_met else "MISSED"))
         return found
 
-    def races(self):
-        """(group, engine, its time over the best peer's, that peer), wherever an engine and a peer were both timed."""
+    def comparisons(self):
+        """Yields (group, engine, its time over the best peer's, that peer) wherever both were timed."""
         for group, seconds in self.seconds.items():
             for ours, theirs in ((ENGINES, {*PEERS, SIX_CALLS}), (_CLIENTS, {"plain PyTorch served"})):
                 if peer := min(seconds.keys() & theirs, key=seconds.get, default=None):
                     yield from ((group, name, seconds[name] / seconds[peer], peer) for name in ours if name in seconds)
 
     def as_json(self):
-        races = [dict(zip(("group", "engine", "ratio", "peer"), race, strict=True)) for race in self.races()]
-        return {"targets": [one._asdict() for one in self.verdicts()], "memory": self.memory, "against_peers": races}
+        comparisons = [
+            dict(zip(("group", "engine", "ratio", "peer"), comparison, strict=True))
+            for comparison in self.comparisons()
+        ]
+        return {
+            "targets": [one._asdict() for one in self.verdicts()],
+            "memory": self.memory,
+            "against_peers": comparisons,
+        }
 
     def lines(self):
         for group, seconds in self.seconds.items():
@@ -78,33 +87,34 @@ class Scoreboard:
             yield f"\n{'CPU speed targets':<82}{'target':>8}{'measured':>10}"
             for figure, target, value, verdict in verdicts:
                 yield f"  {figure:<80}{target:>8}{'' if value is None else f'{value:.2f}':>10}  {verdict}"
-        if races := sorted(self.races(), key=lambda race: -race[2]):
-            behind = [race for race in races if race[2] > _MARGIN]
-            yield f"\nMore than 10 % behind a peer: {len(behind)} of {len(races)}.{'' if behind else ' The closest:'}"
-            for group, name, ratio, peer in behind or races[:3]:
+        if comparisons := sorted(self.comparisons(), key=lambda comparison: -comparison[2]):
+            behind = [comparison for comparison in comparisons if comparison[2] > _MARGIN]
+            heading = f"\nMore than 10 % behind a peer: {len(behind)} of {len(comparisons)}."
+            yield heading if behind else f"{heading} The closest:"
+            for group, name, ratio, peer in behind or comparisons[:3]:
                 yield f"  {group}: {name} takes {ratio:.2f} of the time of {peer}"
 
     def _targets(self):
-        """(what is measured, ≥ or ≤, the bound, how to compute it). A figure that is missing raises LookupError."""
+        """Yields (label, ≥ or ≤, bound, function). The function computes the figure, or raises LookupError."""
         seconds, memory = self.seconds, self.memory
         paper, compact = (mixed_group(preset, "all") for preset in ("paper", "compact"))
-        lone_paper, lone_compact = (mixed_group(preset, 1) for preset in ("paper", "compact"))
+        paper_one, compact_one = (mixed_group(preset, 1) for preset in ("paper", "compact"))
 
-        def lead(group, engine, others=PEERS):
+        def speedup(group, engine, others=PEERS):
             return min(seconds[group][name] for name in others) / seconds[group][engine]
 
         def statistics(shapes):
             groups = [statistics_group(dim, *shape) for dim in (128, 512) for shape in shapes]
-            return min(lead(group, FP32, [SIX_CALLS]) for group in groups)
+            return min(speedup(group, FP32, [SIX_CALLS]) for group in groups)
 
-        def served_lead(client):
+        def served_speedup(client):
             # The group is named after its number of templates, which depends on the data.
             groups = [group for group in seconds if re.fullmatch(r"served, paper, [\d,]{3,} templates", group)]
-            return lead(groups[0], client, PEERS[:1])
+            return speedup(groups[0], client, PEERS[:1])
 
         def served_overhead(protocol):
-            lone = seconds["served, paper, one template"]
-            return lone[f"client {protocol}"] / (lone[f"no-op model {protocol}"] + lone[FP32])
+            one = seconds["served, paper, one template"]
+            return one[f"client {protocol}"] / (one[f"no-op model {protocol}"] + one[FP32])
 
         def growth(short, long):
             return seconds[GROWTH][f"{long:,} rows"] / seconds[GROWTH][f"{short:,} rows"]
@@ -115,17 +125,17 @@ class Scoreboard:
         yield "  the least at any N to 65,536", "≥", 10, partial(statistics, shapes)
         for length in LONE_LENGTHS:
             group = statistics_group(512, 1, length)
-            yield f"  one template of {length} x 512 in a call", "≥", 40, partial(lead, group, FP32, [SIX_CALLS])
+            yield f"  one template of {length} x 512 in a call", "≥", 40, partial(speedup, group, FP32, [SIX_CALLS])
         dense = [f"limit: the MLP alone, {library}" for library in ("ONNX Runtime", "PyTorch", "NumPy")]
-        yield "paper fp32, as a share of the dense layers alone", "≥", 0.75, partial(lead, paper, FP32, dense)
-        yield "paper fp32 over plain PyTorch", "≥", 15, partial(lead, paper, FP32, PEERS[:1])
-        yield "paper int8 over the best peer", "≥", 9, partial(lead, paper, INT8)
-        yield "compact fp32 over the best peer", "≥", 12, partial(lead, compact, FP32)
-        yield "one template over the best peer: paper fp32", "≥", 1, partial(lead, lone_paper, FP32)
-        yield "  paper int8", "≥", 6, partial(lead, lone_paper, INT8)
-        yield "  compact fp32", "≥", 4, partial(lead, lone_compact, FP32)
+        yield "paper fp32, as a share of the dense layers alone", "≥", 0.75, partial(speedup, paper, FP32, dense)
+        yield "paper fp32 over plain PyTorch", "≥", 15, partial(speedup, paper, FP32, PEERS[:1])
+        yield "paper int8 over the best peer", "≥", 9, partial(speedup, paper, INT8)
+        yield "compact fp32 over the best peer", "≥", 12, partial(speedup, compact, FP32)
+        yield "one template over the best peer: paper fp32", "≥", 1, partial(speedup, paper_one, FP32)
+        yield "  paper int8", "≥", 6, partial(speedup, paper_one, INT8)
+        yield "  compact fp32", "≥", 4, partial(speedup, compact_one, FP32)
         for client in (*_CLIENTS, *(f"{client}, shared memory" for client in _CLIENTS)):
-            yield f"served paper fp32 over plain PyTorch in process: {client}", "≥", 12, partial(served_lead, client)
+            yield f"served paper fp32 over plain PyTorch in process: {client}", "≥", 12, partial(served_speedup, client)
         for protocol in ("gRPC", "HTTP"):
             figure = f"served, one template's time over the no-op model's plus the engine's: {protocol}"
             yield figure, "≤", 1.3, partial(served_overhead, protocol)

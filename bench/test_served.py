@@ -50,8 +50,8 @@ def engine(preset_file):
 
 
 @pytest.fixture
-def race(measure, mixed, engine, preset, batch):
-    """race(name, aggregate) times a function that has the arguments of `aggregate`."""
+def check_and_time(measure, mixed, engine, preset, batch):
+    """check_and_time(name, aggregate) times a function with the arguments of `aggregate`, and checks its result."""
     rows, lengths, roles = some_of(mixed, batch)
     group = f"served, {preset}, {'one template' if batch == 1 else f'{len(lengths):,} templates'}"
     # One template comes as users pass it. A batch comes packed, as the peers get it.
@@ -78,40 +78,42 @@ def url(server, protocol):
 @pytest.mark.parametrize("batch", BATCHES)
 @pytest.mark.parametrize("preset", PRESETS)
 class TestServed:
-    def test_engine(self, race, engine, preset):
-        race("engine fp32", engine(preset).aggregate)
+    def test_engine(self, check_and_time, engine, preset):
+        check_and_time("engine fp32", engine(preset).aggregate)
 
     @pytest.mark.parametrize("protocol", PROTOCOLS)
-    def test_client(self, race, server, preset, protocol):
+    def test_client(self, check_and_time, server, preset, protocol):
         with Client(url(server("engine", preset), protocol), shared_memory=False) as client:
-            race(f"client {protocol}", client.aggregate)
+            check_and_time(f"client {protocol}", client.aggregate)
 
     @pytest.mark.parametrize("protocol", PROTOCOLS)
-    def test_client_with_shared_memory(self, race, server, preset, protocol):
+    def test_client_with_shared_memory(self, check_and_time, server, preset, protocol):
         with Client(url(server("engine", preset), protocol)) as client:
-            race(f"client {protocol}, shared memory", client.aggregate)
+            check_and_time(f"client {protocol}, shared memory", client.aggregate)
 
     @pytest.mark.parametrize("protocol", PROTOCOLS)
-    def test_no_op_model(self, race, server, protocol):
+    def test_no_op_model(self, check_and_time, server, protocol):
         with Client(url(server("no-op"), protocol), shared_memory=False) as client:
-            race(f"no-op model {protocol}", client.aggregate, is_real=False)
+            check_and_time(f"no-op model {protocol}", client.aggregate, is_real=False)
 
     @pytest.mark.grid
     @pytest.mark.parametrize("protocol", PROTOCOLS)
-    def test_async_client(self, race, server, preset, protocol):
+    def test_async_client(self, check_and_time, server, preset, protocol):
         client = AsyncClient(url(server("engine", preset), protocol), shared_memory=False)
         loop = asyncio.new_event_loop()
         try:
-            race(f"async client {protocol}", lambda **given: loop.run_until_complete(client.aggregate(**given)))
+            check_and_time(
+                f"async client {protocol}", lambda **given: loop.run_until_complete(client.aggregate(**given))
+            )
         finally:
             loop.run_until_complete(client.close())
             loop.close()
 
-    def test_plain_pytorch_served(self, race, server, preset):
+    def test_plain_pytorch_served(self, check_and_time, server, preset):
         with Client(server("plain", preset).grpc_url, shared_memory=False) as client:
-            race("plain PyTorch served", client.aggregate)
+            check_and_time("plain PyTorch served", client.aggregate)
 
-    def test_plain_pytorch(self, race, preset_file, preset):
+    def test_plain_pytorch(self, check_and_time, preset_file, preset):
         plain = peers.Plain(preset_file(preset)[1])
 
         def aggregate(templates, role, lengths=None):
@@ -119,4 +121,4 @@ class TestServed:
             vectors, weights = plain(read.ragged()[0], read.lengths, read.roles)
             return Result(vectors.numpy(), Weights(weights.numpy(), read.offsets), 0, np.zeros(len(read), np.int32))
 
-        race("plain PyTorch", aggregate)
+        check_and_time("plain PyTorch", aggregate)

@@ -1,21 +1,16 @@
-"""The threads that send requests, and what they record. All times are on the monotonic clock, which processes share."""
+"""Sends requests from threads, and records their times on the monotonic clock, which all processes share."""
 
 from __future__ import annotations
 
-import math
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
 from conan_bench.workload import Request
-from conan_engine.errors import ConanError, OverloadedError
-
-Send = Callable[[Request], int]
-"""Sends one request once, and returns the answer's fingerprint."""
+from conan_engine.errors import ConanError
 
 GRACE_SECONDS = 1.0
 """A request that is still waiting for a sender this long after the end isn't sent."""
@@ -23,22 +18,28 @@ GRACE_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class Load:
-    """With `arrivals` (seconds from the start, ascending), requests go at those times, whatever the answers do.
-
-    Without them, each sender sends its next request as soon as it has an answer.
-    """
+    """When requests are sent: at the `arrivals` (an open loop), or else as soon as a sender is free (a closed loop)."""
 
     senders: int
     seconds: float
-    arrivals: Sequence[float] | None = None
+    arrivals: Sequence[float] | None = None  # seconds from the start, ascending
+
+    def due(self, index: int, now: float) -> float | None:
+        """Returns when a request that a sender takes `now` is due, or None if the load is over."""
+        if self.arrivals is None:
+            return now if now < self.seconds or index == 0 else None  # one is sent, however late the threads began
+        if index >= len(self.arrivals) or now >= self.seconds + GRACE_SECONDS:
+            return None
+        return self.arrivals[index]
 
     def share(self, index: int, parts: int) -> Load:
+        """Returns the part of the load that process `index` of `parts` sends."""
         arrivals = None if self.arrivals is None else self.arrivals[index::parts]
         return Load(len(range(index, self.senders, parts)), self.seconds, arrivals)
 
 
 class Sample(NamedTuple):
-    """One request, in seconds from the start. `taken` is when a sender was free for it."""
+    """The times of one request, in seconds from the start. `taken` is when a sender was free for it."""
 
     due: float
     taken: float
@@ -49,18 +50,20 @@ class Sample(NamedTuple):
 
 @dataclass
 class Trace:
+    """What one process recorded during a load."""
+
     samples: list[Sample] = field(default_factory=list)
-    refused: int = 0
-    errors: Counter[str] = field(default_factory=Counter)  # by class
-    examples: dict[str, str] = field(default_factory=dict)  # each class's first message
+    errors: list[type[ConanError]] = field(default_factory=list)  # one for each unanswered request
+    examples: dict[str, str] = field(default_factory=dict)  # the first message of each error class
     fingerprints: set[int] = field(default_factory=set)
     cpu_seconds: float = 0
 
 
-def run(send: Send, requests: Sequence[Request], load: Load, start: float) -> Trace:
-    """Applies `load` from the time `start` on, and waits for every request that it sent."""
-    trace, tickets = Trace(), count()
-    lock, stopped = threading.Lock(), threading.Event()
+def run_load(send: Callable[[Request], int], requests: Sequence[Request], load: Load, start: float) -> Trace:
+    """Applies `load` from the time `start`, and waits for every answer. `send` returns the answer's fingerprint."""
+    trace = Trace()
+    indices = count()  # shared by the senders, so that each request is taken once
+    stopped = threading.Event()
     crashes: list[Exception] = []
 
     def now() -> float:
@@ -70,48 +73,38 @@ def run(send: Send, requests: Sequence[Request], load: Load, start: float) -> Tr
         try:
             trace.fingerprints.add(send(request))
         except ConanError as error:
-            with lock:
-                if isinstance(error, OverloadedError):
-                    trace.refused += 1
-                else:
-                    trace.errors[type(error).__name__] += 1
-                    trace.examples.setdefault(type(error).__name__, str(error))
+            trace.errors.append(type(error))
+            trace.examples.setdefault(type(error).__name__, str(error))
             return False
         return True
 
-    def send_all() -> None:
-        stopped.wait(max(-now(), 0))
-        for ticket in tickets:
-            taken = now()
-            if load.arrivals is None:
-                # One request at least, however late this thread began.
-                due, last = taken, load.seconds if ticket else math.inf
-            elif ticket < len(load.arrivals):
-                due, last = load.arrivals[ticket], load.seconds + GRACE_SECONDS
-            else:
-                return
-            if taken >= last or (stopped.wait(due - taken) if due > taken else stopped.is_set()):
-                return
-            sent = now()
-            answered = attempt(requests[ticket % len(requests)])
-            trace.samples.append(Sample(due, taken, sent, now(), answered))
-
     def sender() -> None:
+        stopped.wait(max(-now(), 0))
         try:
-            send_all()
+            for index in indices:
+                taken = now()
+                due = load.due(index, taken)
+                if due is not None and due > taken:
+                    stopped.wait(due - taken)
+                if due is None or stopped.is_set():
+                    return
+                sent = now()
+                answered = attempt(requests[index % len(requests)])
+                trace.samples.append(Sample(due, taken, sent, now(), answered))
         except Exception as error:
             crashes.append(error)
             stopped.set()
 
+    # An executor's threads aren't daemons, so Ctrl-C would wait for the requests in flight.
     threads = [threading.Thread(target=sender, name="conan bench", daemon=True) for _ in range(load.senders)]
     try:
         for thread in threads:
             thread.start()
         time.sleep(max(-now(), 0))
-        cpu = time.process_time()
+        cpu_before = time.process_time()
         for thread in threads:
             thread.join()
-        trace.cpu_seconds = time.process_time() - cpu
+        trace.cpu_seconds = time.process_time() - cpu_before
     finally:
         stopped.set()
     if crashes:

@@ -1,4 +1,4 @@
-"""A finished benchmark, as a table and as JSON."""
+"""Presents a finished sweep as a table and as JSON."""
 
 from __future__ import annotations
 
@@ -16,22 +16,29 @@ from conan_bench.step import NOTES, PERCENTILES, Step
 
 
 @dataclass
-class Report:
+class BenchmarkReport:
+    """The steps of a sweep, with what was measured and how."""
+
     target: dict[str, Any]
     workload: dict[str, Any]
     settings: dict[str, Any]
     steps: list[Step]
-    p99_ms: float | None = None
-    highest: Step | None = None
+    p99_ms: float | None
+
+    @property
+    def highest(self) -> Step | None:
+        """The step with the highest fixed rate that stayed within `p99_ms`."""
+        passed = [step for step in self.steps if step.rate and self.p99_ms and step.is_within(self.p99_ms)]
+        return max(passed, key=lambda step: step.rate or 0, default=None)
 
     @property
     def title(self) -> str:
-        target, workload = self.target, self.workload
-        if "url" in target:
-            what = f"{target['model']} at {target['url']}"
-        else:
-            what = f"{target['backend']} {target['precision']} in process"
-        return f"{what}: requests of {workload['batch']:,} x {workload['rows']} rows, D = {target['dim']}"
+        target = "{model} at {url}" if "url" in self.target else "{backend} {precision} in process"
+        return (target + ": requests of {batch:,} x {rows} rows, D = {dim}").format(**self.target, **self.workload)
+
+    def steps_by_load(self) -> list[Step]:
+        """Returns the steps at a fixed concurrency and then those at a fixed rate, each from the lightest load."""
+        return sorted(self.steps, key=lambda step: (step.rate or 0, step.concurrency or 0))
 
     def to_json(self) -> str:
         search = {"p99_ms": self.p99_ms, "step": self.highest and asdict(self.highest)}
@@ -47,10 +54,10 @@ class Report:
         }
         return json.dumps(report, indent=2)
 
-    def show(self) -> None:
+    def print_table(self) -> None:
+        """Prints a line for each step, followed by the notes, the errors and the result of the search."""
         notes = self._notes()
-        steps = sorted(self.steps, key=lambda step: (step.rate or 0, step.concurrency or 0))
-        rows = [self._cells(step, notes) for step in steps]
+        rows = [self._cells(step, notes) for step in self.steps_by_load()]
         table = Table(*(Column(name, justify="right") for name in rows[0]), box=None, pad_edge=False)
         for row in rows:
             table.add_row(*row.values())
@@ -59,9 +66,10 @@ class Report:
         examples = {name: text for step in self.steps for name, text in step.error_examples.items()}
         lines = [f"{number}: {NOTES[note]}" for number, note in enumerate(notes, 1)]
         for name, text in examples.items():
-            lines.append(f"{sum(step.errors.get(name, 0) for step in self.steps):,} x {name}, such as: {text}")
-        if self.highest:
-            found = f"{self.highest.label} ({self.highest.templates_per_second:,.0f} templates/s)"
+            count = sum(step.errors.get(name, 0) for step in self.steps)
+            lines.append(f"{count:,} x {name}, such as: {text}")
+        if best := self.highest:
+            found = f"{best.label} ({best.templates_per_second:,.0f} templates/s)"
             lines.append(f"The highest rate within a p99 of {self.p99_ms:g} ms: {found}")
         elif self.p99_ms is not None:
             lines.append(f"No rate that was tried stayed within a p99 of {self.p99_ms:g} ms.")
@@ -77,14 +85,17 @@ class Report:
             cells["queue ms"] = _milliseconds(server.queue_ms) if server else "-"
             cells["compute ms"] = _milliseconds(server.compute_ms) if server else "-"
             cells["batch"] = f"{server.batch:,.1f}" if server else "-"
-        counts = {"answered": step.answered, "refused": step.refused, "failed": step.failed, "unsent": step.unsent}
-        cells |= {name: f"{count:,}" for name, count in counts.items()}
-        numbers = sorted(notes.index(note) + 1 for note in step.notes)
-        return cells | ({"notes": ",".join(map(str, numbers))} if notes else {})
+        for name in ("answered", "refused", "failed", "unsent"):
+            cells[name] = f"{getattr(step, name):,}"
+        if notes:
+            cells["notes"] = ",".join(str(number) for number, note in enumerate(notes, 1) if note in step.notes)
+        return cells
 
     def _notes(self) -> list[str]:
         return [note for note in NOTES if any(note in step.notes for step in self.steps)]
 
 
 def _milliseconds(value: float) -> str:
-    return f"{value:,.{3 if value < 1 else 2 if value < 100 else 0}f}"
+    if value < 1:
+        return f"{value:.3f}"
+    return f"{value:.2f}" if value < 100 else f"{value:,.0f}"

@@ -1,4 +1,4 @@
-"""The figures of one load, and what limits how far they can be trusted."""
+"""Computes the figures of one step of a sweep, and the warnings that say when they may mislead."""
 
 from __future__ import annotations
 
@@ -11,17 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from conan_bench.load import Load, Sample, Trace
-from conan_bench.server_times import ServerTimes
+from conan_engine.errors import OverloadedError
 
 PERCENTILES = (50, 95, 99)
 
 NOTES = {
-    "generator_cpu": "A generator process used a whole core, so it may be the limit, not the server: add --processes.",
+    "generator_cpu": "A generator process used a whole core, so it may be the limit, not the server: add processes.",
     "generator_late": "The generator woke late for requests, and latency includes that: it is short of CPU.",
-    "senders_busy": "Requests waited for a free sender, and latency includes that: raise --senders to queue them at "
-    "the server.",
+    "senders_busy": "Requests waited for a free sender, and latency includes that: add senders to queue at the server.",
     "backlog": "Latency kept growing, so this rate can't be sustained.",
-    "few_samples": "With under 100 answers, p99 is the slowest one: raise --duration.",
+    "few_samples": "With under 100 answers, p99 is the slowest one: use a longer duration.",
     "fingerprints": "More than one checkpoint answered.",
     "no_server_times": "The server withheld its statistics, or restarted them.",
     "other_clients": "The server's times include other clients' requests.",
@@ -30,18 +29,39 @@ NOTES = {
 }
 
 _WHOLE_CORE = 0.9
-_LATE_MS, _LATE_SHARE = 1.0, 0.25
-"""A delay in the generator is noted if its p99 passes both: this long, and this share of the latency's p99."""
-_UNACCOUNTED_MS, _UNACCOUNTED_SHARE = 10, 0.75
-_PROBED_TEMPLATES = 10
-"""In a second. Health checks send fewer."""
-_BACKLOG_SLOPE = 0.02
-"""The latency gained in each second. A rate that is 2 % above capacity gives this."""
+_LATE_MS = 1.0
+_LATE_SHARE = 0.25  # of the p99 latency. A delay in the generator is noted if its own p99 passes both limits
+_UNACCOUNTED_MS = 10
+_UNACCOUNTED_SHARE = 0.75
+_HEALTH_CHECK_RATE = 10  # templates a second, which is more than health checks send
+_BACKLOG_SLOPE = 0.02  # the latency gained each second at a rate 2 % above capacity
+
+
+@dataclass(frozen=True)
+class ServerTimes:
+    """Triton's own means over the requests that it answered during a step, from any client."""
+
+    requests: int
+    templates: int
+    queue_ms: float
+    compute_ms: float  # of the whole batch that a request ran in
+    batch: float  # templates
+
+    @classmethod
+    def between(cls, before: list[dict[str, Any]], after: list[dict[str, Any]]) -> ServerTimes | None:
+        """Subtracts two `Client.statistics`. Returns None if one is empty, nothing ran, or a reload reset them."""
+        old = _totals(before)
+        new = _totals(after)
+        step = new - old
+        if not (before and new >= old and step["requests"] and step["batches"]):
+            return None
+        queue_ms, compute_ms = (step[name] / 1e6 / step["requests"] for name in ("queue_ns", "compute_ns"))
+        return cls(step["requests"], step["templates"], queue_ms, compute_ms, step["templates"] / step["batches"])
 
 
 @dataclass
 class Step:
-    """`requests` = `answered` + `refused` + all `errors` + `unsent`. Latency is that of the answered ones."""
+    """The figures of one load. `requests` is the sum of `answered`, `refused`, all `errors` and `unsent`."""
 
     concurrency: int | None
     rate: float | None  # requests a second
@@ -54,55 +74,59 @@ class Step:
     unsent: int
     requests_per_second: float
     templates_per_second: float
-    latency_ms: dict[str, float] | None  # from the time at which a request was due
-    cpu_cores: float  # of this command's busiest process
+    latency_ms: dict[str, float] | None  # of the answered requests, from the time at which each was due
+    cpu_cores: float  # of the generator's busiest process
     fingerprints: list[str]
     server: ServerTimes | None = None
     notes: list[str] = field(default_factory=list)  # keys of NOTES
 
     @classmethod
-    def of(cls, load: Load, traces: Sequence[Trace], rate: float | None, batch: int, remote: bool) -> Step:
-        samples = np.array(sorted(one for trace in traces for one in trace.samples)).reshape(-1, len(Sample._fields))
-        due, taken, sent, done, answered = samples.T
-        latency, seconds = (done - due)[answered > 0], float(done.max(initial=load.seconds))
+    def from_traces(cls, load: Load, traces: Sequence[Trace], rate: float | None, batch: int, remote: bool) -> Step:
+        """Combines what the processes recorded. `remote` says that the target is a server."""
+        samples = sorted(sample for trace in traces for sample in trace.samples)
+        due, taken, sent, done, answered = np.reshape(samples, (-1, len(Sample._fields))).T
+        latency = (done - due)[answered > 0]
+        seconds = float(done.max(initial=load.seconds))
         requests = len(samples) if load.arrivals is None else len(load.arrivals)
+        errors = Counter(kind.__name__ for trace in traces for kind in trace.errors)
         step = cls(
             concurrency=load.senders if rate is None else None,
             rate=rate,
             seconds=seconds,
             requests=requests,
             answered=len(latency),
-            refused=sum(trace.refused for trace in traces),
-            errors=dict(sum((trace.errors for trace in traces), Counter[str]())),
-            error_examples={name: text for trace in traces for name, text in trace.examples.items()},
+            refused=errors.pop(OverloadedError.__name__, 0),
+            errors=dict(errors),
+            error_examples={name: text for trace in traces for name, text in trace.examples.items() if name in errors},
             unsent=requests - len(samples),
             requests_per_second=len(latency) / seconds,
             templates_per_second=len(latency) * batch / seconds,
-            latency_ms=_spread(1e3 * latency) if len(latency) else None,
+            latency_ms=_distribution(1e3 * latency) if len(latency) else None,
             cpu_cores=max(trace.cpu_seconds for trace in traces) / seconds,
             fingerprints=sorted({str(one) for trace in traces for one in trace.fingerprints}),
         )
-        holds = {
+        applies = {
             "generator_cpu": remote and step.cpu_cores >= _WHOLE_CORE,
             "few_samples": 0 < step.answered < 100,
             "fingerprints": len(step.fingerprints) > 1,
         }
         if rate is not None and step.latency_ms:
             noticeable = max(_LATE_MS, _LATE_SHARE * step.latency_ms["p99"]) / 1e3
-            holds["generator_late"] = _percentile(sent - np.maximum(due, taken), 99) > noticeable
-            holds["senders_busy"] = remote and _percentile(taken - due, 99) > noticeable
-            holds["backlog"] = step.unsent > 0 or _slope(due[answered > 0], latency) > _BACKLOG_SLOPE
-        step.notes = [note for note in NOTES if holds.get(note)]
+            applies["generator_late"] = _percentile(sent - np.maximum(due, taken), 99) > noticeable
+            applies["senders_busy"] = remote and _percentile(taken - due, 99) > noticeable
+            applies["backlog"] = step.unsent > 0 or _slope(due[answered > 0], latency) > _BACKLOG_SLOPE
+        step.notes = [note for note in NOTES if applies.get(note)]
         return step
 
     def add_server_times(self, server: ServerTimes | None, batch: int) -> None:
+        """Records the server's times, with a note if they are missing or disagree with what the generator saw."""
         self.server = server
         if not self.latency_ms:
             return
         if not server:
             self.notes.append("no_server_times")
             return
-        if server.templates > self.requests * batch + _PROBED_TEMPLATES * (self.seconds + 1):
+        if server.templates > self.requests * batch + _HEALTH_CHECK_RATE * (self.seconds + 1):
             self.notes.append("other_clients")
         mean = self.latency_ms["mean"]
         if mean - server.queue_ms - server.compute_ms > max(_UNACCOUNTED_MS, _UNACCOUNTED_SHARE * mean):
@@ -118,25 +142,44 @@ class Step:
     def failed(self) -> int:
         return sum(self.errors.values())
 
+    def __str__(self) -> str:
+        latency = f", p99 {self.latency_ms['p99']:,.2f} ms" if self.latency_ms else ""
+        lost = f", {self.requests - self.answered:,} not answered" if self.answered < self.requests else ""
+        return f"{self.label}: {self.templates_per_second:,.0f} templates/s{latency}{lost}"
+
     def is_within(self, p99_ms: float) -> bool:
-        """Whether every request was answered, soon enough, at a pace that could go on."""
+        """Returns whether every request was answered, no backlog grew, and the p99 latency was within `p99_ms`."""
         is_steady = self.answered == self.requests and "backlog" not in self.notes
         return is_steady and self.latency_ms is not None and self.latency_ms["p99"] <= p99_ms
+
+
+def _totals(statistics: list[dict[str, Any]]) -> Counter[str]:
+    """Sums Triton's counters over versions and servers. gRPC's JSON form gives numbers as text, and omits zeros."""
+    totals = Counter[str]()
+    for entry in statistics:
+        totals["templates"] += int(entry.get("inference_count", 0))
+        totals["batches"] += int(entry.get("execution_count", 0))
+        phases = entry.get("inference_stats", {})
+        totals["requests"] += int(phases.get("success", {}).get("count", 0))
+        totals["queue_ns"] += int(phases.get("queue", {}).get("ns", 0))
+        for phase in ("compute_input", "compute_infer", "compute_output"):
+            totals["compute_ns"] += int(phases.get(phase, {}).get("ns", 0))
+    return totals
 
 
 def _percentile(values: NDArray[Any], percent: int) -> float:
     return float(np.percentile(values, percent, method="inverted_cdf"))
 
 
-def _spread(values: NDArray[Any]) -> dict[str, float]:
+def _distribution(values: NDArray[Any]) -> dict[str, float]:
     percentiles = {f"p{percent}": _percentile(values, percent) for percent in PERCENTILES}
     return {**percentiles, "mean": float(values.mean()), "max": float(values.max())}
 
 
-def _slope(times: NDArray[Any], values: NDArray[Any]) -> float:
-    """From the quickest tenth of each half: a stall leaves some requests quick, and a backlog none."""
+def _slope(times: NDArray[Any], latencies: NDArray[Any]) -> float:
+    """Returns how fast latency grows, from each half's 10th percentile, which a backlog raises and a stall doesn't."""
     half = len(times) // 2
     if half < 2:
         return 0
-    rise, span = (_percentile(one[half:], 10) - _percentile(one[:half], 10) for one in (values, times))
+    rise, span = (_percentile(series[half:], 10) - _percentile(series[:half], 10) for series in (latencies, times))
     return rise / span

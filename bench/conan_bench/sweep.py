@@ -1,98 +1,114 @@
-"""Steps at a concurrency or at an arrival rate, and the search for the highest rate within a p99."""
+"""Runs steps at fixed concurrencies and arrival rates, and searches for the highest rate within a latency limit."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
 
 import numpy as np
 
 from conan_bench.load import Load
-from conan_bench.server_times import Counters, ServerTimes
-from conan_bench.step import Step
+from conan_bench.report import BenchmarkReport
+from conan_bench.step import ServerTimes, Step
 from conan_bench.targets import Target
-from conan_engine.errors import InputError, ServerError
+from conan_engine.errors import InputError, Setting
 
-MAX_STEP_REQUESTS = 5_000_000
+_MAX_SENDERS = 4096
+_MAX_REQUESTS = 5_000_000
+_SEARCH_STEPS = 10
+_SEARCH_RESOLUTION = 1.05
+_SEARCH_MIN_REQUESTS = 10
+_SEARCH_START = 0.8  # as a share of the best throughput so far
 
-_TRIALS = 10
-_RESOLUTION = 1.05
-_FIRST_SHARE = 0.8
-"""Of the best throughput so far, which the search tries first."""
-_LEAST_REQUESTS = 10
 
+@dataclass(frozen=True)
+class Sweep:
+    """A step for each concurrency, a step for each rate, and then a search if there is a `p99` limit."""
 
-def check_rate(rate: float, seconds: float) -> None:
-    if not 1 <= rate * seconds <= MAX_STEP_REQUESTS:
-        raise InputError(f"a rate of {rate:g} for {seconds:g} s must come to 1 to {MAX_STEP_REQUESTS:,} requests")
+    concurrency: Sequence[int]
+    rate: Sequence[float]  # requests a second
+    p99: float | None  # milliseconds
+    arrivals: str  # "poisson" or "even"
+    senders: int  # at a fixed rate
+    duration: float  # seconds, as is `warmup`
+    warmup: float
+
+    def __post_init__(self) -> None:
+        if not 0 < self.duration <= 3600:
+            raise InputError("a step must last more than 0 and at most 3600 seconds", Setting("duration"))
+        if not 0 <= self.warmup <= self.duration + 60:
+            raise InputError("the warm-up must last from 0 to a minute longer than a step", Setting("warmup"))
+        if self.p99 is not None and not 0 < self.p99 < math.inf:
+            raise InputError("the latency limit must be a positive number of milliseconds", Setting("p99"))
+        for name, counts in {"concurrency": self.concurrency, "senders": [self.senders]}.items():
+            if not all(1 <= count <= _MAX_SENDERS for count in counts):
+                raise InputError(f"from 1 to {_MAX_SENDERS} requests can be in flight", Setting(name))
+        for rate in self.rate:
+            if not 1 <= rate * self.duration <= _MAX_REQUESTS or rate * self.warmup > _MAX_REQUESTS:
+                raise InputError(f"a step at {rate:g}/s must come to 1 to {_MAX_REQUESTS:,} requests", Setting("rate"))
+
+    def run(self, target: Target, progress: Callable[[Step], None]) -> BenchmarkReport:
+        """Measures every step, and passes each to `progress` as it ends."""
+        steps: list[Step] = []
+
+        def add_step(senders: int, rate: float | None = None) -> Step:
+            steps.append(self._measure(target, senders, rate))
+            progress(steps[-1])
+            return steps[-1]
+
+        for concurrency in self.concurrency:
+            add_step(concurrency)
+        for rate in self.rate:
+            add_step(self.senders, rate)
+        if p99 := self.p99:
+            first = _SEARCH_START * max(step.requests_per_second for step in steps)
+            lowest = _SEARCH_MIN_REQUESTS / self.duration
+            highest = _MAX_REQUESTS / self.duration / _SEARCH_RESOLUTION
+            search(lambda rate: add_step(self.senders, rate).is_within(p99), first, lowest, highest)
+        settings = {name: getattr(self, name) for name in ("arrivals", "senders", "duration", "warmup")}
+        settings["processes"] = len(target.workers) + 1
+        return BenchmarkReport(target.description, asdict(target.workload), settings, steps, self.p99)
+
+    def _measure(self, target: Target, senders: int, rate: float | None) -> Step:
+        def load_for(seconds: float) -> Load:
+            if rate is None:
+                return Load(senders, seconds)
+            return Load(senders, seconds, arrival_times(rate, seconds, self.arrivals == "even", target.workload.seed))
+
+        load = load_for(self.duration)
+        if self.warmup:
+            target.apply(load_for(self.warmup))
+        before = target.statistics()
+        traces = target.apply(load)
+        after = target.statistics()
+        step = Step.from_traces(load, traces, rate, target.workload.batch, remote=target.client is not None)
+        if target.client:
+            step.add_server_times(ServerTimes.between(before, after), target.workload.batch)
+        return step
 
 
 def arrival_times(rate: float, seconds: float, even: bool, seed: int) -> list[float]:
-    """Evenly spaced, or else a Poisson process that has exactly its expected number of arrivals."""
+    """Returns evenly spaced times, or else those of a Poisson process with exactly its expected number of arrivals."""
     count = round(rate * seconds)
     times = np.arange(count) / rate if even else np.sort(np.random.default_rng(seed).uniform(0, seconds, count))
     return list(times.tolist())
 
 
-@dataclass
-class Sweep:
-    """Each step is added to `steps`, and shown to `progress`."""
-
-    target: Target
-    seconds: float
-    warmup: float
-    senders: int
-    even: bool = False
-    seed: int = 0
-    progress: Callable[[Step], None] = lambda _: None
-    steps: list[Step] = field(default_factory=list)
-
-    def at_concurrency(self, concurrency: int) -> Step:
-        return self._step(lambda seconds: Load(concurrency, seconds), None)
-
-    def at_rate(self, rate: float) -> Step:
-        check_rate(rate, self.seconds)
-
-        def load(seconds: float) -> Load:
-            return Load(self.senders, seconds, arrival_times(rate, seconds, self.even, self.seed))
-
-        return self._step(load, rate)
-
-    def highest_rate(self, p99_ms: float) -> Step | None:
-        """The fastest step at a fixed rate that was within `p99_ms`. It needs an earlier step to start from."""
-        least, most = _LEAST_REQUESTS / self.seconds, MAX_STEP_REQUESTS / self.seconds / _RESOLUTION
-        first = _FIRST_SHARE * max(step.requests_per_second for step in self.steps)
-        search(lambda rate: self.at_rate(rate).is_within(p99_ms), first, least, most)
-        passed = [step for step in self.steps if step.rate is not None and step.is_within(p99_ms)]
-        return max(passed, key=lambda step: step.rate or 0, default=None)
-
-    def _step(self, load_for: Callable[[float], Load], rate: float | None) -> Step:
-        target, load = self.target, load_for(self.seconds)
-        if self.warmup:
-            target.apply(load_for(self.warmup))
-        before, traces, after = self._counters(), target.apply(load), self._counters()
-        batch = len(target.requests[0].lengths)
-        step = Step.of(load, traces, rate, batch, remote=target.client is not None)
-        if target.client:
-            step.add_server_times(ServerTimes.between(before, after) if before and after else None, batch)
-        self.steps.append(step)
-        self.progress(step)
-        return step
-
-    def _counters(self) -> Counters | None:
-        try:
-            return Counters.read(self.target.client.statistics()) if self.target.client else None
-        except ServerError:
-            return None
-
-
-def search(passes: Callable[[float], bool], first: float, least: float, most: float) -> None:
-    """Tries rates in `least`..`most`: it doubles or halves until one has passed and one has failed, then bisects."""
-    low, high, rate = 0.0, math.inf, first
-    for _ in range(_TRIALS):
-        rate = min(max(rate, least), most)
-        if not low < rate < high or high <= low * _RESOLUTION:
+def search(passes: Callable[[float], bool], rate: float, lowest: float, highest: float) -> None:
+    """Tries `rate`, doubles or halves it within the bounds until one has passed and one has failed, then bisects."""
+    low, high = 0.0, math.inf
+    for _ in range(_SEARCH_STEPS):
+        rate = min(max(rate, lowest), highest)
+        if not low < rate < high or high <= low * _SEARCH_RESOLUTION:
             return
-        low, high = (rate, high) if passes(rate) else (low, rate)
-        rate = 2 * low if high == math.inf else math.sqrt(low * high) or high / 2
+        if passes(rate):
+            low = rate
+        else:
+            high = rate
+        if high == math.inf:
+            rate = 2 * low
+        elif low == 0:
+            rate = high / 2
+        else:
+            rate = math.sqrt(low * high)

@@ -1,35 +1,33 @@
-"""Generated requests that a model accepts."""
+"""Generates requests that a model accepts, for this load generator or for NVIDIA's perf_analyzer."""
 
 from __future__ import annotations
 
+import base64
+import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from conan_engine.arguments import Integers
-from conan_engine.errors import InputError
+from conan_engine.errors import InputError, Setting
 from conan_engine.protocol import self_test_rows
 
-MAX_REQUEST_BYTES = 2 << 30
-
 _TEMPLATES = 1024
-_POOL_BYTES = 32 << 20
-"""Requests are windows on this much data, so that a call doesn't find its rows in the cache."""
-_LONGEST_MIXED = 160
-
-
-class Accepted(NamedTuple):
-    """What a model takes."""
-
-    dim: int
-    max_rows: int
-    row_norm: tuple[float, float] | None
+_MAX_MIXED_ROWS = 160
+_MAX_REQUEST_BYTES = 2 << 30
+_POOL_BYTES = 32 << 20  # requests are slices of this much data, so that a call doesn't find its rows in the cache
+_PERF_TEMPLATES = 256
+_PERF_BYTES = 16 << 20
 
 
 class Request(NamedTuple):
+    """The arguments of one `aggregate` call."""
+
     rows: NDArray[np.float32]  # [sum(lengths), D]
     lengths: Integers
     roles: NDArray[np.int32]
@@ -40,46 +38,64 @@ class Request(NamedTuple):
 
 @dataclass(frozen=True)
 class Workload:
-    """Requests of `batch` templates. `rows` is "32", a range such as "4-64", or "mixed"."""
+    """Requests of `batch` templates each. `rows` is a count such as "32", a range such as "4-64", or "mixed"."""
 
     rows: str = "32"
     batch: int = 1
     seed: int = 0
 
     def __post_init__(self) -> None:
-        self._bounds()
+        self._length_range()
 
-    def requests(self, accepted: Accepted) -> list[Request]:
-        """The requests to send, over and over."""
-        (least, most), row_bytes = self._bounds(), 4 * accepted.dim
-        if most > accepted.max_rows:
-            raise InputError(f"--rows goes up to {most:,}, but the model's limit is {accepted.max_rows:,}")
-        if self.batch * most * row_bytes > MAX_REQUEST_BYTES:
-            raise InputError(f"a request could pass {MAX_REQUEST_BYTES >> 30} GiB: lower --rows or --batch")
-        rng, shape = np.random.default_rng(self.seed), (max(_TEMPLATES // self.batch, 1), self.batch)
+    def requests(self, dim: int, max_rows: int, row_norm: tuple[float, float] | None) -> list[Request]:
+        """Returns the requests that senders cycle through, for a model with this dimension and these limits."""
+        shortest, longest = self._length_range()
+        if longest > max_rows:
+            raise InputError(f"a template could have {longest:,} rows, but the limit is {max_rows:,}", Setting("rows"))
+        if self.batch * longest * 4 * dim > _MAX_REQUEST_BYTES:
+            raise InputError(f"a request could pass {_MAX_REQUEST_BYTES >> 30} GiB", Setting("rows"), Setting("batch"))
+        rng = np.random.default_rng(self.seed)
+        shape = max(_TEMPLATES // self.batch, 1), self.batch
         if self.rows == "mixed":
             lengths, roles = mixed_lengths(rng, shape)
         else:
-            lengths, roles = rng.integers(least, most + 1, shape), rng.integers(0, 2, shape, np.int32)
+            lengths = rng.integers(shortest, longest + 1, shape)
+            roles = rng.integers(0, 2, shape, np.int32)
         sizes = lengths.sum(1)
-        pool = self_test_rows(min(int(sizes.sum()), _POOL_BYTES // row_bytes + 1), accepted.dim, accepted.row_norm)
+        pool = self_test_rows(min(int(sizes.sum()), _POOL_BYTES // (4 * dim) + 1), dim, row_norm)
         if sizes.max() > len(pool):
-            pool = np.resize(pool, (sizes.max(), accepted.dim))
+            pool = np.resize(pool, (sizes.max(), dim))
         starts = (sizes.cumsum() - sizes) % (len(pool) - sizes + 1)
-        windows = [pool[start : start + size] for start, size in zip(starts, sizes, strict=True)]
-        return list(map(Request, windows, lengths, roles))
+        slices = [pool[start : start + size] for start, size in zip(starts, sizes, strict=True)]
+        return list(map(Request, slices, lengths, roles))
 
-    def _bounds(self) -> tuple[int, int]:
+    def _length_range(self) -> tuple[int, int]:
         if self.rows == "mixed":
-            return 1, _LONGEST_MIXED
+            return 1, _MAX_MIXED_ROWS
         found = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", self.rows)
         if not found or not 1 <= int(found[1]) <= int(found[2] or found[1]):
-            raise InputError(f"--rows must be a count such as 32, a range such as 4-64, or mixed, not {self.rows!r}")
+            raise InputError(f"{self.rows!r} isn't a count such as 32, a range such as 4-64, or mixed", Setting("rows"))
         return int(found[1]), int(found[2] or found[1])
 
 
 def mixed_lengths(rng: np.random.Generator, shape: int | tuple[int, ...]) -> tuple[Integers, NDArray[np.int32]]:
-    """Lengths and roles: a few photos in a gallery template, and a clip in a probe."""
+    """Returns random lengths and roles: a gallery template has a few photos, and a probe has the frames of a clip."""
     roles = (rng.random(shape) < 0.54).astype(np.int32)
     lengths = np.where(roles, 1 + rng.geometric(0.31, shape), rng.lognormal(2.9, 0.7, shape))
-    return lengths.clip(1, _LONGEST_MIXED).astype(np.int64), roles
+    return lengths.clip(1, _MAX_MIXED_ROWS).astype(np.int64), roles
+
+
+def write_perf_input(requests: Sequence[Request], widths: Sequence[int], path: Path) -> int:
+    """Writes the first templates for perf_analyzer, padded to one of `widths` if any fits, and returns their count."""
+    templates = [(rows, int(role)) for one in requests for rows, role in zip(one.templates(), one.roles, strict=True)]
+    longest = max((rows for rows, _ in templates), key=len)
+    entries = []
+    for rows, role in templates[: min(_PERF_TEMPLATES, max(_PERF_BYTES // longest.nbytes, 1))]:
+        # perf_analyzer makes a batch of consecutive entries, which must have one shape.
+        needed = len(longest if len(requests[0].lengths) > 1 else rows)
+        width = next((width for width in widths if width >= needed), needed)
+        padded = np.pad(rows, [(0, width - len(rows)), (0, 0)])
+        embeddings = {"content": {"b64": base64.b64encode(padded.tobytes()).decode()}, "shape": padded.shape}
+        entries.append({"embeddings": embeddings, "lengths": [len(rows)], "role": [role]})
+    path.write_text(json.dumps({"data": entries}), encoding="ascii")
+    return len(entries)

@@ -1,4 +1,4 @@
-"""The entry point: the list of commands, and one line for a user's mistake."""
+"""The entry point, which lists the commands. A new command is a module in `commands`, added to `_COMMANDS`."""
 
 import sys
 from typing import Annotated
@@ -28,37 +28,20 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # its tracebacks can print local variables, and so embeddings
 )
-app.command()(demo)
-app.command()(train)
-app.command("import")(import_weights)
-app.command()(evaluate)
-app.command()(compare)
-app.command()(export)
-app.command()(serve)
-app.command()(probe)
-app.command()(aggregate)
-app.command()(match)
-app.command()(bench)
-app.command()(info)
-app.command()(doctor)
+_COMMANDS = demo, train, import_weights, evaluate, compare, export, serve, probe, aggregate, match, bench, info, doctor
+for command in _COMMANDS:
+    app.command("import" if command is import_weights else None)(command)
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+@app.callback(invoke_without_command=True)
+def _options(version: Annotated[bool, typer.Option("--version", help="Print the version, and exit.")] = False) -> None:
+    if version:
         print(f"conan-engine {__version__}")
         raise typer.Exit
 
 
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", help="Print the version, and exit.", callback=_print_version, is_eager=True)
-    ] = False,
-) -> None:
-    pass
-
-
 def main() -> None:
+    """Runs the command line. A user's mistake gets one line on stderr and the exit status 1, with no traceback."""
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app()

@@ -1,8 +1,7 @@
-"""The load generator's bookkeeping and arithmetic, and the suites' table of targets."""
+"""The load generator's requests, counts, figures and search."""
 
 import threading
 import time
-from collections import Counter
 from itertools import count
 
 import numpy as np
@@ -10,30 +9,29 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import scoreboard
 from conan_bench import load as loads
-from conan_bench.load import Load, Sample, Trace
-from conan_bench.server_times import Counters, ServerTimes
-from conan_bench.step import Step
-from conan_bench.sweep import arrival_times, search
-from conan_bench.workload import Accepted, Workload
+from conan_bench.load import Load, Sample, Trace, run_load
+from conan_bench.step import ServerTimes, Step
+from conan_bench.sweep import Sweep, arrival_times, search
+from conan_bench.workload import Workload
 from conan_engine import Engine, InputError
-from conan_engine.errors import DeadlineError, OverloadedError
+from conan_engine.errors import DeadlineError, OverloadedError, Setting
 
-REQUESTS = Workload("1-3").requests(Accepted(4, 3, None))
+REQUESTS = Workload("1-3").requests(4, 3, None)
 
 
 def step_of(samples, rate=None, cpu_seconds=0):
     """`samples` are (due, taken, sent, done), all answered, in a step of one second."""
     trace = Trace([Sample(*one, True) for one in samples], cpu_seconds=cpu_seconds)
-    return Step.of(Load(1, 1, rate and [one[0] for one in samples]), [trace], rate, batch=3, remote=True)
+    return Step.from_traces(Load(1, 1, rate and [one[0] for one in samples]), [trace], rate, batch=3, remote=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row_norm", [None, [0, 0.01], [20, 21]])
 @pytest.mark.parametrize(("rows", "batch"), [("1", 1), ("2-9", 5), ("mixed", 2000)])
 def test_the_model_accepts_the_generated_rows(model_file, row_norm, rows, batch):
     engine = Engine.load(model_file(dim=32, row_norm=row_norm)[0], "cpu")
-    requests = Workload(rows, batch).requests(Accepted(32, engine.max_rows, engine.config.row_norm))
+    requests = Workload(rows, batch).requests(32, engine.max_rows, engine.config.row_norm)
     for request in requests[:20]:
         assert len(engine.aggregate(request.templates(), role=request.roles).vectors) == batch
     assert set(np.concatenate([one.roles for one in requests])) == {0, 1}
@@ -42,14 +40,33 @@ def test_the_model_accepts_the_generated_rows(model_file, row_norm, rows, batch)
 
 
 def test_a_request_larger_than_the_pool():
-    [request] = Workload("70", 1024).requests(Accepted(128, 70, None))
+    [request] = Workload("70", 1024).requests(128, 70, None)
     assert request.rows.shape == (70 * 1024, 128)
 
 
 @pytest.mark.parametrize(("rows", "batch"), [("0", 1), ("9-2", 1), ("-4", 1), ("x", 1), ("101", 1), ("100", 10**9)])
 def test_a_bad_workload(rows, batch):
-    with pytest.raises(InputError, match="--rows"):
-        Workload(rows, batch).requests(Accepted(512, 100, None))
+    with pytest.raises(InputError, match="see `rows`"):
+        Workload(rows, batch).requests(512, 100, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("concurrency", [1, 0]),
+        ("senders", 4097),
+        ("rate", [0.1]),
+        ("rate", [1e6]),  # too many requests for the warm-up only
+        ("p99", 0),
+        ("duration", 3601),
+        ("warmup", 62),
+    ],
+)
+def test_a_bad_sweep_names_its_setting(name, value):
+    valid = {"concurrency": [1], "rate": [], "p99": None, "senders": 1, "duration": 1, "warmup": 10}
+    with pytest.raises(InputError) as raised:
+        Sweep(arrivals="even", **valid | {name: value})
+    assert raised.value.settings == (Setting(name),)
 
 
 def test_every_request_is_sent_once_and_counted(monkeypatch):
@@ -63,7 +80,7 @@ def test_every_request_is_sent_once_and_counted(monkeypatch):
         return turn % 4
 
     load = Load(5, 0.01, arrival_times(10_000, 0.01, False, 0))
-    step = Step.of(load, [loads.run(send, REQUESTS, load, time.monotonic())], 10_000, 1, True)
+    step = Step.from_traces(load, [run_load(send, REQUESTS, load, time.monotonic())], 10_000, 1, True)
     assert (next(turns), step.requests, step.answered, step.refused, step.unsent) == (100, 100, 50, 25, 0)
     assert (step.errors, step.error_examples) == ({"DeadlineError": 25}, {"DeadlineError": "no"})
     assert step.fingerprints == ["0", "3"] and "fingerprints" in step.notes
@@ -78,7 +95,7 @@ def test_a_concurrency_is_that_many_at_once():
         raise stop
 
     with pytest.raises(RuntimeError) as raised:
-        loads.run(send, REQUESTS, Load(7, 600), time.monotonic())
+        run_load(send, REQUESTS, Load(7, 600), time.monotonic())
     assert raised.value is stop
 
 
@@ -89,7 +106,7 @@ def test_requests_that_a_stall_kept_back_are_unsent(monkeypatch):
         monkeypatch.setattr(loads, "GRACE_SECONDS", -600)
         return 1
 
-    step = Step.of(load, [loads.run(stall, REQUESTS, load, time.monotonic())], 4, 1, True)
+    step = Step.from_traces(load, [run_load(stall, REQUESTS, load, time.monotonic())], 4, 1, True)
     assert (step.answered, step.unsent) == (1, 3) and "backlog" in step.notes
 
 
@@ -142,9 +159,10 @@ def test_the_servers_times_are_of_the_step_alone():
         times = {part: {"count": str(requests), "ns": str(ms * requests * 10**6)} for part, ms in parts.items()}
         return {"inference_count": 6 * requests, "execution_count": requests // 2, "inference_stats": times}
 
-    before, after = Counters.read([statistics(10), {}]), Counters.read([statistics(30), statistics(20)])
+    before, after = [statistics(10), {}], [statistics(30), statistics(20)]
     assert ServerTimes.between(before, after) == ServerTimes(40, 240, 2, 7, 12)
     assert ServerTimes.between(after, before) is ServerTimes.between(after, after) is None
+    assert ServerTimes.between([], after) is ServerTimes.between(before, []) is None
 
 
 @pytest.mark.parametrize(
@@ -156,26 +174,7 @@ def test_the_servers_times_are_of_the_step_alone():
         (ServerTimes(100, 300, 1, 1, 3), ["unaccounted"]),
     ],
 )
-def test_doubts_about_the_servers_times(server, notes):
+def test_notes_on_the_servers_times(server, notes):
     step = step_of([(0, 0, 0, 0.04)] * 100)
     step.add_server_times(server, batch=3)
     assert step.notes == notes
-
-
-def test_the_table_of_targets():
-    board, group = scoreboard.Scoreboard(), scoreboard.mixed_group("paper", 1)
-    board.seconds[group] = {
-        **dict(zip(scoreboard.PEERS, (9, 8, 6, 7), strict=True)),
-        "engine fp32": 7,
-        "engine int8": 1,
-    }
-    found = {one.figure.strip(): one[2:] for one in board.verdicts()}
-    assert found["paper int8"] == (6, "met")
-    assert found["one template over the best peer: paper fp32"] == (6 / 7, "MISSED")
-    assert Counter(verdict for _, verdict in found.values())["not measured"] == len(found) - 2
-    assert list(board.lines())[-2:] == [
-        "\nMore than 10 % behind a peer: 1 of 2.",
-        f"  {group}: engine fp32 takes 1.17 of the time of batched PyTorch, compiled",
-    ]
-    del board.seconds[group]["ONNX Runtime"]
-    assert all(one.measured is None for one in board.verdicts())

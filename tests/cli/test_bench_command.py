@@ -10,13 +10,14 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import pytest
 
-from conan_bench.perf_input import write_perf_input
-from conan_bench.workload import Accepted, Workload
+from conan_bench.workload import Workload, write_perf_input
 from conan_export.repository import Layout
 from conan_export.serving import serve
 from conan_export.serving.security import Security
 from helpers.servers import Footprint, certificates, eventually
 from helpers.support import command
+
+pytestmark = pytest.mark.slow
 
 SHORT = ("--duration", 0.2, "--warmup", 0.05, "--timeout", 120)
 WITHOUT_EXTRAS = """
@@ -76,6 +77,7 @@ def test_a_running_server_with_no_extras(fleet, protocol):
         assert step["server"]["batch"] >= 3 and step["server"]["compute_ms"] > 0
 
 
+@pytest.mark.server
 def test_a_protected_server_that_is_overloaded_and_then_goes_away(model_file, tmp_path):
     keys, token = certificates(tmp_path / "keys"), tmp_path / "token"
     token.write_text("a-token-for-this-test")
@@ -106,6 +108,7 @@ def test_several_processes_share_a_schedule(fleet):
     assert step["requests"] == 11 and step["answered"] == step["server"]["requests"] == 11 - step["unsent"]
 
 
+@pytest.mark.server
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "killed"])
 def test_its_own_server_and_processes_end_with_it(model_file, tmp_path, ending):
     endless = ("--concurrency", ",".join("2" * 5000), "--processes", 2, *SHORT)
@@ -133,7 +136,7 @@ def test_the_server_accepts_the_perf_analyzer_input(fleet, tmp_path):
 
 
 def test_the_perf_analyzer_input_has_a_native_models_sizes(tmp_path):
-    requests = Workload("1-20").requests(Accepted(4, 20, None))
+    requests = Workload("1-20").requests(4, 20, None)
     write_perf_input(requests, (8, 16, 20), tmp_path / "input.json")
     for entry, request in zip(json.loads((tmp_path / "input.json").read_text())["data"], requests, strict=False):
         rows, [length] = read_entry(entry), entry["lengths"]
@@ -145,6 +148,9 @@ def test_the_perf_analyzer_input_has_a_native_models_sizes(tmp_path):
     ("arguments", "message"),
     [
         ("", "either a model file or --url"),
+        ("--url 127.0.0.1:8001 --serve grpc", "go with a model file (see --serve grpc)"),
+        ("MODEL --tls-ca ca.pem", "go with --url"),
+        ("MODEL --rows 9-2", "(see --rows)"),
         ("MODEL --processes 2", "needs --serve"),
         ("MODEL --rate nan", "must come to 1 to"),
         ("MODEL --concurrency 1,x", "whole numbers"),

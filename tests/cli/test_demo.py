@@ -1,3 +1,5 @@
+"""`conan-engine demo`: its result, and that it leaves nothing behind even when it is interrupted."""
+
 import json
 import os
 import signal
@@ -11,6 +13,7 @@ from helpers.servers import Footprint, eventually
 
 pytest.importorskip("torch")
 pytest.importorskip("onnxruntime")
+pytestmark = pytest.mark.slow
 
 
 @contextmanager
@@ -24,7 +27,7 @@ def demo(scratch):
             process.kill()
 
 
-def reach(process, stage):
+def wait_for_stage(process, stage):
     assert any(line.startswith(stage) for line in process.stderr)
 
 
@@ -33,9 +36,10 @@ def assert_clean(footprint, scratch):
     eventually(lambda: not footprint.alive(), 2)
 
 
+@pytest.mark.server
 def test_it_beats_mean_pooling_and_leaves_nothing(tmp_path):
     with demo(tmp_path) as process:
-        reach(process, "Calling")
+        wait_for_stage(process, "Calling")
         footprint = Footprint(process.pid)
         report = json.loads(process.stdout.read())
         assert process.wait() == 0 and footprint.prefixes
@@ -43,10 +47,11 @@ def test_it_beats_mean_pooling_and_leaves_nothing(tmp_path):
     assert_clean(footprint, tmp_path)
 
 
+@pytest.mark.server
 @pytest.mark.parametrize("stage", ["Finding", "Training", "Starting", "Shutting"])
 def test_ctrl_c_leaves_nothing(tmp_path, stage):
     with demo(tmp_path) as process:
-        reach(process, stage)
+        wait_for_stage(process, stage)
         if stage == "Starting":
             eventually(lambda: Footprint(process.pid).regions())
         footprint = Footprint(process.pid)

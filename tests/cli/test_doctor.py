@@ -1,15 +1,17 @@
+"""`conan-engine doctor`, with packages that work, are missing or are broken."""
+
 import json
 import os
 
 import pytest
 
 from conan_engine import Engine, UnavailableError
-from conan_engine.backends import cuda_is_usable
+from conan_engine.backends import BACKENDS, cuda_is_usable
 from helpers.support import command
 
 
 def findings(tmp_path, **modules):
-    """`doctor`, where each named module runs the given line in place of its own code."""
+    """Returns `doctor`'s findings when each named module runs the given line instead of its own code."""
     for name, line in modules.items():
         (tmp_path / f"{name}.py").write_text(line)
     done = command("doctor", "--json", env={**os.environ, "PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"})
@@ -17,12 +19,15 @@ def findings(tmp_path, **modules):
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
 def test_it_agrees_with_the_engine(tmp_path):
     found = findings(tmp_path)
     assert [found[name]["usable"] for name in ("cpu", "onnx", "train", "serve")] == [True] * 4
+    assert list(found) == [*BACKENDS, "train", "serve", "serve onnx, tensorrt"]
     assert found["cuda"]["usable"] == cuda_is_usable()
 
 
+@pytest.mark.slow
 def test_it_names_the_extra_for_a_missing_package_and_reports_a_broken_one(tmp_path):
     missing = "raise ModuleNotFoundError(name=__name__)"
     found = findings(

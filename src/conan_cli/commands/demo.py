@@ -14,7 +14,7 @@ from conan_cli.options.output import AsJson
 from conan_engine.errors import needs_extra
 
 _DIM = 128
-_PEOPLE = {"train": 400, "test": 200}
+_SUBJECTS = {"train": 400, "test": 200}
 _EPOCHS = 8
 _FAR = 1e-2
 
@@ -25,7 +25,7 @@ def demo(
 ) -> None:
     """On generated data: train, export, serve on Triton, call, report and shut down."""
     with interruptible(), server_messages(), tempfile.TemporaryDirectory(prefix="conan-demo-") as folder:
-        report = _run(Path(folder), seed)
+        report = _run_demo(Path(folder), seed)
     if as_json:
         print(json.dumps(report))
         return
@@ -36,7 +36,8 @@ def demo(
     print(f"Served in {report['call_seconds'] * 1000:.0f} ms, within {report['onnx_distance']:.0e} of the ONNX file.")
 
 
-def _run(folder: Path, seed: int) -> dict[str, Any]:
+def _run_demo(folder: Path, seed: int) -> dict[str, Any]:
+    """Runs every stage, with its files in `folder`, and returns the figures."""
     _stage("Finding a Triton server")
     with needs_extra("all"):
         import numpy as np
@@ -54,12 +55,12 @@ def _run(folder: Path, seed: int) -> dict[str, Any]:
     find_server()
 
     _stage("Generating embeddings")
-    for number, (split, people) in enumerate(_PEOPLE.items()):
+    for number, (split, people) in enumerate(_SUBJECTS.items()):
         write_dataset(folder / f"{split}.npy", people=people, dim=_DIM, seed=2 * seed + number)
-    data, test = (load_dataset(folder / f"{split}.npy", need_subjects=True) for split in _PEOPLE)
+    data, test = (load_dataset(folder / f"{split}.npy", need_subjects=True) for split in _SUBJECTS)
 
     _stage("Training")
-    torch.set_num_threads(1)  # a model this small gains nothing from more, which on a busy machine wait for each other
+    torch.set_num_threads(1)  # more don't help a model this small, and wait for each other on a busy machine
     checkpoint = train(data, preset="compact", seed=seed, epochs=_EPOCHS, learning_rate=1e-3, device="cpu")
 
     _stage("Exporting an ONNX file and a Triton repository (the first run compiles the CPU kernels)")
@@ -78,7 +79,7 @@ def _run(folder: Path, seed: int) -> dict[str, Any]:
     pairs = AllPairs(test)
     scores = {"conan": pairs.score(vectors, [_FAR]), "mean_pooling": pairs.score(mean_pooling(test), [_FAR])}
     return {
-        "people": _PEOPLE["test"],
+        "people": _SUBJECTS["test"],
         "templates": len(test),
         "fingerprint": str(fingerprint),
         "far": _FAR,

@@ -1,4 +1,4 @@
-"""`conan-engine doctor`"""
+"""`conan-engine doctor`."""
 
 import json
 from collections.abc import Callable
@@ -9,18 +9,15 @@ from conan_cli.options.output import AsJson
 from conan_engine.backends import BACKENDS, backend_module, cuda_obstacle
 from conan_engine.errors import UnavailableError, needs_extra
 
+_PACKAGES = {"cpu": ["numba"], "cuda": ["torch", "triton"], "onnx": ["onnxruntime"]}  # whose versions are shown
+
 
 def doctor(as_json: AsJson = False) -> None:
     """Say which backends and commands can run here, and what each other one needs."""
-    checks: dict[str, Callable[[], str]] = {
-        "cpu": partial(_versions, "cpu", "numba"),
-        "cuda": _cuda,
-        "onnx": partial(_versions, "onnx", "onnxruntime"),
-        "tensorrt": _tensorrt,
-        "train": _train,
-        "serve": _serve,
-        "serve onnx, tensorrt": _serve_native,
-    }
+    checks: dict[str, Callable[[], str]] = {name: partial(_backend, name) for name in BACKENDS}
+    checks |= {"train": _train, "serve": partial(_server, needs_native_backends=False)}
+    native = [name for name, spec in BACKENDS.items() if spec.triton_backend != "python"]
+    checks[f"serve {', '.join(native)}"] = partial(_server, needs_native_backends=True)
     findings = {name: _attempt(check) for name, check in checks.items()}
     if as_json:
         print(json.dumps({name: {"usable": usable, "detail": detail} for name, (usable, detail) in findings.items()}))
@@ -30,7 +27,7 @@ def doctor(as_json: AsJson = False) -> None:
 
 
 def _attempt(check: Callable[[], str]) -> tuple[bool, str]:
-    """Really imports what is needed, as a package can be installed and still not load."""
+    """Returns whether a check passed, and what it found. Checks import packages, as an installed one may not load."""
     try:
         return True, check()
     except UnavailableError as error:
@@ -39,23 +36,19 @@ def _attempt(check: Callable[[], str]) -> tuple[bool, str]:
         return False, f"a package fails to load, so reinstall it: {' '.join(str(error).split())}"
 
 
-def _versions(backend: str, *packages: str) -> str:
-    backend_module(backend)
-    with needs_extra(BACKENDS[backend].extra):
-        return ", ".join(f"{name} {import_module(name).__version__}" for name in packages)
-
-
-def _cuda() -> str:
-    if obstacle := cuda_obstacle():
+def _backend(name: str) -> str:
+    if name == "cuda" and (obstacle := cuda_obstacle()):
         raise UnavailableError(obstacle)
-    return f"{_versions('cuda', 'torch', 'triton')}, {import_module('torch').cuda.get_device_name()}"
-
-
-def _tensorrt() -> str:
-    backend = backend_module("tensorrt")
-    if (gpu := backend.first_gpu()) is None:
-        raise UnavailableError(f"{backend.LIBRARY} is installed, but no NVIDIA GPU is visible: install its driver")
-    return f"{backend.LIBRARY}, {gpu}"
+    module = backend_module(name)
+    with needs_extra(BACKENDS[name].extra):
+        details = [f"{package} {import_module(package).__version__}" for package in _PACKAGES.get(name, [])]
+    if name == "cuda":
+        details.append(import_module("torch").cuda.get_device_name())
+    elif name == "tensorrt":
+        if (gpu := module.first_gpu()) is None:
+            raise UnavailableError(f"{module.LIBRARY} is installed, but no NVIDIA GPU is visible: install its driver")
+        details.append(f"{module.LIBRARY}, {gpu}")
+    return ", ".join(details)
 
 
 def _train() -> str:
@@ -64,21 +57,14 @@ def _train() -> str:
         return f"torch {import_module('torch').__version__}"
 
 
-def _serve() -> str:
+def _server(needs_native_backends: bool) -> str:
     with needs_extra("serve"):
-        import_module("conan_export.serving")
-    from conan_export.serving.install import REQUIREMENT, server_on_path, wheel_obstacle
+        from conan_export.serving.install import REQUIREMENT, server_on_path, wheel_obstacle
 
     if program := server_on_path():
         return str(program)
+    if needs_native_backends:
+        raise UnavailableError("Triton's own backends need a tritonserver on PATH: use NVIDIA's Triton container")
     if obstacle := wheel_obstacle():
         raise UnavailableError(f"use NVIDIA's Triton container, as the server in its wheel won't do: {obstacle}")
     return f"the Triton server in {REQUIREMENT}, fetched on first use; loopback only"
-
-
-def _serve_native() -> str:
-    from conan_export.serving.install import server_on_path
-
-    if program := server_on_path():
-        return str(program)
-    raise UnavailableError("Triton's own backends need a tritonserver on PATH: use NVIDIA's Triton container")

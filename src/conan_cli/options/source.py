@@ -1,24 +1,26 @@
-"""A data file through a model file or a server: the options and the work that commands share."""
+"""The options that choose between a model file and a server, and the aggregation of a data file by either."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import typer
 
+from conan_cli.options.backends import CHECKPOINT_BACKENDS, backend_help, precision_help
 from conan_cli.options.client import URL_HELP, ClientOptions
-from conan_engine.errors import InputError, needs_extra
+from conan_cli.options.groups import panel
+from conan_engine.errors import InputError, Setting, needs_extra
 
 if TYPE_CHECKING:
+    from conan_engine import Engine
     from conan_engine.data import Aggregator, Dataset
     from conan_engine.folding import Floats
 
-_LOCAL, _REMOTE = "With a model file", "With a server"
+model_option = panel("With a model file")
+server_option = panel("With a server")
 
-Model = Annotated[
-    Path | None, typer.Option(help="A checkpoint, .onnx or .plan file to run here.", rich_help_panel=_LOCAL)
-]
+Model = Annotated[Path | None, model_option("A checkpoint, .onnx or .plan file to run here.")]
 GalleryPooling = Annotated[
     Literal["flat", "media"],
     typer.Option(help="Pool a gallery template's rows at once, or per medium and then across media."),
@@ -26,33 +28,46 @@ GalleryPooling = Annotated[
 
 
 @dataclass(frozen=True)
-class Source(ClientOptions):
-    """Where vectors come from: a model file that the command names, or the server at `url`."""
+class ModelOrServer(ClientOptions):
+    """The options of every command that either runs a model file or calls the server at `url`."""
 
-    backend: Annotated[str, typer.Option(help="auto, cpu or cuda.", rich_help_panel=_LOCAL)] = "auto"
-    precision: Annotated[
-        str | None, typer.Option(help="Of the MLP: fp32 (the default), fp16 or int8.", rich_help_panel=_LOCAL)
-    ] = None
-    check_row_norm: Annotated[
-        bool, typer.Option(help="Refuse rows that aren't scaled as in training.", rich_help_panel=_LOCAL)
-    ] = True
+    backend: Annotated[str, model_option(backend_help(CHECKPOINT_BACKENDS), show_default=False)] = "auto"
+    precision: Annotated[str | None, model_option(precision_help(CHECKPOINT_BACKENDS))] = None
+    url: Annotated[str | None, server_option(URL_HELP)] = None
+    name: Annotated[str, server_option("The served model's name.")] = "conan"
+    model_only: ClassVar[list[str]] = ["backend", "precision"]  # the options that a server has no use for
+
+    def is_given(self, model: Path | None) -> bool:
+        """Returns whether there is a model file or a server, and refuses options that don't go together."""
+        if model is not None and self.url is not None:
+            raise InputError("give either a model file or --url, not both")
+        given = [name for name in self.model_only if getattr(self, name) != getattr(type(self), name)]
+        if given and model is None:
+            settings = [Setting(name, getattr(self, name)) for name in given]
+            raise InputError("some of the options go with a model file", *settings)
+        return model is not None or self.url is not None
+
+    def engine(self, model: Path, **options: Any) -> "Engine":
+        """Loads the model file. `options` go to `Engine.load`."""
+        with needs_extra("serve"):
+            from conan_engine import Engine
+
+        return Engine.load(model, self.backend, self.precision, **options)
+
+
+@dataclass(frozen=True)
+class Source(ModelOrServer):
+    """The model file or server that computes a data file's vectors."""
+
+    check_row_norm: Annotated[bool, model_option("Refuse rows that aren't scaled as in training.")] = True
     check_extractor: Annotated[
         bool, typer.Option(help="Refuse rows that are plainly from another extractor than the training rows.")
     ] = True
-    url: Annotated[str | None, typer.Option(help=URL_HELP, rich_help_panel=_REMOTE)] = None
-    name: Annotated[str, typer.Option(help="The served model's name.", rich_help_panel=_REMOTE)] = "conan"
-    timeout: Annotated[float, typer.Option(help="Seconds for each request.", rich_help_panel=_REMOTE)] = 60
-
-    def is_given(self, model: Path | None) -> bool:
-        """Whether there is a model file or a server. Options that don't go together are refused."""
-        if model is not None and self.url is not None:
-            raise InputError("give either a model file or --url, not both")
-        if model is None and (self.backend, self.precision, self.check_row_norm) != ("auto", None, True):
-            raise InputError("--backend, --precision and --no-check-row-norm go with a model file")
-        return model is not None or self.url is not None
+    timeout: Annotated[float, server_option("Seconds for each request.")] = 60
+    model_only: ClassVar = [*ModelOrServer.model_only, "check_row_norm"]
 
     def aggregate(self, model: Path | None, dataset: "Dataset", **options: Any) -> tuple["Floats", "Floats", int]:
-        """`aggregate_dataset` with these `options`, and a progress bar on a terminal."""
+        """Runs `aggregate_dataset` with these `options`, and shows a progress bar on a terminal."""
         from rich.console import Console
         from rich.progress import Progress
 
@@ -60,16 +75,11 @@ class Source(ClientOptions):
 
         console = Console(stderr=True)
         with ExitStack() as stack:
-            aggregator = self._open(model, stack)
+            if model:
+                aggregator: Aggregator = self.engine(model, check_row_norm=self.check_row_norm)
+            else:
+                aggregator = stack.enter_context(self.client(str(self.url), model=self.name, timeout=self.timeout))
             bar = stack.enter_context(Progress(console=console, transient=True, disable=not console.is_terminal))
             task = bar.add_task("Aggregating", total=len(dataset))
             options["check_extractor"] = self.check_extractor
             return aggregate_dataset(aggregator, dataset, lambda done: bar.update(task, completed=done), **options)
-
-    def _open(self, model: Path | None, stack: ExitStack) -> "Aggregator":
-        if model is None:
-            return stack.enter_context(self.client(str(self.url), model=self.name, timeout=self.timeout))
-        with needs_extra("serve"):
-            from conan_engine import Engine
-
-        return Engine.load(model, self.backend, self.precision, check_row_norm=self.check_row_norm)
