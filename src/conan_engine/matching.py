@@ -1,4 +1,4 @@
-"""Each probe's best gallery templates, by an exact search in bounded memory."""
+"""Finds each probe's best gallery templates, by an exact search in bounded memory."""
 
 from __future__ import annotations
 
@@ -10,27 +10,28 @@ from numpy.typing import NDArray
 
 from conan_engine.arguments import Integers
 from conan_engine.data import Dataset
+from conan_engine.data.scratch import Floats
 from conan_engine.errors import InputError
 from conan_engine.evaluation.vectors import directions, require_vectors, vectors_of
 
 _TILE = 2048
-_MOST_KEPT = 1 << 20
+_MAX_KEPT = 1 << 20  # matches held at once
 
 
 @dataclass(frozen=True, eq=False)
 class Matches:
-    """For a run of probes, best first. Of equal scores, the earlier gallery template comes first.
+    """The top k matches of some consecutive probes, best first. Of equal scores, the earlier template comes first.
 
-    A place that nothing fills has the score -inf: a template with no usable face matches nothing.
+    A rank with no match has the score -inf, as a template with no usable face matches nothing.
     """
 
     probes: slice
     gallery: Integers  # [probes, k]: indices of templates
-    scores: NDArray[np.float32]  # [probes, k]: cosines
+    scores: Floats  # [probes, k]: cosines
 
 
 def match(probes: Dataset, gallery: Dataset, k: int, tile: int = _TILE) -> Iterator[Matches]:
-    """Both hold one vector per template. They are checked at once, and searched as the result is read."""
+    """Searches two datasets of one vector per template. They are checked now, and searched as the result is read."""
     if k < 1:
         raise InputError(f"k must be at least 1, not {k}")
     for name, stored in (("the probes", probes), ("the gallery", gallery)):
@@ -50,35 +51,38 @@ def match(probes: Dataset, gallery: Dataset, k: int, tile: int = _TILE) -> Itera
 
 def _search(probes: Dataset, gallery: Dataset, k: int, tile: int) -> Iterator[Matches]:
     # Many probes go together, as each run of them reads the whole gallery.
-    for span, left, lacks_left in _tiles(probes, max(1, min(2 * tile, _MOST_KEPT // k))):
-        best = Matches(span, np.zeros((len(left), k), np.int64), np.full((len(left), k), -np.inf, np.float32))
-        for part, right, lacks_right in _tiles(gallery, max(tile, min(k, _MOST_KEPT // 32))):
-            scores = left @ right.T
-            scores[lacks_left] = scores[:, lacks_right] = -np.inf
-            _admit(best, scores, part.start)
+    for span, queries, is_probe_miss in _tiles(probes, max(1, min(2 * tile, _MAX_KEPT // k))):
+        shape = len(queries), k
+        best = Matches(span, np.zeros(shape, np.int64), np.full(shape, -np.inf, np.float32))
+        for part, candidates, is_gallery_miss in _tiles(gallery, max(tile, min(k, _MAX_KEPT // 32))):
+            scores = queries @ candidates.T
+            scores[is_probe_miss] = scores[:, is_gallery_miss] = -np.inf
+            _update_top_k(best, scores, part.start)
         yield best
 
 
-def _tiles(stored: Dataset, size: int) -> Iterator[tuple[slice, NDArray[np.float32], NDArray[np.bool_]]]:
+def _tiles(stored: Dataset, size: int) -> Iterator[tuple[slice, Floats, NDArray[np.bool_]]]:
+    """Yields `size` templates at a time: their slice, their unit vectors, and which of them have no usable face."""
     for first in range(0, len(stored), size):
         span = slice(first, min(first + size, len(stored)))
-        part = stored.select(np.arange(span.start, span.stop))
+        part = stored.select(np.r_[span])
         yield span, *directions(vectors_of(part), part.template_ids)
 
 
-def _admit(best: Matches, scores: NDArray[np.float32], first: int) -> None:
-    """Updates `best` with the scores against the gallery templates from `first` on."""
+def _update_top_k(best: Matches, scores: Floats, first: int) -> None:
+    """Merges into `best` the scores against the gallery templates from `first` on."""
     k = best.scores.shape[1]
     # After the first tiles few scores beat a probe's kth best, so most probes need no more than this maximum.
     rows = np.flatnonzero(scores.max(1) > best.scores[:, -1])
     scores = scores[rows]
-    enters = scores > best.scores[rows, -1:]
-    if len(crowded := np.flatnonzero(np.count_nonzero(enters, axis=1) > k)):
-        enters[crowded] &= scores[crowded] >= np.partition(scores[crowded], -k)[:, -k, None]
-    owners, columns = np.divmod(np.flatnonzero(enters), scores.shape[1])
-    all_owners = np.concatenate([np.repeat(np.arange(len(rows)), k), owners])
-    all_scores = np.concatenate([best.scores[rows].ravel(), scores[owners, columns]])
-    order = np.lexsort((-all_scores, all_owners))  # stable, so a tie goes to the earlier template
-    kept = order[np.searchsorted(all_owners[order], np.arange(len(rows)))[:, None] + np.arange(k)]
-    best.gallery[rows] = np.concatenate([best.gallery[rows].ravel(), first + columns])[kept]
+    is_better = scores > best.scores[rows, -1:]
+    over_k = np.flatnonzero(np.count_nonzero(is_better, axis=1) > k)
+    if len(over_k):
+        is_better[over_k] &= scores[over_k] >= np.partition(scores[over_k], -k)[:, -k, None]
+    new_rows, columns = np.divmod(np.flatnonzero(is_better), scores.shape[1])
+    all_rows = np.append(np.repeat(np.arange(len(rows)), k), new_rows)
+    all_scores = np.append(best.scores[rows], scores[new_rows, columns])
+    order = np.lexsort((-all_scores, all_rows))  # stable, so a tie goes to the earlier template
+    kept = order[np.searchsorted(all_rows[order], np.arange(len(rows)))[:, None] + np.arange(k)]
+    best.gallery[rows] = np.append(best.gallery[rows], first + columns)[kept]
     best.scores[rows] = all_scores[kept]

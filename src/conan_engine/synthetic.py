@@ -1,4 +1,4 @@
-"""Generated embeddings for the demo and the tests, with the troubles that CoNAN is made for.
+"""Generates embeddings for the demo and the tests, with the difficulties that CoNAN is made for.
 
 Rows are of mixed quality, false detections resemble each other, and probes are shifted away from the gallery.
 """
@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from conan_engine.files import PathLike, atomic
 
 _TEMPLATES = ("gallery", "probe", "probe")
-_LONGEST = {"gallery": 8, "probe": 24}
-_FALSE_SHARE = {"gallery": 0.3, "probe": 0.7}
-_LEAST_QUALITY = {"gallery": 0.6, "probe": 0.1}
+_MAX_ROWS = {"gallery": 8, "probe": 24}
+_MAX_FALSE_SHARE = {"gallery": 0.3, "probe": 0.7}
+_MIN_QUALITY = {"gallery": 0.6, "probe": 0.1}
 
 
 def write_dataset(path: PathLike, *, people: int, dim: int, seed: int) -> None:
@@ -43,17 +43,17 @@ def write_dataset(path: PathLike, *, people: int, dim: int, seed: int) -> None:
 def _template(
     rng: np.random.Generator, identity: NDArray[np.float64], role: str, extractor: NDArray[np.float64]
 ) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
-    """Rows [N, D], and which of them [N] show the person. At least one does."""
+    """Returns rows [N, D], and which of them [N] show the person. At least one does."""
     blur, clutter, shift = extractor
-    length = int(rng.integers(1, _LONGEST[role] + 1))
-    is_face = rng.random(length) >= rng.uniform(0, _FALSE_SHARE[role])
+    length = int(rng.integers(1, _MAX_ROWS[role] + 1))
+    is_face = rng.random(length) >= rng.uniform(0, _MAX_FALSE_SHARE[role])
     is_face[rng.integers(length)] = True
-    quality = rng.uniform(_LEAST_QUALITY[role], 1, (length, 1))
+    quality = rng.uniform(_MIN_QUALITY[role], 1, (length, 1))
     noise = _directions(rng, length, len(identity))
     faces = quality * identity + (1 - quality) * blur + 0.7 * noise + (0.4 * shift if role == "probe" else 0)
     return np.where(is_face[:, None], faces, 1.5 * clutter + 0.7 * noise), is_face
 
 
 def _directions(rng: np.random.Generator, count: int, dim: int) -> NDArray[np.float64]:
-    """[count, dim], of about unit length."""
+    """Returns [count, dim]: random vectors of about unit length."""
     return rng.normal(0, dim**-0.5, (count, dim))

@@ -1,3 +1,5 @@
+"""The `aggregate` command, with a model file and with a server."""
+
 import csv
 import json
 
@@ -12,14 +14,14 @@ from helpers.support import command, faces
 
 IDS = ["007", "NA", 'é, "x"']
 ROLES = ["probe", "gallery", "probe"]
-OWNERS = np.array([0, 1, 0, 2, 2, 0, 1])
+TEMPLATE_OF_ROW = np.array([0, 1, 0, 2, 2, 0, 1])
 
 
 @pytest.fixture
 def data(tmp_path):
-    np.save(tmp_path / "x.npy", faces(np.random.default_rng(0), len(OWNERS), 128))
+    np.save(tmp_path / "x.npy", faces(np.random.default_rng(0), len(TEMPLATE_OF_ROW), 128))
     with (tmp_path / "x.csv").open("w", newline="", encoding="utf-8") as table:
-        csv.writer(table).writerows([("template_id", "role"), *((IDS[i], ROLES[i]) for i in OWNERS)])
+        csv.writer(table).writerows([("template_id", "role"), *((IDS[i], ROLES[i]) for i in TEMPLATE_OF_ROW)])
     return tmp_path / "x.npy"
 
 
@@ -40,12 +42,12 @@ def test_the_output(fleet, data, where):
         "rows": 7,
         "fingerprint": str(checkpoint.fingerprint),
     }
-    saved, templates = np.load(out, allow_pickle=False), [np.load(data)[i == OWNERS] for i in range(3)]
+    saved, templates = np.load(out, allow_pickle=False), [np.load(data)[i == TEMPLATE_OF_ROW] for i in range(3)]
     assert saved["template_id"].tolist() == IDS and saved["fingerprint"] == checkpoint.fingerprint
     assert saved["role"].tolist() == ROLES
     for i, (vector, weights) in enumerate(cases.oracle_answers(checkpoint, templates, ROLES)):
         np.testing.assert_allclose(saved["vectors"][i], vector, atol=1e-5)
-        np.testing.assert_allclose(saved["weights"][i == OWNERS], weights, atol=1e-5)
+        np.testing.assert_allclose(saved["weights"][i == TEMPLATE_OF_ROW], weights, atol=1e-5)
 
 
 @pytest.mark.parametrize("where", ["local", "grpc"])
@@ -58,11 +60,13 @@ def test_a_refusal_names_the_id_and_keeps_the_old_output(fleet, data, where):
 
 
 def test_a_template_with_no_face_can_be_kept(fleet, data):
-    np.load(data, mmap_mode="r+")[OWNERS == 1] = np.nan
-    command("aggregate", data, *source(fleet, "local"), "-o", data.with_name("out.npz"), "--keep-misses")
+    np.load(data, mmap_mode="r+")[TEMPLATE_OF_ROW == 1] = np.nan
+    line = "aggregate", data, *source(fleet, "local"), "-o", data.with_name("out.npz")
+    assert "no row shows a face (see --keep-misses)" in command(*line).stderr
+    command(*line, "--keep-misses")
     saved = np.load(data.with_name("out.npz"))
     np.testing.assert_allclose(np.linalg.norm(saved["vectors"], axis=1), [1, 0, 1], atol=1e-6)
-    np.testing.assert_allclose(np.bincount(OWNERS, saved["weights"]), [1, 0, 1], atol=1e-6)
+    np.testing.assert_allclose(np.bincount(TEMPLATE_OF_ROW, saved["weights"]), [1, 0, 1], atol=1e-6)
 
 
 def test_mistakes_get_one_line(data):

@@ -1,3 +1,5 @@
+"""The gallery search, and the `match` command that prints it."""
+
 import csv
 import io
 import json
@@ -80,11 +82,11 @@ def test_embeddings_and_their_vectors_match_alike(tmp_path, model_file):
     scores = saved["vectors"][is_probe] @ saved["vectors"][~is_probe].T
     lines = iter(csv.DictReader(io.StringIO(shown)))
     for probe, row, listed in zip(ids[is_probe], scores, found["probes"], strict=True):
-        for rank, (place, one) in enumerate(zip(np.argsort(-row)[:3], listed["matches"], strict=True), 1):
-            line, name = next(lines), ids[~is_probe][place]
+        for rank, (index, one) in enumerate(zip(np.argsort(-row)[:3], listed["matches"], strict=True), 1):
+            line, name = next(lines), ids[~is_probe][index]
             assert [line[key] for key in ("probe_id", "rank", "gallery_id")] == [probe, str(rank), name]
             assert (listed["probe_id"], one["gallery_id"], one["subject_id"]) == (probe, name, name[:-2])
-            assert [float(line["score"]), one["score"]] == pytest.approx([row[place]] * 2, abs=1e-5)
+            assert [float(line["score"]), one["score"]] == pytest.approx([row[index]] * 2, abs=1e-5)
 
     other = command("match", data, vectors, "--model", model_file(dim=16, seed=1)[0])
     assert (other.returncode, other.stdout) == (1, "") and "different checkpoints" in other.stderr

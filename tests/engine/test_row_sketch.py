@@ -10,6 +10,7 @@ from conan_engine.backends.labels import Label, PlanLabel
 from conan_engine.config import Config
 from conan_engine.data import aggregate_dataset, load_dataset
 from conan_engine.data.aggregation import require_extractor
+from conan_engine.errors import Setting
 from conan_engine.row_sketch import RowSketch
 from conan_engine.synthetic import write_dataset
 from conan_engine.training import train
@@ -116,8 +117,9 @@ def test_the_sketch_reaches_every_kind_of_model(trained, monkeypatch):
     with serve(folder / "model.safetensors") as server, Client(server.grpc_url) as client:
         for aggregator in (*engines, client):
             assert aggregate_dataset(aggregator, own)[0].any()
-            with pytest.raises(InputError, match=FOREIGN):
+            with pytest.raises(InputError, match=FOREIGN) as refusal:
                 aggregate_dataset(aggregator, foreign)
+            assert refusal.value.settings == (Setting("check_extractor", False),)
 
 
 @pytest.mark.parametrize(("dim", "fits"), [(512, True), (1024, True), (4096, False)])
@@ -134,6 +136,7 @@ def test_the_commands_refuse_unless_told_not_to(trained):
     for line in (aggregate, ("evaluate", model, *data), ("match", *data, "--model", model)):
         done = command(*line)
         assert (done.returncode, done.stdout) == (1, "") and FOREIGN in done.stderr
+        assert "(see --no-check-extractor)" in done.stderr
     assert not command(*aggregate, "--no-check-extractor").returncode
 
 

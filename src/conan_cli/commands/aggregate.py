@@ -1,4 +1,4 @@
-"""`conan-engine aggregate`."""
+"""`conan-engine aggregate`: turns a data file into a vectors file."""
 
 import json
 import sys
@@ -34,20 +34,16 @@ def aggregate(
         raise InputError("give either --model or --url")
     check_output(output, model, *reading.inputs(data))
 
+    from conan_engine.data.aggregation import write_vectors
     from conan_engine.data.scratch import scratch_matrix
-    from conan_engine.data.vectors_file import write_vectors
 
     by_media = gallery_pooling == "media"
     dataset = reading.load(data, media=by_media)
     with atomic(output) as draft:
-        vectors, weights, fingerprint = source.aggregate(
-            model,
-            dataset,
-            by_media=by_media,
-            keep_misses=keep_misses,
-            out=scratch_matrix(len(dataset), dataset.dim, draft.parent),
-        )
-        write_vectors(draft, dataset, vectors, weights, fingerprint)
+        out = scratch_matrix(len(dataset), dataset.dim, draft.parent)
+        result = source.aggregate(model, dataset, by_media=by_media, keep_misses=keep_misses, out=out)
+        write_vectors(draft, dataset, *result)
+    vectors, weights, fingerprint = result
 
     # Only a row with the weight 0 can have been passed over, so most files need no second look.
     if not weights.all() and (blank := len(dataset.row_indices) - len(dataset.with_faces().row_indices)):

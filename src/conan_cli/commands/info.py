@@ -1,4 +1,4 @@
-"""`conan-engine info`."""
+"""`conan-engine info`: describes a model, a repository or a data file."""
 
 import json
 from collections.abc import Iterator
@@ -41,7 +41,7 @@ def info(
 
 
 def _is_checkpoint(path: Path) -> bool:
-    """A safetensors file may also hold embeddings. A checkpoint names its format near its start."""
+    """Tells a checkpoint, which names its format near its start, from a safetensors file of embeddings."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -69,7 +69,7 @@ def _model(path: Path) -> Facts:
 
 
 def _config(config: "Config") -> Facts:
-    """Every setting, also those at their defaults. Of the row sketch, only whether there is one."""
+    """Returns every setting, also those at their defaults. Of the row sketch, only whether there is one."""
     return vars(config) | {"row_sketch": config.row_sketch is not None}
 
 
@@ -82,13 +82,11 @@ def _served_model(folder: Path) -> Facts:
     facts: Facts = {"triton_backend": config.backend or config.platform, "max_batch": config.max_batch_size}
     shown = ("backend", "precision", "check_row_norm", "max_rows")
     facts["parameters"] = {key: config.parameters[key].string_value for key in shown if key in config.parameters}
-    files = (
-        version / name for version in version_folders(folder) for name in (CHECKPOINT_FILE, *NATIVE_FILES.values())
-    )
+    names = CHECKPOINT_FILE, *NATIVE_FILES.values()
+    files = [version / name for version in version_folders(folder) for name in names]
     # A repository may also hold other people's models, which have none of these parameters.
-    return facts | {
-        "versions": {file.parent.name: _model(file) for file in files if facts["parameters"] and file.is_file()}
-    }
+    facts["versions"] = {file.parent.name: _model(file) for file in files if facts["parameters"] and file.is_file()}
+    return facts
 
 
 def _data(path: Path, reading: DataOptions) -> Facts:

@@ -1,4 +1,4 @@
-"""`conan-engine match`."""
+"""`conan-engine match`: searches a gallery for each probe."""
 
 import sys
 from contextlib import ExitStack
@@ -67,10 +67,10 @@ def match(
             part = _aggregated(part, source, model, by_media and role == "gallery")
         require_vectors(part, path, ": give --model or --url")
         stored.append(part)
-    left, right = stored
-    runs = matching.match(left, right, top)
+    probe_vectors, gallery_vectors = stored
+    runs = matching.match(probe_vectors, gallery_vectors, top)
     first = next(runs)  # it reads the whole gallery, so a fault in that comes before any output
-    found = by_probe(chain([first], runs), left, right)
+    found = by_probe(chain([first], runs), probe_vectors, gallery_vectors)
 
     with ExitStack() as stack:
         file = sys.stdout
@@ -79,14 +79,14 @@ def match(
         elif isinstance(file, TextIOWrapper):
             file.reconfigure(encoding="utf-8", newline="")  # the same bytes as in a file, whatever the locale
         if as_json or (output and output.suffix.lower() == ".json"):
-            write_json(file, found, left.fingerprint)
+            write_json(file, found, probe_vectors.fingerprint)
         elif write_csv(file, found, exact_ids):
             advice = "--exact-ids or --json gives them unchanged"
             print(f"note: ids that a spreadsheet would run as formulas got an apostrophe; {advice}", file=sys.stderr)
 
 
 def _aggregated(dataset: "Dataset", source: Source, model: Path | None, by_media: bool) -> "Dataset":
-    """The same templates, each with its vector as its one row."""
+    """Returns the same templates, each with its vector as its one row."""
     import numpy as np
 
     from conan_engine.data.scratch import scratch_matrix
@@ -94,6 +94,4 @@ def _aggregated(dataset: "Dataset", source: Source, model: Path | None, by_media
     out = scratch_matrix(len(dataset), dataset.dim)
     _, _, fingerprint = source.aggregate(model, dataset, by_media=by_media, keep_misses=True, out=out)
     rows = np.arange(len(dataset))
-    return replace(
-        dataset, matrix=out, row_indices=rows, lengths=np.ones_like(rows), media=None, fingerprint=fingerprint
-    )
+    return replace(dataset, matrix=out, row_indices=rows, lengths=np.ones_like(rows), fingerprint=fingerprint)

@@ -4,8 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
+from conan_cli.options.groups import panel
 from conan_engine.errors import InputError
 
 if TYPE_CHECKING:
@@ -16,50 +15,54 @@ DATA_HELP = (
     "them, or a folder of arrays or HDF5 files."
 )
 
-
-def _option(text: str, metavar: str | None = None, *names: str) -> Any:
-    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel="Reading data", show_default=False)
+_option = panel("Reading data", show_default=False)
+_file_option = panel("Reading data", show_default=False, metavar="FILE")
 
 
 @dataclass(frozen=True)
 class DataOptions:
-    table: Annotated[Path | None, _option("The table, if it isn't in the file or beside it.", "FILE")] = None
-    key: Annotated[str | None, _option("The embeddings' name, in a file of several arrays or columns.", "NAME")] = None
+    """The options that say how to read a data file."""
+
+    table: Annotated[Path | None, _file_option("The table, if it isn't in the file or beside it.")] = None
+    key: Annotated[
+        str | None, _option("The embeddings' name, in a file of several arrays or columns.", metavar="NAME")
+    ] = None
     column: Annotated[
         list[str] | None,
-        _option("The file's own name or position for a column, as in subject_id=person. Repeat it.", "OURS=YOURS"),
+        _option("The file's name or position for a column, as in subject_id=person. Repeat it.", metavar="OURS=YOURS"),
     ] = None
-    role: Annotated[str | None, _option("For templates that have none.", "probe|gallery", "--role")] = None
+    role: Annotated[str | None, _option("For templates that have none.", "--role", metavar="probe|gallery")] = None
     gallery_list: Annotated[
-        list[Path] | None, _option("A table of gallery templates and their subjects. Repeat it.", "FILE")
+        list[Path] | None, _file_option("A table of gallery templates and their subjects. Repeat it.")
     ] = None
-    probe_list: Annotated[list[Path] | None, _option("The same for probes.", "FILE")] = None
-    only_listed: Annotated[bool, _option("Leave out templates that no list names.", None, "--only-listed")] = False
+    probe_list: Annotated[list[Path] | None, _file_option("The same for probes.")] = None
+    only_listed: Annotated[bool, _option("Leave out templates that no list names.", "--only-listed")] = False
     flip: Annotated[
-        str | None, _option("For rows that hold a face's embedding and then its mirror image's.", "sum|mean|first")
+        str | None, _option("For rows that hold a face's embedding, then its mirror image's.", metavar="sum|mean|first")
     ] = None
     weight_by_score: Annotated[
-        bool, _option("Weight the IJB baseline's rows by detector score.", None, "--weight-by-score")
+        bool, _option("Weight the IJB baseline's rows by detector score.", "--weight-by-score")
     ] = False
-    scores: Annotated[Path | None, _option("Do so with the scores in this table.", "FILE")] = None
+    scores: Annotated[Path | None, _file_option("Do so with the scores in this table.")] = None
 
     def load(self, path: Path, *, for_two_files: bool = False, **wanted: Any) -> "Dataset":
-        """`for_two_files` says that these options describe a second file too. `wanted` goes to `load_dataset`."""
+        """Calls `load_dataset` with `wanted`. `for_two_files` says that these options describe a second file too."""
         from conan_engine.data import load_dataset
 
         return load_dataset(path, self.table, replace(self.settings(), for_two_files=for_two_files), **wanted)
 
     def inputs(self, path: Path) -> list[Path]:
-        """Every file that `load` may read."""
+        """Returns every file that `load` may read."""
         from conan_engine.data.loading import input_files
 
         return input_files(path, self.table, self.settings())
 
     def for_other(self, table: Path | None) -> "DataOptions":
-        """For a second file of the same kind: the options that name the first one's files are dropped."""
+        """Returns the options for a second file of the same kind, without those that name the first one's files."""
         return replace(self, table=table, gallery_list=None, probe_list=None, only_listed=False, scores=None)
 
     def settings(self) -> "Reading":
+        """Returns these options as the library takes them."""
         from conan_engine.data import Reading
 
         columns = {}

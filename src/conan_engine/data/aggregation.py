@@ -1,25 +1,24 @@
-"""A whole file through an Engine or a Client, in bounded memory."""
+"""Aggregates a whole dataset with an `Engine` or a `Client`, in bounded memory, and saves the vectors."""
 
 from __future__ import annotations
 
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from conan_engine.arguments import ROLES, Role
 from conan_engine.data.dataset import Dataset
-from conan_engine.errors import Cause, InputError, TemplateError, UnavailableError
+from conan_engine.data.scratch import Floats, row_spans
+from conan_engine.errors import Cause, InputError, ModelChangedError, Setting, TemplateError, restarts
 from conan_engine.result import Result
 from conan_engine.row_sketch import RowSketch
 
-_ATTEMPTS = 3
 _NO_FACE = (Cause.NO_ROWS, Cause.VANISHING, Cause.CANCELLED)
-
-_Floats = NDArray[np.float32]
 
 
 class Aggregator(Protocol):
@@ -36,9 +35,9 @@ def aggregate_dataset(
     by_media: bool = False,
     keep_misses: bool = False,
     check_extractor: bool = True,
-    out: _Floats | None = None,
-) -> tuple[_Floats, _Floats, int]:
-    """Vectors [T, D], weights [rows] in the file's row order, and the one fingerprint that they all have.
+    out: Floats | None = None,
+) -> tuple[Floats, Floats, int]:
+    """Returns the vectors [T, D], the weights [rows] in the file's row order, and the fingerprint of them all.
 
     `progress` is told how many templates are done so far. If a server changes its model meanwhile, work starts again.
     `by_media` pools a gallery template per medium, and then across its media. A row that marks a missing face
@@ -50,28 +49,24 @@ def aggregate_dataset(
     if by_media and dataset.media is None:
         raise InputError("pooling per medium needs a media_id column")
     if not keep_misses and not dataset.lengths.all():
-        raise TemplateError(str(dataset.template_ids[dataset.lengths.argmin()]), Cause.NO_ROWS)
+        raise TemplateError(dataset.first_id(dataset.lengths == 0), Cause.NO_ROWS)
     model = getattr(aggregator, "config", None) or getattr(aggregator, "limits", None)
     if check_extractor and model and model.dim == dataset.dim:
         require_extractor(dataset, model.row_sketch)
     vectors = np.empty((len(dataset), dataset.dim), np.float32) if out is None else out
     weights = np.zeros(len(dataset.matrix), np.float32)
-    for _ in range(_ATTEMPTS):
-        run = _Run(aggregator, keep_misses)
-        for span, chunk in dataset.chunks():
-            faces = _faces_of(chunk.in_memory(), keep_misses)
-            vectors[span], weights[chunk.row_indices[faces.row_indices]] = (
-                run.by_media(faces) if by_media else run.flat(faces)
-            )
-            if len(run.fingerprints) > 1:
-                break
-            if progress:
-                progress(span.stop)
-        else:
-            if not run.fingerprints:
-                raise InputError("no template has a usable face")
-            return vectors, weights, run.fingerprints.pop()
-    raise UnavailableError(f"the server changed its model during each of {_ATTEMPTS} attempts")
+    for attempt in restarts():
+        pooling = _Pooling(aggregator, keep_misses)
+        pool = pooling.by_media if by_media else pooling.flat
+        with attempt, _explained(by_media, is_double_width=bool(model and dataset.dim == 2 * model.dim)):
+            for span, chunk in dataset.chunks():
+                vectors[span], weights[chunk.row_indices] = pool(_read_faces(chunk, keep_misses))
+                if progress:
+                    progress(span.stop)
+            break
+    if pooling.fingerprint is None:
+        raise InputError("no template has a usable face")
+    return vectors, weights, pooling.fingerprint
 
 
 def require_extractor(dataset: Dataset, row_sketch: str | None, name: str = "the rows") -> None:
@@ -86,73 +81,26 @@ def require_extractor(dataset: Dataset, row_sketch: str | None, name: str = "the
             which = f", at least those of the {ROLES[role]} templates" if len(part) < len(dataset) else ""
             raise InputError(
                 f"{name} are plainly from another extractor than the model's training rows{which}, so the vectors "
-                "would be meaningless: use that extractor, or train on this one's rows "
-                "(--no-check-extractor skips this check)"
+                "would be meaningless: use that extractor, train on this one's rows, or skip this check",
+                Setting("check_extractor", False),
             )
 
 
-def _faces_of(chunk: Dataset, keep_misses: bool) -> Dataset:
-    faces = chunk.with_faces()
-    if not (keep_misses or faces.lengths.all()):
-        blank = chunk.select(np.flatnonzero(faces.lengths == 0)[:1])
-        cause = Cause.MAGNITUDE if np.isnan(blank.rows()).any() else Cause.VANISHING
-        raise TemplateError(str(blank.template_ids[0]), cause, "no row shows a face (--keep-misses gives it zeros)")
-    return faces
-
-
-class _Run:
-    """Each method gives a chunk's vectors [T, D], and its weights in the order of its `places`."""
-
-    def __init__(self, aggregator: Aggregator, keep_misses: bool) -> None:
-        self._aggregator, self._keep_misses = aggregator, keep_misses
-        self.fingerprints: set[int] = set()
-
-    def flat(self, chunk: Dataset) -> tuple[_Floats, _Floats]:
-        vectors, weights = np.zeros((len(chunk), chunk.dim), np.float32), np.zeros(len(chunk.row_indices), np.float32)
-        if len(indices := np.flatnonzero(chunk.lengths)):
-            part = chunk.without_empty()
-            with named_by_id(part):
-                strict = not self._keep_misses
-                result = self._aggregator.aggregate(part.rows(), role=part.roles, lengths=part.lengths, strict=strict)
-                for error in result.errors.values():
-                    if error.cause not in _NO_FACE:
-                        raise error
-            if len(result.errors) < len(part):
-                self.fingerprints.add(result.fingerprint)
-            vectors[indices], weights = result.vectors, result.weights.packed
-        return vectors, weights
-
-    def by_media(self, chunk: Dataset) -> tuple[_Floats, _Floats]:
-        """A row's weight is its weight in its medium, times that medium's weight."""
-        assert chunk.media is not None
-        is_gallery = chunk.roles == ROLES.index("gallery")
-        keys = np.column_stack(
-            [chunk.template_of_row, np.where(is_gallery[chunk.template_of_row], chunk.media[chunk.row_indices], 0)]
-        )
-        found, medium_of, sizes = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
-        owners, order = found[:, 0], np.argsort(medium_of, kind="stable")
-        media = Dataset(chunk.matrix, chunk.row_indices[order], sizes, chunk.template_ids[owners], chunk.roles[owners])
-        try:
-            inner, inner_weights = self.flat(media)
-        except TemplateError as error:
-            if error.cause != Cause.ROW_NORM:
-                raise
-            hint = f"{error.detail}. With media pooling each medium is checked alone, and one may be unusual"
-            raise TemplateError(error.template, error.cause, hint) from None
-
-        # The model expects rows on the extractor's scale, so a medium's unit vector gets its rows' mean norm.
-        norms = (
-            np.bincount(media.template_of_row, np.linalg.norm(media.rows().astype(np.float32), axis=1), len(media))
-            / sizes
-        )
-        again = np.flatnonzero(is_gallery[owners] & inner.any(1))
-        counts = np.bincount(owners[again], minlength=len(chunk))
-        vectors, outer = self.flat(replace(chunk, matrix=inner * norms[:, None], row_indices=again, lengths=counts))
-        vectors[owners[~is_gallery[owners]]] = inner[~is_gallery[owners]]
-        shares, weights = np.ones(len(media), np.float32), np.empty_like(inner_weights)
-        shares[again] = outer
-        weights[order] = inner_weights * shares[media.template_of_row]
-        return vectors, weights
+def write_vectors(path: Path, dataset: Dataset, vectors: Floats, weights: Floats, fingerprint: int) -> None:
+    """Writes a vectors file. Ids become fixed-width text a block at a time, as one long id widens them all."""
+    with path.open("wb") as file:
+        np.savez(file, vectors=vectors, fingerprint=np.int64(fingerprint), weights=weights)
+    texts = {"template_id": dataset.template_ids, "role": np.array(ROLES)[dataset.roles]}
+    if dataset.subject_ids is not None:
+        texts["subject_id"] = dataset.subject_ids
+    with zipfile.ZipFile(path, "a") as archive:
+        for name, ids in texts.items():
+            width = max(1, *map(len, ids.tolist()))
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                header = {"descr": f"<U{width}", "fortran_order": False, "shape": ids.shape}
+                np.lib.format.write_array_header_1_0(member, header)
+                for span in row_spans(len(ids), width):
+                    member.write(ids[span].astype(f"<U{width}").tobytes())
 
 
 @contextmanager
@@ -161,8 +109,84 @@ def named_by_id(dataset: Dataset) -> Iterator[None]:
     try:
         yield
     except TemplateError as error:
-        named = error.named(str(dataset.template_ids[int(error.template)]))
-        if error.cause == Cause.DIMENSION and error.detail == f"{dataset.dim}, not {dataset.dim / 2:g}":
-            hint = "if a row is a face's embedding and then its mirror image's, give --flip mean, sum or first"
-            named = TemplateError(named.template, named.cause, f"{error.detail}; {hint}")
-        raise named from None
+        raise error.named(str(dataset.template_ids[int(error.template)])) from None
+
+
+@contextmanager
+def _explained(by_media: bool, is_double_width: bool) -> Iterator[None]:
+    """Adds the likely reason to a refusal of a template's dimension or row norm."""
+    try:
+        yield
+    except TemplateError as error:
+        if error.cause == Cause.DIMENSION and is_double_width:
+            detail = f"{error.detail}; a row may be a face's embedding and then its mirror image's"
+            raise TemplateError(error.template, error.cause, detail, Setting("flip")) from None
+        if error.cause == Cause.ROW_NORM and by_media:
+            detail = f"{error.detail}. With media pooling each medium is checked alone, and one may be unusual"
+            raise TemplateError(error.template, error.cause, detail, *error.settings) from None
+        raise
+
+
+def _read_faces(chunk: Dataset, keep_misses: bool) -> Dataset:
+    """Reads a chunk into a matrix of its own, and returns its faces. Only `keep_misses` allows a template with none."""
+    rows = chunk.rows()
+    media = None if chunk.media is None else chunk.media[chunk.row_indices]
+    faces = replace(chunk, matrix=rows, row_indices=np.arange(len(rows)), media=media).with_faces()
+    if not (keep_misses or faces.lengths.all()):
+        blank = chunk.select(np.flatnonzero(faces.lengths == 0)[:1])
+        cause = Cause.MAGNITUDE if np.isnan(blank.rows()).any() else Cause.VANISHING
+        raise TemplateError(str(blank.template_ids[0]), cause, "no row shows a face", Setting("keep_misses", True))
+    return faces
+
+
+@dataclass
+class _Pooling:
+    """One attempt at a dataset. Its methods return a chunk's vectors [T, D], and a weight per matrix row."""
+
+    aggregator: Aggregator
+    keep_misses: bool
+    fingerprint: int | None = None  # of the vectors so far
+
+    def flat(self, chunk: Dataset) -> tuple[Floats, Floats]:
+        """Pools all the rows of each template at once."""
+        vectors = np.zeros((len(chunk), chunk.dim), np.float32)
+        weights = np.zeros(len(chunk.matrix), np.float32)
+        part = chunk.without_empty()
+        if not len(part):
+            return vectors, weights
+        strict = not self.keep_misses
+        with named_by_id(part):
+            result = self.aggregator.aggregate(part.rows(), role=part.roles, lengths=part.lengths, strict=strict)
+            for error in result.errors.values():
+                if error.cause not in _NO_FACE:
+                    raise error
+        if len(result.errors) < len(part):
+            if self.fingerprint not in (None, result.fingerprint):
+                raise ModelChangedError
+            self.fingerprint = result.fingerprint
+        vectors[chunk.lengths > 0] = result.vectors
+        weights[part.row_indices] = result.weights.packed
+        return vectors, weights
+
+    def by_media(self, chunk: Dataset) -> tuple[Floats, Floats]:
+        """Pools each gallery medium, and then the media. A row's weight is the product of its two weights."""
+        assert chunk.media is not None
+        is_gallery = chunk.roles == ROLES.index("gallery")
+        medium_ids = np.where(is_gallery[chunk.template_of_row], chunk.media[chunk.row_indices], 0)
+        keys = np.column_stack([chunk.template_of_row, medium_ids])
+        found, medium_of_row, sizes = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
+        owners, order = found[:, 0], np.argsort(medium_of_row, kind="stable")
+        media = Dataset(chunk.matrix, chunk.row_indices[order], sizes, chunk.template_ids[owners], chunk.roles[owners])
+        inner, weights = self.flat(media)
+
+        # The model expects rows on the extractor's scale, so a medium's unit vector gets its rows' mean norm.
+        row_norms = np.linalg.norm(media.rows().astype(np.float32), axis=1)
+        norms = np.bincount(media.template_of_row, row_norms, len(media)) / sizes
+        again = np.flatnonzero(is_gallery[owners] & inner.any(1))
+        counts = np.bincount(owners[again], minlength=len(chunk))
+        vectors, outer = self.flat(replace(chunk, matrix=inner * norms[:, None], row_indices=again, lengths=counts))
+        is_probe = ~is_gallery[owners]
+        vectors[owners[is_probe]] = inner[is_probe]
+        outer[is_probe] = 1
+        weights[media.row_indices] *= outer[media.template_of_row]
+        return vectors, weights

@@ -14,44 +14,43 @@ from numpy.typing import NDArray
 Ids = NDArray[Any]
 """An array of text: see `id_array`."""
 
-LONGEST_ID = 1000
-
 canonical = partial(unicodedata.normalize, "NFC")
-"""The form in which ids are compared. They are shown as they were first spelled."""
+"""Returns the form in which ids are compared. They are shown as they were first spelled."""
 
+_MAX_LENGTH = 1000
 _INVISIBLE = re.compile("[\\xad\\u200b\\u200e\\u200f\\u202a-\\u202e\\u2060\\ufeff]")
 _ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?[Ee]\+\d\d")
 
 
 def id_array(ids: Sequence[str]) -> Ids:
-    """NumPy text, which is as wide as its longest id. Where that would waste much memory, Python strings instead."""
+    """Returns fixed-width NumPy text, or an array of Python strings where one long id would waste much memory."""
     is_uneven = max(map(len, ids), default=0) * len(ids) > 4 * sum(map(len, ids)) + (1 << 20)
     return np.array(ids, object if is_uneven else np.str_)
 
 
 def index_of(ids: Ids) -> dict[str, int]:
-    """Each id's index, by its canonical form."""
+    """Returns each id's index, by its canonical form."""
     return {canonical(name): index for index, name in enumerate(ids.tolist())}
 
 
-def spelled_alike(ids: Iterable[str]) -> Ids:
-    """The same ids, each in the first of its spellings."""
+def first_spellings(ids: Iterable[str]) -> list[str]:
+    """Returns the same ids, each in the first of its spellings."""
     spellings: dict[str, str] = {}
-    return id_array([spellings.setdefault(canonical(name), name) for name in ids])
+    return [spellings.setdefault(canonical(name), name) for name in ids]
 
 
 def visible_form(name: str) -> str:
-    """The same for two ids that differ only in invisible marks or kinds of space."""
+    """Returns the same text for two ids that differ only in invisible marks or kinds of space."""
     return _INVISIBLE.sub("", canonical(name)).replace("\xa0", " ")
 
 
 def fault_of_id(name: str) -> str | None:
-    """Why this text can't be an id, if it can't."""
+    """Returns why this text can't be an id, or None if it can."""
     if not name:
         return "is empty"
     # A vectors file holds ids as NumPy text, which is as wide as its longest value and drops trailing NULs.
-    if len(name) > LONGEST_ID:
-        return f"is longer than {LONGEST_ID} characters"
+    if len(name) > _MAX_LENGTH:
+        return f"is longer than {_MAX_LENGTH} characters"
     if "\0" in name:
         return "holds a NUL character"
     if "+" in name and _ROUNDED_NUMBER.fullmatch(name):

@@ -1,131 +1,166 @@
-"""Each template's role and subject: from its rows' table, or joined by id from lists."""
+"""Gives rows and templates their labels, from the rows' own table or from lists such as those of IJB-B and IJB-C."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from conan_engine.arguments import ROLES
+from conan_engine.arguments import ROLES, Integers
+from conan_engine.data.arrays import Matrix
 from conan_engine.data.dataset import NO_ROLE, Dataset
-from conan_engine.data.ids import Ids, canonical, id_array, index_of, spelled_alike
-from conan_engine.data.reading import Reading
+from conan_engine.data.ids import Ids, canonical, first_spellings, id_array, index_of
+from conan_engine.data.scratch import Floats
 from conan_engine.data.table import Layout, Table
 from conan_engine.data.table_files import read_table
-from conan_engine.errors import InputError
+from conan_engine.errors import InputError, Setting
+from conan_engine.files import PathLike
+
+Lists = list[tuple[Path, int]]
+"""Tables of templates, each with the role of all its templates or NO_ROLE."""
 
 _ROLE_CODES = {spelling: code for code, role in enumerate(ROLES) for spelling in (role, f"{code}", f"{code}.0")}
+_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
+_IMAGE = re.compile(r".+\.[A-Za-z]\w*")
+_IJB_TABLE = "_face_tid_mid.txt"
 
 
-@dataclass(frozen=True, eq=False)
-class Labels:
-    """[T] each, in the order in which a table first names its templates."""
-
-    template_ids: Ids
-    roles: NDArray[np.int32]
-    subject_ids: Ids
-
-    @classmethod
-    def of(cls, table: Table, need_subjects: bool, role: int = NO_ROLE) -> Labels:
-        """A template may have many lines, if they agree."""
-        ids, templates = table.ids("template_id"), table.columns["template_id"]
-        firsts = np.unique(templates.codes, return_index=True)[1]
-
-        def only(what: str, name: str, codes: NDArray[Any]) -> NDArray[Any]:
-            if (differs := codes != codes[firsts][templates.codes]).any():
-                row = int(differs.argmax())
-                found = (
-                    f"{table.columns[name][at]!r} on {table.where(at)}" for at in (firsts[templates.codes[row]], row)
-                )
-                raise InputError(f"{table.source}: template {templates[row]!r} has two {what}: {' and '.join(found)}")
-            return codes[firsts]
-
-        roles, subjects = np.full(len(ids), role, np.int32), np.full(len(ids), "")
-        if "role" in table.columns:
-            codes = table.decode("role", lambda cell: _ROLE_CODES[cell.casefold()], "must be probe or gallery")
-            roles = only("roles", "role", codes)
-        if "subject_id" in table.columns:
-            known = table.ids("subject_id", may_be_empty=not need_subjects)
-            codes = only("subjects", "subject_id", table.columns["subject_id"].codes)
-            subjects = id_array([known[code] for code in codes.tolist()])
-        return cls(id_array(ids), roles, subjects)
+def group_rows(matrix: Matrix, table: Table, need_subjects: bool) -> Dataset:
+    """Groups a matrix's rows into templates, by a table with one line per row."""
+    labels = _template_labels(table, need_subjects)
+    media = _media(table) if "media_id" in table.columns else None
+    templates = table.columns["template_id"].codes
+    return Dataset.grouped(matrix, templates, *labels, media=media, images=table.columns.get("path"))
 
 
-def join_lists(dataset: Dataset, lists: Sequence[tuple[Path, int]], reading: Reading, need_subjects: bool) -> Dataset:
-    """Takes roles and subjects from tables, each with the role of its templates or NO_ROLE.
+def _template_labels(table: Table, need_subjects: bool, role: int = NO_ROLE) -> tuple[Ids, NDArray[np.int32], Ids]:
+    """Returns each template's id, role and subject id. It refuses a template whose lines disagree."""
+    ids, templates = table.ids("template_id"), table.columns["template_id"]
+    firsts = templates.first_rows()
 
-    A listed template that the dataset lacks is added with no rows: the extractor found no face in it.
+    def per_template(what: str, name: str, codes: NDArray[np.int32]) -> NDArray[np.int32]:
+        differs = codes != codes[firsts][templates.codes]
+        if differs.any():
+            row = int(differs.argmax())
+            found = (f"{table.columns[name][at]!r} on {table.where(at)}" for at in (firsts[templates.codes[row]], row))
+            raise InputError(f"{table.source}: template {templates[row]!r} has two {what}: {' and '.join(found)}")
+        return codes[firsts]
+
+    roles, subjects = np.full(len(ids), role, np.int32), np.full(len(ids), "")
+    if "role" in table.columns:
+        codes = table.decode("role", lambda cell: _ROLE_CODES[cell.casefold()], "must be probe or gallery")
+        roles = per_template("roles", "role", codes)
+    if "subject_id" in table.columns:
+        known = table.ids("subject_id", may_be_empty=not need_subjects)
+        codes = per_template("subjects", "subject_id", table.columns["subject_id"].codes)
+        subjects = id_array([known[code] for code in codes.tolist()])
+    return id_array(ids), roles, subjects
+
+
+def _media(table: Table) -> Integers:
+    """Returns [rows]: a number for each medium of each template. A row that names none is a medium of its own."""
+    column = table.columns["media_id"]
+    is_unnamed = np.array([not name for name in table.ids("media_id", may_be_empty=True)])[column.codes]
+    keys = table.columns["template_id"].codes.astype(np.int64) * len(column.values) + column.codes
+    return np.unique(np.where(is_unnamed, -1 - np.arange(len(table)), keys), return_inverse=True)[1]
+
+
+def join_lists(
+    dataset: Dataset, lists: Lists, columns: Mapping[str, str], need_subjects: bool, only_listed: bool
+) -> Dataset:
+    """Joins roles and subjects from `lists` to the dataset's templates, by id.
+
+    A listed template that the dataset lacks is added with no rows, as the extractor found no face in it.
     """
     assert dataset.subject_ids is not None
-    index, ids, galleries = index_of(dataset.template_ids), dataset.template_ids.tolist(), {}
-    roles, subjects, listed = dataset.roles.tolist(), dataset.subject_ids.tolist(), set()
+    index = index_of(dataset.template_ids)
+    ids, roles, subjects = dataset.template_ids.tolist(), dataset.roles.tolist(), dataset.subject_ids.tolist()
+    listed, galleries = set(), {}
     for path, list_role in lists:
         optional = ["subject_id", "role"] if list_role == NO_ROLE else ["subject_id"]
-        layout = Layout(["template_id"], optional, reading.columns, elsewhere=optional)
-        labels = Labels.of(read_table(path, layout), need_subjects, list_role)
-        if not any(canonical(name) in index for name in labels.template_ids.tolist()):
+        table = read_table(path, Layout(["template_id"], optional, columns, elsewhere=optional))
+        names, *labels = (column.tolist() for column in _template_labels(table, need_subjects, list_role))
+        if index.keys().isdisjoint(map(canonical, names)):
             raise InputError(f"{path}: it names none of the data's templates, such as {next(iter(index))!r}")
-        lines = zip(labels.template_ids.tolist(), labels.roles.tolist(), labels.subject_ids.tolist(), strict=True)
-        for name, role, subject in lines:
-            place = index.setdefault(canonical(name), len(index))
-            if place == len(roles):
+        members = [index.setdefault(canonical(name), len(index)) for name in names]
+        for i, name, role, subject in zip(members, names, *labels, strict=True):
+            if i == len(ids):
                 ids.append(name)
                 roles.append(role)
                 subjects.append(subject)
-            if role != NO_ROLE and roles[place] not in (NO_ROLE, role):
+            if role != NO_ROLE and roles[i] not in (NO_ROLE, role):
                 raise InputError(f"{path}: template {name!r} has two roles: {ROLES[role]} here, and the other before")
-            if subject and canonical(subjects[place]) not in ("", canonical(subject)):
-                fault = f"{subject!r} here, and {subjects[place]!r} before"
+            if subject and canonical(subjects[i]) not in ("", canonical(subject)):
+                fault = f"{subject!r} here, and {subjects[i]!r} before"
                 raise InputError(f"{path}: template {name!r} has two subjects: {fault}")
-            roles[place], subjects[place] = max(role, roles[place]), subjects[place] or subject
-            listed.add(place)
+            roles[i] = max(role, roles[i])
+            subjects[i] = subjects[i] or subject
+        listed.update(members)
         if list_role == ROLES.index("gallery"):
-            galleries[path] = frozenset(ids[index[canonical(name)]] for name in labels.template_ids.tolist())
+            galleries[path] = frozenset(ids[i] for i in members)
+    names = [path.stem.rpartition("_1N_gallery_")[2] for path in galleries]  # `ijbc_1N_gallery_G1.csv` is G1
+    if len(set(names)) < len(names):
+        names = list(map(str, galleries))
     joined = replace(
         dataset,
-        lengths=np.pad(dataset.lengths, (0, len(index) - len(dataset))),
+        lengths=np.pad(dataset.lengths, (0, len(ids) - len(dataset))),
         template_ids=id_array(ids),
         roles=np.array(roles, np.int32),
-        subject_ids=spelled_alike(subjects),
-        galleries=_named(galleries) if len(galleries) > 1 else {},
+        subject_ids=id_array(first_spellings(subjects)),
+        galleries=dict(zip(names, galleries.values(), strict=True)) if len(galleries) > 1 else {},
     )
-    return joined.select(np.array(sorted(listed))) if reading.only_listed else joined
+    return joined.select(np.array(sorted(listed))) if only_listed else joined
 
 
-def _named(galleries: dict[Path, frozenset[str]]) -> dict[str, frozenset[str]]:
-    """`ijbc_1N_gallery_G1.csv` is G1. Files of one name keep their whole paths."""
-    short = {path.stem.rpartition("_1N_gallery_")[2]: members for path, members in galleries.items()}
-    return short if len(short) == len(galleries) else {str(path): members for path, members in galleries.items()}
+def read_scores(rows: Table, path: PathLike | None, columns: Mapping[str, str]) -> Floats:
+    """Returns [rows]: the detector's scores, from the rows' table, or else from the table at `path` or IJB's."""
+    table = rows
+    if "score" not in rows.columns:
+        if not (path := path or ijb_scores(Path(rows.source))):
+            raise InputError(f"{rows.source}: no column is named score", Setting("columns"), Setting("scores"))
+        layout = Layout(["score"], ["path"], columns, _ijb_score_columns)
+        table = read_table(Path(path), layout, aligned_with=(rows.source, len(rows)))
+        if "path" in rows.columns and "path" in table.columns:
+            ours, theirs = rows.columns["path"], table.columns["path"]
+            for row in range(len(rows)):
+                if ours[row] != theirs[row]:
+                    fault = f"it is of {theirs[row]!r}, but that row of {rows.source} is of {ours[row]!r}"
+                    raise InputError(f"{path}: {table.where(row)}: {fault}")
+    return table.decode("score", _score, "must be a number of 0 or more, written as 0.95 is", np.float32)
 
 
-def complete(
-    dataset: Dataset, source: Path, role: str | None, default_role: str | None, need_roles: bool, need_subjects: bool
-) -> Dataset:
-    """Fills in missing roles, and refuses data that lacks the roles or subjects that are needed."""
-    assert dataset.subject_ids is not None
-    roles, has_none = dataset.roles, dataset.roles == NO_ROLE
-    if role and not has_none.any() and (roles != ROLES.index(role)).any():
-        raise InputError(f"{source}: --role is for templates that have none, but these have their own")
-    if given := role or (default_role if has_none.all() else None):
-        roles = np.where(has_none, np.int32(ROLES.index(given)), roles)
-    elif has_none.any() and (need_roles or not has_none.all()):
-        name = str(dataset.template_ids[has_none.argmax()])
-        fix = (
-            "a role column (see --column), or give --role"
-            if has_none.all()
-            else "it to a list, or give --role or --only-listed"
-        )
-        raise InputError(f"{source}: template {name!r} has no role: add {fix}")
-    is_unknown = dataset.subject_ids == ""
-    if need_subjects and is_unknown.all():
-        if source.is_dir():
-            advice = "if each subject has a folder, give --column subject_id=folder; or else add a table"
-            raise InputError(f"{source}: its templates have no subjects: {advice}")
-        raise InputError(f"{source}: no column is named subject_id (--column gives another name)")
-    if need_subjects and is_unknown.any():
-        raise InputError(f"{source}: template {str(dataset.template_ids[is_unknown.argmax()])!r} has no subject")
-    return replace(dataset, roles=roles, subject_ids=None if is_unknown.all() else dataset.subject_ids)
+def _score(cell: str) -> float:
+    score = float(cell if _THOUSANDS.fullmatch(cell) else cell.replace(",", "."))
+    if not 0 <= score <= np.finfo(np.float32).max.item():
+        raise ValueError(cell)
+    return score
+
+
+def ijb_row_columns(cells: list[str]) -> Sequence[str] | None:
+    """Recognises a line such as `1.jpg 1 69544`. The rule is strict, so that no other table is taken for IJB's."""
+    fits = len(cells) == 3 and _IMAGE.fullmatch(cells[0]) and cells[1].isdecimal() and cells[2].isdecimal()
+    return ("path", "template_id", "media_id") if fits else None
+
+
+def _ijb_score_columns(cells: list[str]) -> Sequence[str] | None:
+    """Recognises a line with an image's name, the coordinates of five landmarks, and the detector's score."""
+    return ("path", *[""] * 10, "score") if len(cells) == 12 and _IMAGE.fullmatch(cells[0]) else None
+
+
+def ijb_lists(table: Path) -> Lists:
+    """Returns the 1:N lists beside a table such as `ijbc_face_tid_mid.txt`, by insightface's names for them."""
+    if not table.name.endswith(_IJB_TABLE) or not table.is_file():
+        return []
+    starts = [table.name.removesuffix(_IJB_TABLE) + kind for kind in ("_1N_probe_mixed", "_1N_gallery_")]  # by role
+    files = sorted(table.parent.glob("*.csv"))
+    return [(path, role) for role, start in enumerate(starts) for path in files if path.name.startswith(start)]
+
+
+def ijb_scores(table: Path) -> Path | None:
+    """Returns the file of detector scores beside a table such as `ijbc_face_tid_mid.txt`."""
+    name = table.name.replace(_IJB_TABLE, "_name_5pts_score.txt")
+    return table.with_name(name) if table.name.endswith(_IJB_TABLE) else None

@@ -1,31 +1,56 @@
-"""From a file or a folder to a Dataset."""
+"""Turns a file or a folder into a `Dataset`."""
 
 from __future__ import annotations
 
-import re
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from conan_engine.arguments import ROLES, Integers
-from conan_engine.data import ijb
-from conan_engine.data.arrays import Arrays, open_arrays, pick_rows, require_rows
+from conan_engine.arguments import ROLES
+from conan_engine.data import labels
+from conan_engine.data.arrays import Arrays, Matrix
 from conan_engine.data.dataset import NO_ROLE, Dataset
 from conan_engine.data.embedding_tables import read_embedding_table
-from conan_engine.data.file_array import Stored
-from conan_engine.data.flips import unflipped
 from conan_engine.data.folders import HDF5_SUFFIXES, files_in, read_folder
-from conan_engine.data.labels import Labels, complete, join_lists
-from conan_engine.data.reading import ROW_COLUMNS, Reading
-from conan_engine.data.sheets import arrays_sheet
+from conan_engine.data.formats import TABLE_FORMATS
+from conan_engine.data.scratch import blocks_of, stacked
 from conan_engine.data.table import Layout, Table, plain_name
-from conan_engine.data.table_files import SHEET_SUFFIXES, TABLE_SUFFIXES, collect, naming, read_table
-from conan_engine.errors import InputError
+from conan_engine.data.table_files import naming, open_arrays, pick_matrix, read_table, require_matrix, table_of_arrays
+from conan_engine.errors import InputError, Setting
 from conan_engine.files import PathLike
 
-_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
+_ROW_COLUMNS = ("template_id", "subject_id", "role", "media_id", "score", "path")
+_COLUMNS = (*_ROW_COLUMNS, "template_1", "template_2", "label")
+_FLIPS = ("sum", "mean", "first")
+_SUFFIXES_BESIDE = (".csv", ".tsv", ".parquet")
+_STRONG_CORRELATION = 0.5
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Settings that say how to read a data file."""
+
+    key: str | None = None  # the embeddings' name, in a file of several arrays or columns
+    columns: Mapping[str, str] = field(default_factory=dict)  # from a standard column name to the file's own
+    role: str | None = None  # for templates that have none
+    gallery_lists: Sequence[PathLike] = ()  # tables of template_id and subject_id, as IJB's 1:N lists are
+    probe_lists: Sequence[PathLike] = ()
+    only_listed: bool = False  # leave out the templates that no list names
+    flip: str | None = None  # how to combine a row that holds a face's embedding and then its mirror image's
+    weight_by_score: bool = False  # read the detector's scores
+    scores: PathLike | None = None  # the table that has them, if it is another one
+    for_two_files: bool = False  # `columns` also describes a second file, so a folder may have no use for it
+
+    def __post_init__(self) -> None:
+        for what, given, known in (("role", self.role, ROLES), ("flip", self.flip, _FLIPS)):
+            if given not in (None, *known):
+                raise InputError(f"{what} must be {' or '.join(known)}, not {given!r}")
+        if unknown := [name for name in self.columns if name not in _COLUMNS]:
+            raise InputError(f"no column {unknown[0]!r} is ever read: choose from {', '.join(_COLUMNS)}")
 
 
 def load_dataset(
@@ -44,154 +69,170 @@ def load_dataset(
     A file with no roles at all gets `default_role`, or with `need_roles=False` stays without. `media` and `images` say
     whether those columns are read, as they can take more memory than the others together.
     """
-    path, reading = Path(path), reading or Reading()
+    source = path = Path(path)
     table = None if table is None else Path(table)
+    reading = reading or Reading()
+    if not path.exists():
+        raise InputError(f"{path}: no such file")
     lists = _lists(table, reading)
     if path.is_dir() or path.suffix.lower() in HDF5_SUFFIXES:
         if table := table or _table_beside(path):
             lists.append((table, NO_ROLE))
-        dataset, source = _folder(path, reading, has_tables=bool(lists)), path
+        dataset = _load_folder(path, reading, has_lists=bool(lists))
     else:
-        arrays = {} if path.suffix.lower() in SHEET_SUFFIXES else open_arrays(path)
+        arrays = {} if path.suffix.lower() in TABLE_FORMATS else open_arrays(path)
         if {"fingerprint", "template_id", "vectors"} <= arrays.keys():
             # These are finished vectors, so what describes an extractor's files is meant for another file.
             reading = replace(reading, key="vectors", columns={}, flip=None)
-        wanted = {"role": True, "subject_id": True, "media_id": media, "path": images or reading.weight_by_score}
-        wanted["score"] = reading.weight_by_score and reading.scores is None
-        layout = Layout(["template_id"], [name for name in wanted if wanted[name]], reading.columns, ijb.row_columns)
-        layout = replace(layout, elsewhere=["role", "subject_id"] if lists else [])
-        matrix, inside = _matrix(path, arrays, reading.key, layout, has_table=bool(table))
-        rows = _separate_table(path, table, layout, len(matrix)) if inside is None else inside
-        dataset = replace(_group(matrix, rows, need_subjects and not lists), fingerprint=_fingerprint(path, arrays))
+        wanted = {
+            "role": True,
+            "subject_id": True,
+            "media_id": media,
+            "path": images or reading.weight_by_score,
+            "score": reading.weight_by_score and reading.scores is None,
+        }
+        optional = [name for name in wanted if wanted[name]]
+        elsewhere = ["role", "subject_id"] if lists else []
+        layout = Layout(["template_id"], optional, reading.columns, labels.ijb_row_columns, elsewhere)
+        matrix, rows = _matrix_and_table(path, arrays, reading.key, layout, table)
         source = Path(rows.source)
-        if reading.weight_by_score:
-            dataset = replace(dataset, scores=_scores(rows, reading))
+        dataset = labels.group_rows(matrix, rows, need_subjects and not lists)
+        scores = labels.read_scores(rows, reading.scores, reading.columns) if reading.weight_by_score else None
+        dataset = replace(dataset, scores=scores, fingerprint=_fingerprint(path, arrays))
     if lists:
-        dataset = join_lists(dataset, lists, reading, need_subjects)
+        dataset = labels.join_lists(dataset, lists, reading.columns, need_subjects, reading.only_listed)
     elif reading.only_listed:
-        raise InputError("--only-listed goes with --gallery-list, --probe-list, or a folder's table")
+        fault = "keeping only the listed templates needs a list, or a folder's table"
+        raise InputError(fault, Setting("gallery_lists"), Setting("probe_lists"))
     if reading.flip:
-        dataset = unflipped(path, dataset, reading.flip)
-    return complete(dataset, source, reading.role, default_role, need_roles, need_subjects)
+        dataset = _combine_flips(path, dataset, reading.flip)
+    if not np.any(dataset.subject_ids != ""):
+        dataset = replace(dataset, subject_ids=None)
+    with naming(source):
+        dataset = replace(dataset, roles=_filled_roles(dataset, reading.role, default_role, need_roles))
+        if need_subjects and dataset.subject_ids is None and source.is_dir():
+            fault = "its templates have no subjects: add a table, or take each subject from its folder's name"
+            raise InputError(fault, Setting("columns", {"subject_id": "folder"}))
+        if need_subjects:
+            dataset.require_subjects()
+    return dataset
 
 
 def input_files(path: Path, table: Path | None, reading: Reading) -> list[Path]:
-    """Every file that loading may read."""
-    tables = [table] if table else _tables_beside(path)
-    scores = reading.scores or (table and ijb.scores_beside(table))
-    return [
-        *files_in(path),
-        *tables,
-        *(file for file, _ in _lists(table, reading)),
-        *([Path(scores)] if scores else []),
-    ]
+    """Returns every file that `load_dataset` may read."""
+    files = [*files_in(path), *([table] if table else _tables_beside(path)), *dict(_lists(table, reading))]
+    scores = reading.scores or (table and labels.ijb_scores(table))
+    return [*files, Path(scores)] if scores else files
 
 
-def _lists(table: Path | None, reading: Reading) -> list[tuple[Path, int]]:
-    given = {"probe": reading.probe_lists, "gallery": reading.gallery_lists}
-    lists = [(Path(path), ROLES.index(role)) for role, paths in given.items() for path in paths]
-    return lists or (ijb.lists_beside(table) if table else [])
+def _lists(table: Path | None, reading: Reading) -> labels.Lists:
+    by_role = reading.probe_lists, reading.gallery_lists
+    lists = [(Path(path), role) for role, paths in enumerate(by_role) for path in paths]
+    return lists or (labels.ijb_lists(table) if table else [])
 
 
 def _tables_beside(path: Path) -> list[Path]:
     stem = path.resolve() if path.is_dir() else path.with_suffix("")
-    return [table for suffix in TABLE_SUFFIXES if (table := Path(f"{stem}{suffix}")).exists() and table != path]
+    return [table for suffix in _SUFFIXES_BESIDE if (table := Path(f"{stem}{suffix}")).exists() and table != path]
 
 
 def _table_beside(path: Path) -> Path | None:
     found = _tables_beside(path)
     if len(found) > 1:
-        raise InputError(f"{path}: say with --table whether its table is {' or '.join(map(str, found))}")
+        raise InputError(f"{path}: say whether its table is {' or '.join(map(str, found))}", Setting("table"))
     return found[0] if found else None
 
 
-def _folder(path: Path, reading: Reading, has_tables: bool) -> Dataset:
-    """Where a folder has tables, `reading.columns` describes those. Otherwise it can only regroup the folder."""
+def _load_folder(path: Path, reading: Reading, has_lists: bool) -> Dataset:
+    """Reads a folder. `reading.columns` describes its lists if it has any, and otherwise can only regroup its files."""
     if reading.weight_by_score:
         raise InputError(f"{path}: detector scores need a matrix with a table, not a folder or HDF5")
     renamed = {name: own for name, own in reading.columns.items() if plain_name(own) != plain_name(name)}
-    by_subject = not has_tables and plain_name(renamed.get("template_id", "")) == plain_name("subject_id")
-    by_folder = not has_tables and plain_name(renamed.get("subject_id", "")) == "folder"
-    if has_tables:
-        used, takes = {"template_id", "subject_id", "role"}, "its table gives only roles and subjects"
-    else:
-        used = {name for name, is_used in (("template_id", by_subject), ("subject_id", by_folder)) if is_used}
-        takes = "it takes only template_id=subject_id and subject_id=folder"
-    if not reading.for_two_files and (unused := [name for name in renamed if name in ROW_COLUMNS and name not in used]):
-        raise InputError(f"{path}: --column {unused[0]}={renamed[unused[0]]} doesn't apply to a folder: {takes}")
+    by_subject = not has_lists and plain_name(renamed.get("template_id", "")) == plain_name("subject_id")
+    by_folder = not has_lists and plain_name(renamed.get("subject_id", "")) == "folder"
+    is_used = {"template_id": has_lists or by_subject, "subject_id": has_lists or by_folder, "role": has_lists}
+    for name, own in renamed.items():
+        if name in _ROW_COLUMNS and not is_used.get(name) and not reading.for_two_files:
+            takes = "roles and subjects from its table" if has_lists else "template_id=subject_id and subject_id=folder"
+            fault = f"{name}={own} doesn't apply to a folder, which takes only {takes}"
+            raise InputError(f"{path}: {fault}", Setting("columns"))
     return read_folder(path, reading.key, by_folder or by_subject, by_subject)
 
 
-def _matrix(
-    path: Path, arrays: Arrays, key: str | None, layout: Layout, has_table: bool
-) -> tuple[Stored, Table | None]:
-    """The embeddings, and the columns of `layout` if the same file holds those and no other table was given."""
-    if path.suffix.lower() in SHEET_SUFFIXES:
-        return read_embedding_table(path, key, Layout(()) if has_table else layout)
-    require_rows(path, matrix := pick_rows(path, arrays, key))
-    if has_table or not layout.has_required(list(arrays)):
-        return matrix, None
-    with naming(path):
-        return matrix, collect(path, arrays_sheet(arrays, len(matrix)), layout)
-
-
-def _separate_table(path: Path, table: Path | None, layout: Layout, count: int) -> Table:
+def _matrix_and_table(
+    path: Path, arrays: Arrays, key: str | None, layout: Layout, table: Path | None
+) -> tuple[Matrix, Table]:
+    """Returns the embeddings, and the columns of `layout` from `table`, or else from the file, or else beside it."""
+    matrix: Matrix
+    if is_table := path.suffix.lower() in TABLE_FORMATS:
+        matrix, inside = read_embedding_table(path, key, Layout(()) if table else layout)
+        if inside is not None:
+            return matrix, inside
+    else:
+        matrix = require_matrix(path, pick_matrix(path, arrays, key))
+        if not table and layout.matches(list(arrays))["template_id"]:
+            return matrix, table_of_arrays(path, arrays, layout, len(matrix))
     if not (table := table or _table_beside(path)):
-        needs = "needs a table with one line per row (see --table)"
-        if path.suffix.lower() in SHEET_SUFFIXES:
-            raise InputError(
-                f"{path}: no column is named {layout.own_name('template_id')} (see --column), so it {needs}"
-            )
-        raise InputError(f"{path.with_suffix('.csv')}: no such file; {path} {needs}")
-    read = read_table(table, layout, aligned=True)
-    if len(read) != count:
-        raise InputError(f"{table}: it has {len(read):,} lines of data, but {path} has {count:,} rows")
-    return read
+        needs = "needs a table with one line per row"
+        if is_table:
+            fault = f"no column is named {layout.own_name('template_id')}, so it {needs}"
+            raise InputError(f"{path}: {fault}", Setting("columns"), Setting("table"))
+        raise InputError(f"{path.with_suffix('.csv')}: no such file; {path} {needs}", Setting("table"))
+    return matrix, read_table(table, layout, aligned_with=(path, len(matrix)))
 
 
 def _fingerprint(path: Path, arrays: Arrays) -> int | None:
     if "fingerprint" not in arrays:
         return None
-    found = np.unique(np.asarray(arrays["fingerprint"]()))
-    if len(found) != 1 or not str(found[0]).isdecimal():
-        raise InputError(f"{path}: its fingerprint isn't one whole number, so its vectors aren't from one checkpoint")
+    with naming(path):
+        found = np.unique(np.asarray(arrays["fingerprint"]()))
+        if len(found) != 1 or not str(found[0]).isdecimal():
+            raise InputError("its fingerprint isn't one whole number, so its vectors aren't from one checkpoint")
     return int(found[0])
 
 
-def _group(matrix: Stored, table: Table, need_subjects: bool) -> Dataset:
-    labels, owners = Labels.of(table, need_subjects), table.columns["template_id"].codes
-    places, lengths = np.argsort(owners, kind="stable"), np.bincount(owners)
-    media = _media(table) if "media_id" in table.columns else None
-    images = table.columns.get("path")
-    return Dataset(matrix, places, lengths, labels.template_ids, labels.roles, labels.subject_ids, media, images=images)
+def _filled_roles(dataset: Dataset, role: str | None, default_role: str | None, need_roles: bool) -> NDArray[np.int32]:
+    """Returns the roles, with `role` for templates that have none, or `default_role` if none has any."""
+    has_none = dataset.roles == NO_ROLE
+    if role and not has_none.any() and (dataset.roles != ROLES.index(role)).any():
+        raise InputError("a given role is only for templates that have none, but these have their own", Setting("role"))
+    if given := role or (default_role if has_none.all() else None):
+        return np.where(has_none, np.int32(ROLES.index(given)), dataset.roles)
+    if has_none.any() and (need_roles or not has_none.all()):
+        fault = f"template {dataset.first_id(has_none)!r} has no role"
+        if has_none.all():
+            raise InputError(f"{fault}: add a role column, or give all one role", Setting("columns"), Setting("role"))
+        raise InputError(f"{fault}: list it, give it one, or leave it out", Setting("role"), Setting("only_listed"))
+    return dataset.roles
 
 
-def _media(table: Table) -> Integers:
-    """A number for each medium of each template. A row that names none is a medium of its own."""
-    column = table.columns["media_id"]
-    is_unnamed = np.array([not name for name in table.ids("media_id", may_be_empty=True)])[column.codes]
-    keys = table.columns["template_id"].codes.astype(np.int64) * len(column.values) + column.codes
-    return np.unique(np.where(is_unnamed, -1 - np.arange(len(table)), keys), return_inverse=True)[1]
+def _combine_flips(path: Path, dataset: Dataset, flip: str) -> Dataset:
+    """Halves rows that hold a face's embedding and then its mirror image's, as insightface's IJB script saves them."""
+    half, odd = divmod(dataset.dim, 2)
+    if odd or not _halves_are_alike(dataset.sample_rows()):
+        fault = f"its rows are {dataset.dim} wide" if odd else "the two halves of its rows aren't alike"
+        raise InputError(f"{path}: {fault}, so they aren't a face and its mirror image", Setting("flip"))
+
+    def combined(rows: NDArray[Any]) -> Any:
+        if flip == "first":
+            return rows[:, :half]
+        total = np.add(rows[:, :half], rows[:, half:], dtype=np.float32)
+        return total if flip == "sum" else total / 2
+
+    return replace(dataset, matrix=stacked(map(combined, blocks_of(dataset.matrix))))
 
 
-def _scores(rows: Table, reading: Reading) -> NDArray[np.float32]:
-    table = rows
-    if "score" not in rows.columns:
-        if not (path := reading.scores or ijb.scores_beside(Path(rows.source))):
-            raise InputError(f"{rows.source}: no column is named score (see --column and --scores)")
-        table = read_table(Path(path), Layout(["score"], ["path"], reading.columns, ijb.score_columns), aligned=True)
-        if len(table) != len(rows):
-            raise InputError(f"{path}: it has {len(table):,} lines of data, but {rows.source} has {len(rows):,}")
-        if "path" in table.columns and "path" in rows.columns:
-            ours, theirs = rows.columns["path"], table.columns["path"]
-            if (row := next((row for row in range(len(rows)) if ours[row] != theirs[row]), None)) is not None:
-                table.refuse(row, f"it is of {theirs[row]!r}, but that row of {rows.source} is of {ours[row]!r}")
-    return table.decode("score", _score, "must be a number of 0 or more, written as 0.95 is", np.float32)
+def _halves_are_alike(rows: NDArray[np.float64]) -> bool:
+    """Returns whether columns correlate positively with their counterparts in the other half, or it can't be told.
 
-
-def _score(cell: str) -> float:
-    if not _THOUSANDS.fullmatch(cell):
-        cell = cell.replace(",", ".")
-    if not 0 <= (score := float(cell)) <= np.finfo(np.float32).max.item():
-        raise ValueError(cell)
-    return score
+    In plain rows, such correlations are as often negative as positive, however strong they are.
+    """
+    if len(rows) < 3:
+        return True
+    left, right = np.split(rows - rows.mean(0), 2, axis=1)
+    spreads = np.linalg.norm(left, axis=0) * np.linalg.norm(right, axis=0)
+    if not spreads.any():
+        return True
+    correlations = (left * right).sum(0)[spreads > 0] / spreads[spreads > 0]
+    standard_error = correlations.std() / len(correlations) ** 0.5
+    return bool(correlations.mean() > min(3 * standard_error, _STRONG_CORRELATION))

@@ -1,10 +1,9 @@
-"""The columns that were read from a table, whatever its file. Every cell stays text."""
+"""The types that all tables share: the columns to look for, an open file, and the columns that were read."""
 
 from __future__ import annotations
 
 import re
-from array import array
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -13,140 +12,130 @@ from numpy.typing import NDArray
 
 from conan_engine.arguments import Integers
 from conan_engine.data.ids import canonical, fault_of_id, visible_form
-from conan_engine.errors import InputError
+from conan_engine.errors import InputError, Setting
+
+Batch = tuple[Integers, dict[int, Any]]
+"""Some rows: their numbers in the file, and a sequence or an array of cells for each column's position."""
+
+
+@dataclass(frozen=True)
+class TableReader:
+    """An open table. `batches(positions, size)` reads those columns from the start, up to `size` rows at a time."""
+
+    header: list[str]
+    unit: str  # what messages call a row, such as "line"
+    batches: Callable[[Sequence[int], int], Iterator[Batch]]
+    index_columns: Sequence[str] = ()  # those that the file marks as pandas' index
+    is_reversed: bool = False  # whether pandas noted an index that counts down, instead of storing it
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The columns to read. `renamed` has the file's own name for some. `bare` knows a first line that is no header:
-    it gives the names of that line's cells, or None. Columns in `elsewhere` may be in another file instead."""
+    """The columns to look for in a table. An optional column becomes required if the user renames it."""
 
     required: Sequence[str]
     optional: Sequence[str] = ()
-    renamed: Mapping[str, str] = field(default_factory=dict)
-    bare: Callable[[list[str]], Sequence[str] | None] = lambda cells: None
-    elsewhere: Sequence[str] = ()
-
-    def missing(self, header: Sequence[str]) -> list[str]:
-        """The file's names for the columns that it must have, and lacks. A column that the user named is one."""
-        found = set(map(plain_name, header))
-        named = (name for name in self.optional if name in self.renamed and name not in self.elsewhere)
-        return [own for own in map(self.own_name, (*self.required, *named)) if plain_name(own) not in found]
-
-    def has_required(self, header: Sequence[str]) -> bool:
-        """Whether `header` names all of the required columns."""
-        return not Layout(self.required, (), self.renamed).missing(header)
-
-    def places(self, header: Sequence[str]) -> dict[str, int]:
-        """Where each column is in `header`."""
-        if missing := self.missing(header):
-            positions = " ".join(f"--column {name}=N" for name in self.required)
-            advice = f"--column gives another name; in a file with no header, give positions from 1 with {positions}"
-            raise InputError(f"no column is named {' or '.join(missing)} ({advice})")
-        found, places = list(map(plain_name, header)), {}
-        for name in (*self.required, *self.optional):
-            own = plain_name(self.own_name(name))
-            if found.count(own) > 1:
-                raise InputError(f"two columns are named {self.own_name(name)}")
-            if own in found:
-                places[name] = found.index(own)
-        return places
+    renamed: Mapping[str, str] = field(default_factory=dict)  # the file's own name for a column
+    # Recognises a text file with no header: returns the column names for the first line's cells, or None.
+    headerless: Callable[[list[str]], Sequence[str] | None] = lambda cells: None
+    elsewhere: Sequence[str] = ()  # columns that another file may hold, and which thus stay optional
+    parse_numbers: bool = False  # whether a text file's other columns are parsed as numbers, which is faster
 
     def own_name(self, name: str) -> str:
-        """The file's name for a column."""
+        """Returns the file's name for a column."""
         return self.renamed.get(name, name)
+
+    def matches(self, header: Sequence[str]) -> dict[str, list[int]]:
+        """Returns the positions in `header` that bear each column's name."""
+        plain_header = list(map(plain_name, header))
+        wanted = {name: plain_name(self.own_name(name)) for name in (*self.required, *self.optional)}
+        return {name: [i for i, found in enumerate(plain_header) if found == own] for name, own in wanted.items()}
+
+    def missing(self, header: Sequence[str]) -> list[str]:
+        """Returns the columns that `header` must have, and lacks."""
+        needed = {*self.required, *self.renamed}.difference(self.elsewhere)
+        return [name for name, found in self.matches(header).items() if name in needed and not found]
+
+    def positions(self, header: Sequence[str]) -> dict[str, int]:
+        """Returns the position of each column that `header` has. It refuses a missing or repeated one."""
+        if missing := self.missing(header):
+            fault = f"no column is named {' or '.join(map(self.own_name, missing))}"
+            advice = "give the file's name for it or, in a file with no header, its position from 1"
+            raise InputError(f"{fault}: {advice}", Setting("columns", dict.fromkeys(missing, "NAME")))
+        matches = self.matches(header)
+        for name, found in matches.items():
+            if len(found) > 1:
+                raise InputError(f"two columns are named {self.own_name(name)}")
+        return {name: found[0] for name, found in matches.items() if found}
 
 
 def plain_name(name: str) -> str:
-    """The form in which column names are compared."""
+    """Returns the form in which column names are compared."""
     return re.sub(r"[\s_-]+", "", canonical(name).casefold())
 
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """Row i holds `values[codes[i]]`. The values are distinct, in order of first appearance."""
+    """A dictionary-encoded column of text: row i holds `values[codes[i]]`."""
 
-    values: list[str]
+    values: list[str]  # distinct, in order of first appearance
     codes: NDArray[np.int32]
+
+    @classmethod
+    def of(cls, cells: Iterable[str]) -> Column:
+        """Encodes the cells."""
+        code_of: dict[str, int] = {}
+        codes = [code_of.setdefault(cell, len(code_of)) for cell in cells]
+        return cls(list(code_of), np.array(codes, np.int32))
 
     def __getitem__(self, row: int) -> str:
         return self.values[int(self.codes[row])]
 
-    def first_row(self, code: int) -> int:
-        return int(np.argmax(self.codes == code))
+    def first_rows(self) -> Integers:
+        """Returns the first row that holds each value."""
+        return np.unique(self.codes, return_index=True)[1]
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
+    """The columns that were read from a file. Every cell is text."""
+
     source: str
     columns: dict[str, Column]
-    lines: Integers  # each row's number in the file, for messages
-    unit: str = "line"
+    numbers: Integers  # each row's number in the file, for messages
+    unit: str
 
     def __len__(self) -> int:
-        return len(self.lines)
+        return len(self.numbers)
 
     def where(self, row: int) -> str:
-        return f"{self.unit} {self.lines[row]}"
-
-    def refuse(self, row: int, fault: str) -> NoReturn:
-        raise InputError(f"{self.source}: {self.where(row)}: {fault}")
+        """Returns what a message calls a row, such as "line 3"."""
+        return f"{self.unit} {self.numbers[row]}"
 
     def ids(self, name: str, may_be_empty: bool = False) -> list[str]:
-        """The column's distinct values, once they are known to be usable as ids."""
-        column = self.columns[name]
-        for code, value in enumerate(column.values):
+        """Returns a column's distinct values, after checking that each is usable as an id."""
+        values = self.columns[name].values
+        for code, value in enumerate(values):
             if (value or not may_be_empty) and (fault := fault_of_id(value)):
-                self.refuse(column.first_row(code), f"{name} {fault}")
-        if not all(value.isascii() for value in column.values):
+                self._refuse(name, code, fault)
+        if not all(map(str.isascii, values)):
             seen: dict[str, str] = {}
-            for code, value in enumerate(column.values):
-                if (twin := seen.setdefault(visible_form(value), value)) != value:
-                    fault = f"{name} {value!a} looks like {twin!a}, but is spelled otherwise"
-                    self.refuse(column.first_row(code), fault)
-        return column.values
+            for code, value in enumerate(values):
+                if (other := seen.setdefault(visible_form(value), value)) != value:
+                    self._refuse(name, code, f"{value!a} looks like {other!a}, but is spelled otherwise")
+        return values
 
-    def decode(self, name: str, read: Callable[[str], Any], rule: str, dtype: type = np.int32) -> NDArray[Any]:
-        """[rows]: `read` of each cell. Where it raises KeyError or ValueError, the cell breaks `rule`."""
+    def decode(self, name: str, parse: Callable[[str], Any], rule: str, dtype: type = np.int32) -> NDArray[Any]:
+        """Returns [rows]: `parse` of each cell. If that raises KeyError or ValueError, the cell breaks `rule`."""
         column = self.columns[name]
         decoded: NDArray[Any] = np.empty(len(column.values), dtype)
         for code, value in enumerate(column.values):
             try:
-                decoded[code] = read(value)
+                decoded[code] = parse(value)
             except (KeyError, ValueError):
                 shown = "a list" if value.startswith(("[", "{")) else repr(value[:80])  # it could be an embedding
-                fault = f"{rule}, not {shown}" if value else "is empty"
-                self.refuse(column.first_row(code), f"{name} {fault}")
+                self._refuse(name, code, f"{rule}, not {shown}" if value else "is empty")
         return decoded[column.codes]
 
-
-class TableBuilder:
-    """Collects a table batch by batch. A row costs a few integers, however long its cells are."""
-
-    def __init__(self, names: Iterable[str]) -> None:
-        self._lines = array("q")
-        self._columns = {name: (_Codes(), array("i")) for name in names}
-
-    def add(self, lines: Integers, columns: Iterable[Sequence[str]]) -> None:
-        """Some rows: their numbers in the file, and their cells column by column."""
-        self._lines.frombytes(lines.astype(np.int64).tobytes())
-        for (code_of, codes), cells in zip(self._columns.values(), columns, strict=True):
-            codes.frombytes(np.fromiter(map(code_of.__getitem__, cells), np.int32, len(cells)).tobytes())
-
-    def table(self, source: object, unit: str) -> Table:
-        columns = {name: Column(known.distinct, np.asarray(codes)) for name, (known, codes) in self._columns.items()}
-        return Table(str(source), columns, np.asarray(self._lines), unit)
-
-
-class _Codes(dict[str, int]):
-    """Numbers cells as they first appear. Cells that differ only in outer spaces or normal form get one number."""
-
-    def __init__(self) -> None:
-        self.distinct: list[str] = []
-
-    def __missing__(self, cell: str) -> int:
-        text = cell.strip()
-        code = self[cell] = self.setdefault(canonical(text), len(self.distinct))
-        if code == len(self.distinct):
-            self.distinct.append(text)
-        return code
+    def _refuse(self, name: str, code: int, fault: str) -> NoReturn:
+        raise InputError(f"{self.source}: {self.where(self.columns[name].first_rows()[code])}: {name} {fault}")

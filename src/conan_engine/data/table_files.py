@@ -1,25 +1,30 @@
-"""The one reader of tables: text, Parquet and JSON."""
+"""Opens a file in any format, picks its matrix, and reads its label columns into a `Table`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+import re
+from array import array
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import count, takewhile
 from pathlib import Path
+from typing import Any
 
-from conan_engine.data.row_order import OrderCheck
-from conan_engine.data.sheets import Sheet, json_lines_sheet, json_sheet, parquet_sheet
-from conan_engine.data.table import Layout, Table, TableBuilder
-from conan_engine.data.text_sheets import Numeric, text_sheet
-from conan_engine.errors import InputError
+import numpy as np
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
-"""Those of a table that is found beside a matrix."""
+from conan_engine.arguments import Integers, type_fault
+from conan_engine.data.arrays import Arrays, Matrix, NotAnArrayError
+from conan_engine.data.formats import ARRAY_FORMATS, TABLE_FORMATS
+from conan_engine.data.ids import canonical, first_spellings
+from conan_engine.data.table import Batch, Column, Layout, Table, TableReader
+from conan_engine.errors import InputError, Setting
 
-_OPENERS = {".parquet": parquet_sheet, ".pq": parquet_sheet, ".json": json_sheet}
-_OPENERS |= {".jsonl": json_lines_sheet, ".ndjson": json_lines_sheet}
-SHEET_SUFFIXES = (".csv", ".tsv", ".txt", *_OPENERS)
+_Indexes = dict[int, list[Integers]]
+"""For the position of each column that may be pandas' index, its values batch by batch."""
 
-_BATCH = 1 << 16
+_UNNAMED = re.compile(r"(Unnamed: \d+(\.\d+)?)?")
+_RESET_INDEX = ("index", "level_0")
 
 
 @contextmanager
@@ -30,31 +35,173 @@ def naming(path: Path) -> Iterator[None]:
     except UnicodeDecodeError:
         raise InputError(f"{path}: it isn't UTF-8 text: save it in UTF-8") from None
     except InputError as error:
-        raise InputError(f"{path}: {str(error).removeprefix(f'{path}: ')}") from None
+        raise InputError(f"{path}: {error.message}", *error.settings) from None
 
 
-def open_sheet(path: Path, layout: Layout, numeric: Numeric | None = None) -> AbstractContextManager[Sheet]:
-    """Opens Parquet or JSON by its suffix, and any other file as text. Only text needs `layout` and `numeric`."""
-    if not path.exists():
-        raise InputError("no such file")
-    opener = _OPENERS.get(path.suffix.lower())
-    return opener(path) if opener else text_sheet(path, layout, numeric)
+def open_arrays(path: Path) -> Arrays:
+    """Opens a file of arrays by its suffix."""
+    if path.suffix.lower() not in ARRAY_FORMATS or not path.is_file():
+        kinds = f"a {', '.join(ARRAY_FORMATS)} or HDF5 file, a CSV, Parquet or JSON table, or a folder"
+        raise InputError(f"{path}: embeddings must be in {kinds}")
+    return ARRAY_FORMATS[path.suffix.lower()](path)
 
 
-def read_table(path: Path, layout: Layout, *, aligned: bool = False) -> Table:
-    """`aligned` is for a table whose lines must be in the order of a matrix's rows."""
-    with naming(path), open_sheet(path, layout) as sheet:
-        return collect(path, sheet, layout, aligned=aligned)
+def pick_matrix(path: Path, arrays: Arrays, key: str | None) -> Matrix:
+    """Returns the array named `key`, or else the only one that can be the embeddings."""
+    matrices = {}
+    with naming(path):
+        for name, read in arrays.items() if key is None else ():
+            with suppress(NotAnArrayError):
+                if (found := read()).ndim == 2 and found.dtype.kind == "f":
+                    matrices[name] = found
+        name = choose(list(matrices or arrays), key, "array")
+        return matrices[name] if matrices else arrays[name]()
 
 
-def collect(path: Path, sheet: Sheet, layout: Layout, *, aligned: bool = False) -> Table:
-    """The columns of `layout`, from an open file."""
-    places = layout.places(sheet.header)
-    builder, order = TableBuilder(places), OrderCheck(sheet, places.values()) if aligned else None
-    for numbers, columns in sheet.batches([*places.values(), *(order.positions if order else ())], _BATCH):
-        builder.add(numbers, map(sheet.text, columns[: len(places)]))
-        if order:
-            order.add(columns[len(places) :])
-    if order:
-        order.check()
-    return builder.table(path, sheet.unit)
+def choose(names: list[str], key: str | None, kind: str) -> str:
+    """Returns `key`, which must be one of `names`, or without a key the only name."""
+    if key is not None and key in names:
+        return key
+    if names == [""] or (key is None and len(names) == 1):
+        return names[0]
+    listed = ", ".join(map(repr, names[:10])) + (", ..." if len(names) > 10 else "")
+    fault = f"say which {kind} holds the embeddings" if key is None else f"no {kind} is named {key!r}"
+    raise InputError(f"{fault}: it has {listed or 'none'}", Setting("key"))
+
+
+def require_matrix(source: object, rows: Matrix) -> Matrix:
+    """Returns `rows`, after refusing anything but floats of shape [N, D]."""
+    if rows.ndim != 2 or not all(rows.shape):
+        raise InputError(f"{source}: its shape is {list(rows.shape)}, but it must be [rows, D], and not empty")
+    if rows.dtype.kind != "f":
+        raise InputError(f"{source}: it {type_fault(rows.dtype)}")
+    return rows
+
+
+@contextmanager
+def open_table(path: Path, layout: Layout) -> Iterator[TableReader]:
+    """Opens a table by its suffix, or as text if that is unknown. Errors in the block get the file's name."""
+    with naming(path):
+        if not path.exists():
+            raise InputError("no such file")
+        with TABLE_FORMATS.get(path.suffix.lower(), TABLE_FORMATS[".txt"])(path, layout) as reader:
+            yield reader
+
+
+def read_table(path: Path, layout: Layout, aligned_with: tuple[object, int] | None = None) -> Table:
+    """Reads the columns of `layout`. `aligned_with` gives the name and length of a file whose rows it must match."""
+    with open_table(path, layout) as reader:
+        table = TableBuilder(reader, layout, aligned=bool(aligned_with)).table(path)
+        if aligned_with and len(table) != aligned_with[1]:
+            raise InputError(f"it has {len(table):,} lines of data, but {aligned_with[0]} has {aligned_with[1]:,} rows")
+    return table
+
+
+def table_of_arrays(path: Path, arrays: Arrays, layout: Layout, rows: int) -> Table:
+    """Reads the columns of `layout` from a file's arrays, each of which must have one value per row."""
+    header = list(arrays)
+
+    def batches(positions: Sequence[int], size: int) -> Iterator[Batch]:
+        columns = {position: arrays[header[position]]() for position in positions}
+        for position, column in columns.items():
+            if column.shape != (rows,):
+                raise InputError(f"{header[position]!r} has the shape {list(column.shape)}, not [{rows}]")
+            size = min(size, (1 << 24) // column.dtype.itemsize + 1)
+        for first in range(0, rows, size):
+            span = slice(first, min(first + size, rows))
+            yield np.r_[span], {position: column[span] for position, column in columns.items()}
+
+    with naming(path):
+        return TableBuilder(TableReader(header, "index", batches), layout).table(path)
+
+
+class TableBuilder:
+    """Collects the columns of a layout batch by batch. A row costs a few integers, however long its cells are.
+
+    `aligned` refuses a table that pandas has reordered. The columns at `extra` are read for the caller.
+    """
+
+    def __init__(self, reader: TableReader, layout: Layout, aligned: bool = False, extra: Sequence[int] = ()) -> None:
+        self._reader = reader
+        self._aligned = aligned
+        self._positions = layout.positions(reader.header)
+        self._wanted = [*self._positions.values(), *extra]
+        self._numbers = array("q")
+        self._encoders = {name: (defaultdict[Any, int](count().__next__), array("i")) for name in self._positions}
+        self._indexes: _Indexes = {at: [] for at in _index_positions(reader) if aligned and at not in self._wanted}
+
+    def batches(self, size: int) -> Iterator[Batch]:
+        """Reads the file, and yields each batch after collecting its cells."""
+        for numbers, columns in self._reader.batches([*self._wanted, *self._indexes], size):
+            self._numbers.frombytes(numbers.astype(np.int64).tobytes())
+            for name, (code_of, codes) in self._encoders.items():
+                cells = columns[self._positions[name]]
+                try:
+                    codes.extend(map(code_of.__getitem__, cells.tolist() if isinstance(cells, np.ndarray) else cells))
+                except TypeError:  # an unhashable cell isn't quoted, as it could be an embedding
+                    raise InputError("a column of ids, roles or scores holds a list or an object") from None
+            for position in list(self._indexes):
+                try:
+                    self._indexes[position].append(np.array(columns[position], np.int64))
+                except (ValueError, TypeError, OverflowError):  # names or dates say nothing of the order
+                    del self._indexes[position]
+            yield numbers, columns
+
+    def table(self, source: Path) -> Table:
+        """Returns the table, after reading the file if `batches` hasn't."""
+        if not self._numbers:
+            deque(self.batches(1 << 16), maxlen=0)
+        if self._aligned:
+            _check_order(self._reader, self._indexes)
+        columns = {name: _as_column(list(code_of), codes) for name, (code_of, codes) in self._encoders.items()}
+        return Table(str(source), columns, np.asarray(self._numbers), self._reader.unit)
+
+
+def _as_column(cells: list[Any], codes: Sequence[int]) -> Column:
+    """Turns the distinct `cells` into text, and merges those that differ only in outer spaces or normal form."""
+    texts = [(cell if type(cell) is str else _as_text(cell)).strip() for cell in cells]
+    if list(map(canonical, texts)) == cells:
+        return Column(texts, np.asarray(codes))
+    merged = Column.of(first_spellings(texts))
+    return Column(merged.values, merged.codes[np.asarray(codes)])
+
+
+def _as_text(cell: Any) -> str:
+    """Returns a cell as a CSV file would have it."""
+    if isinstance(cell, bytes):
+        return cell.decode(errors="backslashreplace")
+    if isinstance(cell, float):
+        return "" if cell != cell else str(cell).removesuffix(".0")
+    return "" if cell is None else str(cell)
+
+
+def _index_positions(reader: TableReader) -> list[int]:
+    """Returns the columns that may be pandas' index. In text it comes first, and saving a table again adds another."""
+    leading = takewhile(lambda name: _UNNAMED.fullmatch(name) or name in _RESET_INDEX, reader.header)
+    return [*range(len(list(leading))), *map(reader.header.index, reader.index_columns)]
+
+
+def _check_order(reader: TableReader, indexes: _Indexes) -> None:
+    """Refuses a table that pandas sorted or shuffled, going by the index that it saved with the table."""
+    is_shuffled = reader.is_reversed
+    remedy = "save it with index=False"
+    for position, parts in indexes.items():
+        name = reader.header[position]
+        if parts and _is_shuffled(name, np.concatenate(parts)):
+            is_shuffled = True
+            if name and name not in reader.index_columns:
+                remedy = f"drop the column {name!r}"
+    if is_shuffled:
+        raise InputError(
+            "its index is out of order, as after sorting or shuffling, so its lines may not match the other file's "
+            f"rows. If only this file was reordered, sort it by that index. If they do match, {remedy}"
+        )
+
+
+def _is_shuffled(name: str, index: Integers) -> bool:
+    """Returns whether an index shows more than filtering, which keeps it rising, or concatenating, which resets it."""
+    steps = np.diff(index)
+    if (steps >= 0).all() or (index[0] in (0, 1) and ((steps == 1) | (index[1:] == index[0])).all()):
+        return False
+    # A named column with repeats is the user's own, such as each frame's number in its video.
+    return bool(_UNNAMED.fullmatch(name)) or name.startswith("__index") or len(np.unique(index)) == len(index)

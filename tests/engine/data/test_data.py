@@ -1,3 +1,5 @@
+"""A matrix with a text table is read as people save it, and aggregated chunk by chunk."""
+
 import csv
 from dataclasses import replace
 from functools import partialmethod
@@ -8,8 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from conan_engine import Cause, Engine, InputError, TemplateError, UnavailableError
+from conan_engine import Cause, Engine, InputError, ServerError, TemplateError
 from conan_engine.data import Dataset, aggregate_dataset, load_dataset
+from conan_engine.errors import Setting
 from conan_engine.synthetic import write_dataset
 from helpers.support import faces
 
@@ -68,7 +71,7 @@ def test_any_ids_stay_text_and_keep_their_rows(tmp_path_factory, ids):
         (CLEAN + "8,x,probe\n", "4 lines of data, but .* has 3 rows"),
         ("template_id,subject_id,role\n", "0 lines of data"),
         ("", "it is empty"),
-        (CLEAN.replace("subject_id", "person"), "no column is named subject_id"),
+        (CLEAN.replace("subject_id", "person"), "no subject_id column"),
         (CLEAN.replace("role", "role,Role"), "two columns are named role"),
         (CLEAN.replace("probe", "query"), "line 3: role must be probe or gallery, not 'query'"),
         (CLEAN.replace("\n7,", "\n\n,"), "line 4: template_id is empty"),
@@ -127,9 +130,9 @@ def shuffled(tmp_path, monkeypatch):
     """Ten templates whose rows are scattered over the file, read about five rows at a time."""
     monkeypatch.setattr(Dataset, "chunks", partialmethod(Dataset.chunks, max_values=5 * 16))
     rng = np.random.default_rng(0)
-    owners = rng.permutation(np.repeat(np.arange(10), np.arange(1, 11)))
-    table = "template_id,role\n" + "".join(f"t{owner},{owner % 2}\n" for owner in owners)
-    return SimpleNamespace(folder=tmp_path, owners=owners, table=table, matrix=faces(rng, len(owners), 16))
+    templates = rng.permutation(np.repeat(np.arange(10), np.arange(1, 11)))
+    table = "template_id,role\n" + "".join(f"t{i},{i % 2}\n" for i in templates)
+    return SimpleNamespace(folder=tmp_path, templates=templates, table=table, matrix=faces(rng, len(templates), 16))
 
 
 @pytest.mark.parametrize("stored", [np.asarray, np.asfortranarray, lambda matrix: matrix.astype(">f8")])
@@ -139,18 +142,19 @@ def test_a_file_gives_what_its_templates_give(shuffled, model_file, stored):
     vectors, weights, fingerprint = aggregate_dataset(engine, dataset, done.append)
     assert fingerprint == engine.fingerprint and len(done) > 5 and done[-1] == 10
     for name, vector in zip(dataset.template_ids, vectors, strict=True):
-        is_own = shuffled.template_of_row == int(name[1:])
+        is_own = shuffled.templates == int(name[1:])
         alone = engine.aggregate([shuffled.matrix[is_own]], role=int(name[1:]) % 2)
         np.testing.assert_allclose(vector, alone.vectors[0], atol=1e-5)
         np.testing.assert_allclose(weights[is_own], alone.weights[0], atol=1e-5)
 
 
 def test_a_refused_template_is_named_by_its_id(shuffled, model_file):
-    shuffled.matrix[shuffled.template_of_row == 1] = np.nan
+    shuffled.matrix[shuffled.templates == 1] = np.nan
     dataset = load_dataset(write(shuffled.folder, shuffled.table, shuffled.matrix))
     with pytest.raises(TemplateError) as refusal:
         aggregate_dataset(Engine.load(model_file(dim=16)[0], "cpu"), dataset)
     assert (refusal.value.template, refusal.value.cause) == ("t1", Cause.MAGNITUDE)
+    assert refusal.value.settings == (Setting("keep_misses", True),)
 
 
 def test_a_change_of_model_never_mixes_fingerprints(shuffled, model_file):
@@ -162,20 +166,20 @@ def test_a_change_of_model_never_mixes_fingerprints(shuffled, model_file):
 
     found, expected = aggregate_dataset(changing([old] * 2 + [new] * 20), dataset), aggregate_dataset(new, dataset)
     np.testing.assert_equal(found, expected)
-    with pytest.raises(UnavailableError, match="changed its model"):
+    with pytest.raises(ServerError, match="different checkpoints"):
         aggregate_dataset(changing([old, new] * 20), dataset)
 
 
 def test_a_gallery_pooled_per_medium(shuffled, model_file):
-    engine, media = Engine.load(model_file(dim=16)[0], "cpu"), np.arange(len(shuffled.template_of_row)) % 3
+    engine, media = Engine.load(model_file(dim=16)[0], "cpu"), np.arange(len(shuffled.templates)) % 3
     flat = load_dataset(write(shuffled.folder, shuffled.table, 20 * shuffled.matrix))
     with pytest.raises(InputError, match="needs a media_id column"):
         aggregate_dataset(engine, flat, by_media=True)
-    dataset = replace(flat, media=3 * shuffled.template_of_row + media)
+    dataset = replace(flat, media=3 * shuffled.templates + media)
     vectors, weights, _ = aggregate_dataset(engine, dataset, by_media=True)
     flat_vectors, flat_weights, _ = aggregate_dataset(engine, flat)
     for name, vector, flat_vector in zip(dataset.template_ids, vectors, flat_vectors, strict=True):
-        is_own = shuffled.template_of_row == int(name[1:])
+        is_own = shuffled.templates == int(name[1:])
         if not int(name[1:]) % 2:
             np.testing.assert_allclose([*vector, *weights[is_own]], [*flat_vector, *flat_weights[is_own]], atol=1e-5)
             continue
@@ -215,7 +219,7 @@ def test_templates_with_no_usable_face_stay_as_misses(tmp_path, model_file, by_m
 
 
 @pytest.mark.parametrize(
-    ("subjects", "doubts"),
+    ("subjects", "warnings"),
     [
         (("ada", "bo"), []),
         (("Ada", "ada"), ["The subjects 'Ada' and 'ada' count as two people."]),
@@ -223,9 +227,9 @@ def test_templates_with_no_usable_face_stay_as_misses(tmp_path, model_file, by_m
         (("-1", "1"), ["All templates of the subject '-1' count as one person's."]),
     ],
 )
-def test_doubtful_subjects_are_pointed_out(tmp_path, subjects, doubts):
+def test_suspicious_subject_ids_are_pointed_out(tmp_path, subjects, warnings):
     table = CLEAN.replace("NA", subjects[0]).replace("é", subjects[1])
-    assert load_dataset(write(tmp_path, table)).subject_doubts() == doubts
+    assert load_dataset(write(tmp_path, table)).subject_doubts() == warnings
 
 
 def test_generated_data_follows_its_seed(tmp_path):

@@ -13,8 +13,8 @@ from pyarrow import parquet
 from safetensors.numpy import save_file
 
 from conan_engine import InputError
-from conan_engine.data import file_array, load_dataset
-from conan_engine.data.vectors_file import write_vectors
+from conan_engine.data import arrays, load_dataset
+from conan_engine.data.aggregation import write_vectors
 from conan_engine.synthetic import write_dataset
 from conan_engine.training import train
 from helpers.support import command
@@ -33,7 +33,7 @@ def in_a_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def on_disk(monkeypatch):
     """Even small arrays stay in their files, as large ones do."""
-    monkeypatch.setattr(file_array, "IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(arrays, "IN_MEMORY_BYTES", 0)
 
 
 def contents(dataset):

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 from conan_engine import Engine, InputError, TemplateError, UnavailableError
 from conan_engine.data import Reading, aggregate_dataset, load_dataset
+from conan_engine.errors import Setting
 
 MATRIX = np.arange(1, 21, dtype=np.float32).reshape(5, 4)
 COLUMNS = {
@@ -111,14 +112,16 @@ def test_no_pickled_code_runs(tmp_path):
 def test_nothing_ambiguous_is_guessed(tmp_path):
     np.savez("X.npz", faces=MATRIX, mirrored=-MATRIX)
     (tmp_path / "X.csv").write_text(text())
-    with pytest.raises(InputError, match=r"say with --key .* 'faces', 'mirrored'"):
+    with pytest.raises(InputError, match=r"say which array .* 'faces', 'mirrored'") as refusal:
         load_dataset("X.npz")
+    assert refusal.value.settings == (Setting("key"),)
     with pytest.raises(InputError, match="no array is named 'face'"):
         load_dataset("X.npz", None, Reading(key="face"))
     assert_is_the_sample(load_dataset("X.npz", None, Reading(key="faces")))
     (tmp_path / "X.tsv").touch()
-    with pytest.raises(InputError, match=r"say with --table whether its table is X\.csv or X\.tsv"):
+    with pytest.raises(InputError, match=r"say whether its table is X\.csv or X\.tsv") as refusal:
         load_dataset("X.npz", None, Reading(key="faces"))
+    assert refusal.value.settings == (Setting("table"),)
 
 
 def test_other_names_and_a_role_for_all(tmp_path):
@@ -128,12 +131,14 @@ def test_other_names_and_a_role_for_all(tmp_path):
     assert_is_the_sample(load_dataset("X.npy", None, Reading(columns=columns)))
     with pytest.raises(InputError, match="no column is named clip"):
         load_dataset("X.npy", None, Reading(columns=columns | {"media_id": "clip"}))
-    with pytest.raises(InputError, match="--role is for templates that have none"):
+    with pytest.raises(InputError, match="only for templates that have none") as refusal:
         load_dataset("X.npy", None, Reading(columns=columns, role="probe"))
+    assert refusal.value.settings == (Setting("role"),)
 
     (tmp_path / "X.csv").write_text(text(without("role")))
-    with pytest.raises(InputError, match=r"template '7' has no role: .* --role"):
+    with pytest.raises(InputError, match="template '7' has no role") as refusal:
         load_dataset("X.npy")
+    assert refusal.value.settings == (Setting("columns"), Setting("role"))
     assert load_dataset("X.npy", None, Reading(role="gallery")).roles.tolist() == [1, 1, 1]
 
 
@@ -179,8 +184,9 @@ def test_flip_halves(flip, expected):
 
 def test_a_matrix_twice_as_wide_as_the_model_points_to_flip(model_file):
     np.savez("X.npz", faces=np.tile(MATRIX, 8), **COLUMNS)
-    with pytest.raises(TemplateError, match=r"'7' has the wrong dimension: 32, not 16; .* mirror image's, give --flip"):
+    with pytest.raises(TemplateError, match=r"'7' has the wrong dimension: 32, not 16; .* mirror image's") as refusal:
         aggregate_dataset(Engine.load(model_file(dim=16)[0], "cpu"), load_dataset("X.npz"))
+    assert refusal.value.settings == (Setting("flip"),)
 
 
 def write_folder(root, files):

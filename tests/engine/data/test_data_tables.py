@@ -16,6 +16,7 @@ from pyarrow import parquet
 
 from conan_engine import Engine, InputError
 from conan_engine.data import Reading, aggregate_dataset, load_dataset
+from conan_engine.errors import Setting
 from conan_engine.evaluation import PairList
 from conan_engine.evaluation.vectors import vectors_for
 from conan_engine.synthetic import write_dataset
@@ -104,8 +105,9 @@ def test_an_empty_cell_is_a_frame_with_no_face(save):
     """The embeddings start late, and another column of lists starts early."""
     table = pandas.DataFrame({"template_id": "a", "box": [[1.0, 2.0]] * 1502, "v": [None] * 1500 + [[1.5] * 3] * 2})
     getattr(table, save)(name := f"X.{save[3:]}")
-    with pytest.raises(InputError, match=r"say with --key .* 'box', 'v'"):
+    with pytest.raises(InputError, match=r"say which column .* 'box', 'v'") as refusal:
         load_dataset(name)
+    assert refusal.value.settings == (Setting("key"),)
     assert load_dataset(name, None, Reading(key="v", role="probe")).with_faces().rows().tolist() == [[1.5] * 3] * 2
 
 
@@ -149,12 +151,12 @@ def test_keys_that_appear_late_and_long_numbers():
     ("name", "text", "message"),
     [
         ("X.csv", "template_id,role\na,0\n", "no column holds embeddings.*give the matrix"),
-        ("X.csv", 'template_id,a,b\nt,"[1,2]","[3,4]"\n', "say with --key .* 'a', 'b'"),
+        ("X.csv", 'template_id,a,b\nt,"[1,2]","[3,4]"\n', "say which column .* 'a', 'b'"),
         ("X.csv", 'template_id,v\nt,"[1,2]"\nt,"[1,2,3]"\n', "line 3: the embedding has 3 values, but the first has 2"),
         ("X.csv", "template_id,v\nt,[0.123 0.2 ... 0.3]\n", "line 2: the embedding was cut short"),
         ("X.csv", 'template_id,v\nt,"[[0.123,2],[3,4]]"\n', "line 2: the embedding isn't one flat list"),
         ("X.csv", "template_id,e0,e1,e2\nt,0.123,2,x\n", "line 2: the embedding isn't one flat list"),
-        ("X.csv", "0.123,0.2,0.3\n", "no column is named template_id .* needs a table"),
+        ("X.csv", "0.123,0.2,0.3\n", "no column is named template_id, so it needs a table"),
         ("X.json", '{"v": [0.123]}\n{"v": [1]}', r"ends in \.jsonl"),
         ("X.json", '[[{"v": [1.0]}, {"v": [2.0]}]]', "record 1 lists 2 faces"),
         ("X.csv", 'template_id,v\nt,no face\nt,"[1,2]"\n', "line 2: the embedding isn't one flat list"),
@@ -256,12 +258,11 @@ def test_a_folders_files_are_grouped_by_subject(tmp_path, folders, ids, roles):
     np.testing.assert_array_equal(dataset.rows(), ROWS[[0, 2, 4, 1, 3]])
     by_file = load_dataset("X", None, Reading(columns={"subject_id": "folder"}), need_subjects=True, need_roles=False)
     assert len(by_file) == 5 and by_file.subjects() == dataset.subjects()
-    with pytest.raises(InputError, match="--column template_id=track doesn't apply to a folder"):
+    with pytest.raises(InputError, match="template_id=track doesn't apply to a folder") as refusal:
         load_dataset("X", None, Reading(columns={"template_id": "track"}))
-    assert (
-        len(load_dataset("X", None, Reading(columns={"template_id": "track"}, for_two_files=True), need_roles=False))
-        == 5
-    )
+    assert refusal.value.settings == (Setting("columns"),)
+    shared = Reading(columns={"template_id": "track"}, for_two_files=True)
+    assert len(load_dataset("X", None, shared, need_roles=False)) == 5
 
 
 @pytest.mark.parametrize("dim", [32, 512])
@@ -301,14 +302,15 @@ def test_a_pair_list_gives_the_roles_that_the_data_lacks(without_roles, model_fi
     pairs[:1].iloc[:, ::-1].to_csv("pairs.csv", header=False, index=False, mode="a")
     assert "is in both of its columns" in command(*line).stderr
     advice = command("evaluate", "X.npy").stderr
-    assert "add a role column" in advice and "--role" not in advice
+    assert "add a role column" in advice and "--gallery-list" in advice and "--role" not in advice
 
 
 def test_columns_by_position():
     np.savez("X.npz", rows=ROWS[:4], template_id=["A/0", "A/1", "B/0", "B/1"])
     write("splits.txt", "3, 4, A/0, A/1, 1\n1, 2, B/0, B/1, 1\n1, 3, A/0, B/0, 0\n")
     dataset = load_dataset("X.npz", need_roles=False)
-    with pytest.raises(InputError, match="give positions from 1 with --column template_1=N --column template_2=N"):
+    with pytest.raises(InputError, match="with no header, its position from 1") as refusal:
         PairList.read("splits.txt", dataset)
+    assert refusal.value.settings == (Setting("columns", {"template_1": "NAME", "template_2": "NAME"}),)
     found = PairList.read("splits.txt", dataset, {"template_1": "3", "template_2": "4", "label": "5"})
     assert found.counts == {"mated_pairs": 2, "non_mated_pairs": 1}

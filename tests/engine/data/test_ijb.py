@@ -9,6 +9,7 @@ from sklearn.metrics import roc_curve
 
 from conan_engine import InputError
 from conan_engine.data import Reading, load_dataset
+from conan_engine.errors import Setting
 from conan_engine.evaluation import AllPairs, media_pooling
 from helpers.support import command
 
@@ -75,8 +76,9 @@ def test_one_gallery_of_the_two(ijb, tmp_path):
     lists = {
         f"{role}_lists": [next(tmp_path.glob(f"*{name}*"))] for role, name in (("gallery", "G1"), ("probe", "mix"))
     }
-    with pytest.raises(InputError, match=r"template '1\d' has no role: .* --only-listed"):
+    with pytest.raises(InputError, match=r"template '1\d' has no role") as refusal:
         load_dataset(*ijb.files, Reading(**lists))
+    assert Setting("only_listed") in refusal.value.settings
     dataset = load_dataset(*ijb.files, Reading(**lists, only_listed=True), need_subjects=True)
     assert sorted(dataset.template_ids.astype(int)) == [*range(10), *range(20, 60)]
 
