@@ -1,3 +1,5 @@
+"""`conan-engine compare`."""
+
 import json
 from contextlib import chdir
 
@@ -7,8 +9,10 @@ from typer.testing import CliRunner
 
 from conan_cli.main import app
 from conan_engine import InputError, baselines
+from conan_engine.baselines.comparison import run as run_methods
 from conan_engine.data import load_dataset
 from conan_engine.evaluation import AllPairs
+from conan_engine.training import Settings
 from helpers import learning
 from helpers.learning import QUICK, generated
 
@@ -32,9 +36,9 @@ def compare(folder, line):
 def test_figures_are_means_over_seeds_with_conans_paired_lead(folder):
     run = compare(folder, "test.npy --methods mean,MCN+probe,conan --seeds 2 --json")
     report, (data, test) = json.loads(run.stdout), (load_dataset(folder / f"{n}.npy") for n in ("train", "test"))
-    entries, tars = baselines.choose(list(report["methods"]), test), {}
-    for entry, vectors in baselines.run(entries, data, test, seeds=2, **QUICK):
-        tars.setdefault(entry.name, []).append(AllPairs(test).score(vectors).tar_at_far[1e-2])
+    variants, tars = baselines.choose(list(report["methods"]), test), {}
+    for variant, vectors in run_methods(variants, data, test, Settings(**QUICK), seeds=2):
+        tars.setdefault(variant.name, []).append(AllPairs(test).score(vectors).tar_at_far[1e-2])
     assert {name: len(each) for name, each in tars.items()} == {"mean": 1, "mcn+probe": 2, "conan": 2}
     for name, figures in report["methods"].items():
         assert [one["TAR@1e-2"]["value"] for one in figures["runs"]] == tars[name]
@@ -52,7 +56,7 @@ def test_the_ablation_adds_parts_in_the_papers_order(folder):
     assert list(report["lead"]) == list(report["methods"])[:-1]
 
 
-def test_shared_people_are_warned_of_wherever_the_figures_go(folder, tmp_path):
+def test_shared_subjects_are_warned_of_wherever_the_figures_go(folder, tmp_path):
     run = compare(folder, f"train.npy --methods nan,conan --report {tmp_path / 'page.html'}")
     for text in (run.stderr, run.stdout, (tmp_path / "page.html").read_text()):
         assert "20 subjects are in both --train and DATA" in text

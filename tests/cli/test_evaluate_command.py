@@ -1,3 +1,5 @@
+"""`conan-engine evaluate`, and its HTML report."""
+
 import base64
 import csv
 import io
@@ -16,6 +18,8 @@ from conan_engine.evaluation import AllPairs, mean_pooling
 from conan_engine.synthetic import write_dataset
 from conan_export.serving import serve
 from helpers.support import command
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -57,6 +61,7 @@ def test_both_methods_with_no_library_that_the_files_dont_need(data_file, model_
     assert shown[3:] == [f"{100 * expected['mean_pooling'].tar_at_far[1e-2]:.1f}*", "-", "-", "-", "-"]
 
 
+@pytest.mark.server
 def test_a_server_scores_as_its_checkpoint_with_misses_too(data_file, model_file):
     path, _ = model_file(dim=16)
     dataset, matrix = load_dataset(data_file), np.load(data_file, mmap_mode="r+")
@@ -133,7 +138,7 @@ def test_the_report_stands_alone_and_keeps_users_text_as_text(data_file, model_f
     assert Image.open(io.BytesIO(base64.b64decode(images[-1]["src"].partition(",")[2]))).size == (112, 56)
 
     weights = aggregate_dataset(Engine.load(model, "cpu"), dataset)[1]
-    for strip in page.text.split("mean pooling gives each")[1:]:
-        rows = [int(part.split()[0]) for part in strip.split("%row ")[1:]]
+    for example in page.text.split("mean pooling gives each")[1:]:
+        rows = [int(part.split()[0]) for part in example.split("%row ")[1:]]
         own = dataset.select(dataset.template_of_row[dataset.row_indices == rows[0]]).row_indices
         assert (np.diff(weights[rows]) >= 0).all() and weights[rows[-1]] == weights[own].max()

@@ -1,3 +1,5 @@
+"""`conan-engine train`."""
+
 import json
 import signal
 import subprocess
@@ -11,6 +13,7 @@ from helpers import learning
 from helpers.learning import generated
 from helpers.support import command
 
+pytestmark = pytest.mark.slow
 one_thread = learning.one_thread
 
 

@@ -41,7 +41,7 @@ def engine_of(checkpoint, folder, backend="cpu"):
 
 
 def false_weight(weights, dataset, table):
-    """What the false detections weigh, as a share of what they weigh in mean pooling."""
+    """Returns the total weight of the false detections, as a fraction of their weight in mean pooling."""
     with table.open() as file:
         is_false = np.array([line["is_face"] == "0" for line in csv.DictReader(file)])[dataset.row_indices]
     return weights[dataset.row_indices][is_false].sum() / (1 / dataset.lengths)[dataset.template_of_row][is_false].sum()

@@ -1,30 +1,26 @@
 """`conan-engine compare`."""
 
-import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from conan_cli.options.checkpoint import WHOLE_SUMMARY, split_list
+from conan_cli.options.checkpoint import split_list
 from conan_cli.options.data import DATA_HELP, DataOptions
 from conan_cli.options.groups import with_groups
-from conan_cli.options.output import AsJson, check_output
-from conan_cli.options.training import TrainingOptions, Validation, load_labelled, progress_bar, warn_of_shared_people
-from conan_cli.output.figures import Draws, Pairs, ReportPath, print_figures
+from conan_cli.options.scoring import Scoring
+from conan_cli.options.training import TrainingOptions, Validation, load_labelled, progress_bar, warn_of_overlap
 from conan_engine import baselines
+from conan_engine.config import PARTS
 from conan_engine.errors import InputError, needs_extra
-
-if TYPE_CHECKING:
-    from conan_engine.evaluation import Figure
 
 _LEAD_AT = "TAR@1e-2"
 
 
 @with_groups
 def compare(
-    data: Annotated[Path, typer.Argument(help=f"What is scored. {DATA_HELP}")],
-    train: Annotated[Path, typer.Option("--train", metavar="DATA", help="Other people, whom the methods learn from.")],
+    data: Annotated[Path, typer.Argument(help=f"The test data. {DATA_HELP}")],
+    train: Annotated[Path, typer.Option("--train", metavar="DATA", help="The training data, of other subjects.")],
     train_table: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The table of --train, if elsewhere.")
     ] = None,
@@ -32,74 +28,51 @@ def compare(
         str | None, typer.Option(help=f"Any of {', '.join(baselines.METHODS)}. Default: all.", show_default=False)
     ] = None,
     ablation: Annotated[
-        bool, typer.Option("--ablation", help="Compare CoNANs with ever more of the summary: the paper's Table 3.")
+        bool, typer.Option("--ablation", help="Add the summary's parts one at a time: the paper's Table 3.")
     ] = False,
-    seeds: Annotated[int, typer.Option(min=1, help="Train each so many times, from --seed up, and average.")] = 1,
-    pairs: Pairs = None,
-    bootstrap: Draws = 1000,
-    report: ReportPath = None,
-    as_json: AsJson = False,
+    seeds: Annotated[int, typer.Option(min=1, help="Average over this many seeds, from --seed up.")] = 1,
     *,
+    scoring: Scoring,
     validation: Validation,
     options: TrainingOptions,
     reading: DataOptions,
 ) -> None:
     """Train CoNAN and other methods alike, and score them side by side: the paper's Table 1."""
-    if ablation and (methods is not None or options.summary != WHOLE_SUMMARY):
+    settings = options.settings()
+    if ablation and (methods is not None or set(settings.summary) != set(PARTS)):
         raise InputError(f"give {'--summary' if methods is None else '--methods'} or --ablation, not both")
-    settings, for_training = options.keywords(), reading.for_other(train_table)
-    if report:
-        check_output(report, pairs, *reading.inputs(data), *for_training.inputs(train), *validation.inputs(reading))
-        with needs_extra("report"):
-            from conan_engine.report import Report
+    for_training = reading.for_other(train_table)
+    scoring.check_report(*reading.inputs(data), *for_training.inputs(train), *validation.inputs(reading))
+    with needs_extra("train"):
+        from conan_engine.baselines.comparison import run
+        from conan_engine.evaluation import Metrics
 
-    from conan_engine.evaluation import AllPairs, Metrics, PairList
+    test, protocol = scoring.load(reading, data, for_model=True, for_two_files=True)
+    names = None if methods is None else split_list(methods)
+    variants = baselines.ABLATION if ablation else baselines.choose(names, test)
+    dataset = load_labelled(for_training, train, for_two_files=True)
+    val = validation.load(reading)
+    protocol.notes += [f"{line}." for line in warn_of_overlap({"--train": dataset, "--val": val, "DATA": test})]
 
-    test = reading.load(data, for_two_files=True, need_subjects=not pairs, need_roles=False).with_faces()
-    protocol = PairList.read(pairs, test, reading.settings().columns) if pairs else AllPairs(test)
-    if isinstance(protocol, PairList) and not test.has_roles:
-        test = protocol.with_roles(test)
-    entries = (
-        baselines.ablation() if ablation else baselines.choose(None if methods is None else split_list(methods), test)
-    )
-    dataset, val = load_labelled(for_training, train, for_two_files=True), validation.load(reading)
-    shared = warn_of_shared_people({"--train": dataset, "--val": val, "DATA": test})
+    runs: dict[baselines.Variant, list[Metrics]] = {variant: [] for variant in variants}
+    with progress_bar(settings.epochs) as show:
+        for variant, vectors in run(variants, dataset, test, settings, val, seeds, show):
+            runs[variant].append(protocol.score(vectors, draws=scoring.bootstrap))
+    means = {variant: Metrics.mean(each) for variant, each in runs.items()}
 
-    runs: dict[str, list[Metrics]] = {entry.name: [] for entry in entries}
-    with progress_bar(options.epochs) as show:
-        for entry, vectors in baselines.run(entries, dataset, test, val, seeds=seeds, progress=show, **settings):
-            runs[entry.name].append(protocol.score(vectors, draws=bootstrap))
-    means = {name: Metrics.mean(each) for name, each in runs.items()}
-    conan = next((entry.name for entry in entries if entry.is_whole_conan), None)
-    leads = {
-        name: means[conan].figures[_LEAD_AT] - mean.figures[_LEAD_AT]
-        for name, mean in means.items()
-        if conan and conan != name
-    }
-
-    labels = {entry.name: entry.label for entry in entries}
-    labelled = {labels[name]: mean for name, mean in means.items()}
-    cautions = [*protocol.notes, *test.subject_doubts(), *(f"{line}." for line in shared)]
-    notes = [f"{protocol.mated_pairs:,} mated and {protocol.non_mated_pairs:,} non-mated pairs.", *cautions]
-    notes += [f"A trained method's figures are the mean of {seeds} seeds."] * (seeds > 1)
+    notes = [f"A trained method's figures are the mean of {seeds} seeds."] if seeds > 1 else []
     if misses := max(mean.misses for mean in means.values()):
         notes.append(f"Templates with no usable face, which count as misses: {misses:,}.")
-    notes += [_lead(labels[name], lead) for name, lead in leads.items() if lead.value is not None]
-    if report:
-        facts = {"Data": data, "Training data": train, "Pairs": pairs or "every probe against every gallery template"}
-        Report(labelled, {name: str(value) for name, value in facts.items()}, notes, None).write(report)
-    if as_json:
-        figures = {
-            name: mean.to_json() | {"runs": [run.to_json() for run in runs[name]]} for name, mean in means.items()
-        }
-        ahead = {name: {_LEAD_AT: {"value": lead.value, "interval": lead.interval}} for name, lead in leads.items()}
-        print(json.dumps({**protocol.counts, "seeds": seeds, "notes": cautions, "methods": figures, "lead": ahead}))
-    else:
-        print_figures(labelled)
-        print(*notes, sep="\n")
-
-
-def _lead(label: str, lead: "Figure") -> str:
-    assert lead.value is not None
-    span = f" ({100 * lead.interval[0]:+.1f} to {100 * lead.interval[1]:+.1f})" if lead.interval else ""
-    return f"CoNAN's lead at {_LEAD_AT} over {label}: {100 * lead.value:+.1f} points{span}."
+    conan = next((mean for variant, mean in means.items() if variant.is_full_conan), None)
+    results, leads = {}, {}
+    for variant, mean in means.items():
+        results[variant.name] = mean.to_json() | {"runs": [one.to_json() for one in runs[variant]]}
+        if conan and conan is not mean:
+            lead = conan.estimates[_LEAD_AT] - mean.estimates[_LEAD_AT]
+            leads[variant.name] = {_LEAD_AT: {"value": lead.value, "interval": lead.interval}}
+            if lead.value is not None:
+                points = f"{100 * lead.value:+.1f} points {lead.percent_interval(sign='+')}".strip()
+                notes.append(f"CoNAN's lead at {_LEAD_AT} over {variant.label}: {points}.")
+    labelled = {variant.label: mean for variant, mean in means.items()}
+    json_fields = {"seeds": seeds, "methods": results, "lead": leads}
+    scoring.show(protocol, labelled, notes, json_fields, {"Data": data, "Training data": train})

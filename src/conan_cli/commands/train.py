@@ -1,17 +1,17 @@
 """`conan-engine train`."""
 
-import json
 import sys
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from conan_cli.options.checkpoint import Extractor, Output
+from conan_cli.options.checkpoint import Extractor, Output, print_written
 from conan_cli.options.data import DATA_HELP, DataOptions
 from conan_cli.options.groups import with_groups
 from conan_cli.options.output import AsJson, check_output
-from conan_cli.options.training import TrainingOptions, Validation, load_labelled, progress_bar, warn_of_shared_people
+from conan_cli.options.training import TrainingOptions, Validation, load_labelled, progress_bar, warn_of_overlap
 from conan_engine import training
 from conan_engine.errors import InputError, needs_extra
 from conan_engine.training.settings import SAVE_SECONDS, Progress
@@ -24,9 +24,9 @@ def train(
     start: Annotated[
         Path | None, typer.Option("--from", metavar="MODEL", help="Fine-tune this checkpoint, keeping its network.")
     ] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on with an interrupted run, if there is one.")] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue an interrupted run, if there is one.")] = False,
     save_every: Annotated[
-        float, typer.Option(min=0, metavar="SECONDS", help="The least time between two saves for --resume.")
+        float, typer.Option(min=0, metavar="SECONDS", help="The minimum time between two saves for --resume.")
     ] = SAVE_SECONDS,
     extractor: Extractor = None,
     as_json: AsJson = False,
@@ -39,35 +39,30 @@ def train(
     with needs_extra("train"):
         from conan_engine.checkpoint import Checkpoint
 
-    settings = options.keywords()
+    settings = replace(options.settings(), extractor=extractor)
     check_output(output, start, *reading.inputs(data), *validation.inputs(reading))
     state = output.with_name(f"{output.name}.resume")
     if state.exists() and not resume:
-        raise InputError(f"{state} holds an interrupted run: give --resume to go on with it, or delete it")
+        raise InputError(f"{state} holds an interrupted run: give --resume to continue it, or delete it")
     if resume and not state.exists():
         print(f"there is no {state}, so training starts afresh", file=sys.stderr)
-    earlier = Checkpoint.load(start) if start else None
-    dataset, val = load_labelled(reading, data, for_two_files=bool(validation.val)), validation.load(reading)
-    warn_of_shared_people({"DATA": dataset, "--val": val})
-    for doubt in dataset.subject_doubts():
-        print(f"warning: {doubt}", file=sys.stderr)
+    pretrained = Checkpoint.load(start) if start else None
+    dataset = load_labelled(reading, data, for_two_files=bool(validation.val))
+    val = validation.load(reading)
+    warn_of_overlap({"DATA": dataset, "--val": val})
+    for warning in dataset.subject_doubts():
+        print(f"warning: {warning}", file=sys.stderr)
 
-    last = Progress(batches=0)
-    with progress_bar(options.epochs) as show:
+    last = Progress()
+    with progress_bar(settings.epochs) as show:
 
-        def note(progress: Progress) -> None:
+        def on_progress(progress: Progress) -> None:
             nonlocal last
-            show("CoNAN", last := progress)
+            last = progress
+            show("CoNAN", progress)
 
         checkpoint = training.train(
-            dataset,
-            val,
-            progress=note,
-            start=earlier,
-            state=state,
-            save_every=save_every,
-            extractor=extractor,
-            **settings,
+            dataset, val, progress=on_progress, start=pretrained, state=state, save_every=save_every, **asdict(settings)
         )
     checkpoint.save(output)
     state.unlink(missing_ok=True)
@@ -75,9 +70,5 @@ def train(
         print("warning: no epoch did better than the start, so the start was written", file=sys.stderr)
     if checkpoint.config.row_sketch is None:
         print("note: nothing in these rows identifies their extractor, so another's won't be noticed", file=sys.stderr)
-    if as_json:
-        run = {"epochs": last.epoch, "best_epoch": last.best_epoch, "validation_loss": last.best_loss}
-        config = json.loads(checkpoint.config.to_json())
-        print(json.dumps({"path": str(output), "fingerprint": str(checkpoint.fingerprint), **run, "config": config}))
-    else:
-        print(f"wrote {output}: fingerprint {checkpoint.fingerprint}, from epoch {last.best_epoch} of {last.epoch}")
+    run = {"epochs": last.epoch, "best_epoch": last.best_epoch, "validation_loss": last.best_loss}
+    print_written(output, checkpoint, as_json, f"from epoch {last.best_epoch} of {last.epoch}", **run)

@@ -1,4 +1,4 @@
-"""What `train` and `compare` share: the settings, the validation data, the warning and the progress bar."""
+"""What `train` and `compare` share: the settings, the loading of labelled data, and the progress bar."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -6,77 +6,59 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from itertools import combinations
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin, get_type_hints
 
 import typer
 
-from conan_cli.options.checkpoint import NETWORK, WHOLE_SUMMARY, Temperature, split_list
+from conan_cli.options.checkpoint import ALL_PARTS, network_option, split_list
 from conan_cli.options.data import DataOptions
-from conan_engine.config import PRESETS
+from conan_cli.options.groups import panel
 from conan_engine.errors import InputError
-from conan_engine.training import Progress, Settings
+from conan_engine.training.settings import NETWORK_SETTINGS, Progress, Settings
 
 if TYPE_CHECKING:
     from conan_engine.data import Dataset
 
-
-def _network(text: str, **more: Any) -> Any:
-    return typer.Option(help=text, rich_help_panel=NETWORK, **more)
+_learning_option = panel("Learning")
 
 
-def learning(text: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Learning", **more)
+def _with_annotated_settings(group: Any) -> Any:
+    """Gives a class an option for each field of `Settings` that is annotated with its help."""
+    for name, hint in get_type_hints(Settings, include_extras=True).items():
+        if get_origin(hint) is Annotated:
+            kind, text = get_args(hint)
+            option = network_option if name in NETWORK_SETTINGS else _learning_option
+            group.__annotations__[name] = Annotated[kind, option(text)]
+            setattr(group, name, getattr(Settings, name))
+    return group
 
 
 @dataclass(frozen=True)
+@_with_annotated_settings
 class TrainingOptions:
-    seed: Annotated[int, learning("The same seed on the same machine gives the same model.")] = Settings.seed
-    device: Annotated[str, learning("cpu, cuda, cuda:N, or auto: CUDA where present.")] = Settings.device
-    preset: Annotated[str, _network(f"The MLP's size: {' or '.join(PRESETS)}.")] = Settings.preset
-    hidden: Annotated[str | None, _network("The MLP's hidden widths instead, as in 512,512.")] = None
-    heads: Annotated[int | None, _network("Attention heads. Default: 4, or fewer where 4 doesn't divide D.")] = None
-    temperature: Temperature = Settings.temperature
-    summary: Annotated[
-        str, _network(f"Any of {WHOLE_SUMMARY.replace(',', ', ')}. Default: all.", show_default=False)
-    ] = WHOLE_SUMMARY
-    epochs: Annotated[int, learning("The most epochs.")] = Settings.epochs
-    patience: Annotated[int, learning("Stop after so many epochs with no gain.")] = Settings.patience
-    batch_people: Annotated[int, learning("People in a batch.")] = Settings.batch_people
-    learning_rate: Annotated[float, learning("Adam's rate.")] = Settings.learning_rate
-    probe_learning_rate: Annotated[float, learning("The probe layer's rate.")] = Settings.probe_learning_rate
-    whitening: Annotated[float, learning("How far the probe layer starts from the identity.")] = Settings.whitening
-    dropout: Annotated[float, learning("After each layer of CoNAN's MLP.")] = Settings.dropout
-    loss_temperature: Annotated[float, learning("Of the contrastive loss.")] = Settings.loss_temperature
-    across_roles: Annotated[
-        bool, learning("Compare probes with gallery templates only, or all.", "--across-roles/--all-templates")
-    ] = Settings.across_roles
-    pooled_loss: Annotated[float, learning("The weight of a second loss, taken before the probe layer.")] = (
-        Settings.pooled_loss
-    )
-    memory: Annotated[int, learning("Templates of earlier batches that the loss compares with.")] = Settings.memory
-    least_kept: Annotated[
-        float, learning("Templates are cut to a random share of their rows, at least this. 1 cuts nothing.")
-    ] = Settings.least_kept
-    composed: Annotated[float, learning("The share of templates made anew from a person's media.")] = Settings.composed
-    check_extractor: Annotated[
-        bool, learning("Refuse validation, test or fine-tuning rows that are plainly from another extractor.")
-    ] = Settings.check_extractor
+    """`Settings` as options. Only those that are written differently on the command line are declared here."""
 
-    def keywords(self) -> dict[str, Any]:
-        """The fields of `Settings`, checked."""
+    hidden: Annotated[str | None, network_option("The MLP's hidden widths, as in 512,512. Overrides --preset.")] = None
+    summary: Annotated[str, network_option("The parts of the summary that the MLP reads.")] = ALL_PARTS
+    across_roles: Annotated[
+        bool, _learning_option("Which templates the loss compares with each other.", "--across-roles/--all-templates")
+    ] = Settings.across_roles
+
+    def settings(self) -> Settings:
         try:
             hidden = None if self.hidden is None else [int(width) for width in split_list(self.hidden)]
         except ValueError:
             raise InputError(f"--hidden takes whole numbers, as in 512,512, not {self.hidden!r}") from None
-        keywords: dict[str, Any] = asdict(self) | {"hidden": hidden, "summary": tuple(split_list(self.summary))}
-        Settings(**keywords)
-        return keywords
+        keywords: dict[str, Any] = asdict(self) | {"hidden": hidden, "summary": split_list(self.summary)}
+        return Settings(**keywords)
 
 
 @dataclass(frozen=True)
 class Validation:
+    """The options that name the validation data."""
+
     val: Annotated[
-        Path | None, typer.Option(metavar="DATA", help="Other people, to stop early on. Default: some are held out.")
+        Path | None, typer.Option(metavar="DATA", help="Other subjects, for early stopping. Default: held out.")
     ] = None
     val_table: Annotated[Path | None, typer.Option(metavar="FILE", help="The table of --val, if elsewhere.")] = None
 
@@ -92,15 +74,15 @@ class Validation:
 
 
 def load_labelled(reading: DataOptions, path: Path, for_two_files: bool) -> "Dataset":
-    """Loads data to learn from or to validate on. It needs subjects, and training draws its roles if it has none."""
+    """Loads training or validation data, which needs subjects but not roles."""
     dataset = reading.load(path, for_two_files=for_two_files, need_subjects=True, need_roles=False)
     if not dataset.has_roles:
         print(f"note: {path} has no roles, so they are drawn at random within each subject", file=sys.stderr)
     return dataset
 
 
-def warn_of_shared_people(datasets: "Mapping[str, Dataset | None]") -> list[str]:
-    """Prints and returns a line for each two of the named datasets that have subject ids in common."""
+def warn_of_overlap(datasets: "Mapping[str, Dataset | None]") -> list[str]:
+    """Prints and returns a warning for each pair of the named datasets that has subject ids in common."""
     lines = [
         f"{shared:,} subjects are in both {first} and {second}, so figures on them will look too good"
         for (first, one), (second, other) in combinations(datasets.items(), 2)
@@ -113,7 +95,7 @@ def warn_of_shared_people(datasets: "Mapping[str, Dataset | None]") -> list[str]
 
 @contextmanager
 def progress_bar(epochs: int) -> Iterator[Callable[[str, Progress], None]]:
-    """Yields `show(name of the run, progress)`. Where stderr is no terminal, that prints a line for each epoch."""
+    """Yields `show(name of the run, progress)`. If stderr isn't a terminal, that prints a line for each epoch."""
     from rich import progress as bars
     from rich.console import Console
 
@@ -127,6 +109,7 @@ def progress_bar(epochs: int) -> Iterator[Callable[[str, Progress], None]]:
             text = f"{name}: epoch {progress.epoch} of at most {epochs}, best validation loss {progress.best_loss:.3f}"
             bar.update(task, description=text, completed=progress.batch, total=progress.batches)
             if not console.is_terminal and text != printed:
-                print(printed := text, file=sys.stderr)
+                print(text, file=sys.stderr)
+            printed = text
 
         yield show

@@ -1,68 +1,63 @@
-"""Every method on the same batches, under the same loss and the same rule for stopping."""
+"""Trains every method on the same batches, with the same loss and the same early stopping."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from pkgutil import resolve_name
 
-import numpy as np
-from numpy.typing import NDArray
-
-from conan_engine.baselines.entries import Entry
-from conan_engine.baselines.fixed import MeanPooling, MediaPooling
-from conan_engine.baselines.mcn import MCN
-from conan_engine.baselines.nan import NAN
-from conan_engine.baselines.proxy_fusion import ProxyFusion
+from conan_engine.baselines import BASELINES, Variant
 from conan_engine.data import Dataset
 from conan_engine.errors import InputError
 from conan_engine.evaluation import mean_pooling, media_pooling
+from conan_engine.folding import Floats
+from conan_engine.training.conan import PackedCoNAN
 from conan_engine.training.corpus import Corpus
-from conan_engine.training.geometry import Geometry
-from conan_engine.training.loop import find_device, fit
-from conan_engine.training.method import Method
-from conan_engine.training.packed import PackedCoNAN
+from conan_engine.training.method import Method, RowPCA
 from conan_engine.training.settings import Progress, Settings
+from conan_engine.training.trainer import Trainer, find_device
 
 _UNTRAINED = {"mean": mean_pooling, "ijb": media_pooling}
-_BASELINES: dict[str, type[Method]] = {
-    "mean": MeanPooling,
-    "ijb": MediaPooling,
-    "nan": NAN,
-    "mcn": MCN,
-    "proxyfusion": ProxyFusion,
-}
 
 
-def vectors_by_entry(
-    entries: Sequence[Entry],
+def run(
+    variants: Sequence[Variant],
     data: Dataset,
     test: Dataset,
-    val: Dataset | None,
     settings: Settings,
-    seeds: int,
-    report: Callable[[str, Progress], object],
-) -> Iterator[tuple[Entry, NDArray[np.float32]]]:
-    """Whatever can be refused is refused before the first batch."""
+    val: Dataset | None = None,
+    seeds: int = 1,
+    progress: Callable[[str, Progress], object] = lambda *_: None,
+) -> Iterator[tuple[Variant, Floats]]:
+    """Trains each variant on `data` with each seed, and yields its vectors [T, any width] of `test`.
+
+    `test` comes from `Dataset.with_faces`, and a template of it with no rows gets zeros. A variant with nothing to
+    train is yielded once. Bad settings and data are refused before the first batch.
+    """
     find_device(settings.device)
     settings.config(data.dim)
-    test = test.with_faces()
     if not test.lengths.any():
         raise InputError("no template has a usable face")
-    for number, seeded in enumerate([replace(settings, seed=settings.seed + step) for step in range(seeds)]):
+    for seeded in [replace(settings, seed=settings.seed + step) for step in range(seeds)]:
+        is_first = seeded.seed == settings.seed
         corpus = Corpus(data, val, seeded.seed, settings.check_extractor)
-        if not number:
+        if is_first:
             corpus.check(test.without_empty(), "test")
-        for entry in entries:
-            if entry.probe_layer or entry.pooling not in _UNTRAINED:
-                name = f"{entry.label}, seed {seeded.seed}"
-                yield entry, fit(partial(build, entry), corpus, seeded, partial(report, name)).vectors(test).numpy()
-            elif not number:
-                yield entry, _UNTRAINED[entry.pooling](test)
+        for variant in variants:
+            if variant.probe_layer or variant.pooling not in _UNTRAINED:
+                trainer = Trainer(partial(build, variant, corpus.pca, seeded), corpus, seeded)
+                trainer.fit(partial(progress, f"{variant.label}, seed {seeded.seed}"))
+                yield variant, trainer.vectors(test).numpy()
+            elif is_first:
+                yield variant, _UNTRAINED[variant.pooling](test)
 
 
-def build(entry: Entry, geometry: Geometry, settings: Settings) -> Method:
-    if entry.pooling in _BASELINES:
-        return _BASELINES[entry.pooling](geometry, settings, probe_layer=entry.probe_layer)
-    settings = replace(settings, summary=entry.summary or settings.summary)
-    return PackedCoNAN(geometry, settings, settings.config(geometry.dim))
+def build(variant: Variant, pca: RowPCA, settings: Settings) -> Method:
+    """Returns the variant's method, untrained."""
+    if variant.pooling in BASELINES:
+        _, location = BASELINES[variant.pooling]
+        method: type[Method] = resolve_name(f"{__package__}.{location}")
+        return method(pca, settings, probe_layer=variant.probe_layer)
+    settings = replace(settings, summary=variant.summary or settings.summary)
+    return PackedCoNAN(pca, settings, settings.config(pca.dim))

@@ -1,8 +1,12 @@
-"""How well vectors tell people apart. NumPy only."""
+"""Measures verification and identification accuracy, with bootstrap confidence intervals. It needs only NumPy.
+
+A protocol (`all_pairs`, `pair_list`) chooses the pairs of templates to compare, feeds their scores to `roc`, and
+returns `metrics.Metrics`; a new protocol is one more such module. `vectors` pools or reads the vectors to score.
+"""
 
 from conan_engine.evaluation.all_pairs import AllPairs
-from conan_engine.evaluation.baselines import mean_pooling, media_pooling
-from conan_engine.evaluation.metrics import FARS, FPIRS, RANKS, Figure, Metrics
+from conan_engine.evaluation.metrics import Estimate, Metrics
 from conan_engine.evaluation.pair_list import PairList
+from conan_engine.evaluation.vectors import mean_pooling, media_pooling
 
-__all__ = ["FARS", "FPIRS", "RANKS", "AllPairs", "Figure", "Metrics", "PairList", "mean_pooling", "media_pooling"]
+__all__ = ["AllPairs", "Estimate", "Metrics", "PairList", "mean_pooling", "media_pooling"]

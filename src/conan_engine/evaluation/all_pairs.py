@@ -13,128 +13,127 @@ from numpy.typing import NDArray
 from conan_engine.arguments import Integers
 from conan_engine.data import Dataset
 from conan_engine.errors import InputError
-from conan_engine.evaluation.bootstrap import NOBODY, Bootstrap
-from conan_engine.evaluation.metrics import FARS, FPIRS, RANKS, Figure, Metrics
-from conan_engine.evaluation.roc import Roc, Scores
-from conan_engine.evaluation.vectors import directions
+from conan_engine.evaluation.metrics import FARS, FPIRS, RANKS, Estimate, Metrics
+from conan_engine.evaluation.roc import NO_SUBJECT, Bootstrap, Roc
+from conan_engine.evaluation.vectors import Mask, directions
+from conan_engine.folding import Floats
 
 _CMC_RANKS = 100
-_NEVER = np.iinfo(np.int64).max
+_NEVER_FOUND = np.iinfo(np.int64).max
 
 
 class AllPairs:
-    """Checks at once that the dataset has something to measure. Scores are made a tile at a time.
+    """Verification and identification over all probe-gallery pairs, which are scored a tile at a time.
 
-    Where the dataset has several galleries, as IJB has, they are searched as one and also each by itself. `only` names
-    the templates of such a gallery.
+    Several galleries, such as IJB's, are searched as one and also one by one. `only` has the ids of such a gallery.
     """
 
     def __init__(self, dataset: Dataset, tile: int = 2048, only: frozenset[str] | None = None) -> None:
-        self._ids, self._people, self._tile = dataset.template_ids, dataset.people, tile
-        self.probes, self.gallery = dataset.with_role("probe"), dataset.with_role("gallery")
+        self._ids, self._subjects, self._tile = dataset.template_ids, dataset.people, tile
+        self._probes, self._gallery = dataset.with_role("probe"), dataset.with_role("gallery")
         if only is not None:
-            self.gallery = self.gallery[[name in only for name in self._ids[self.gallery].tolist()]]
-        mates = np.bincount(self._people[self.gallery], minlength=len(dataset))[self._people[self.probes]]
+            self._gallery = self._gallery[[name in only for name in self._ids[self._gallery].tolist()]]
+        mates = np.bincount(self._subjects[self._gallery], minlength=len(dataset))[self._subjects[self._probes]]
         self._has_mate = mates > 0
-        self.mated_probes = int(self._has_mate.sum())
-        self.mated_pairs = int(mates.sum())
-        self.non_mated_pairs = len(self.probes) * len(self.gallery) - self.mated_pairs
-        if not self.mated_pairs:
+        self.counts = {
+            "probes": len(mates),
+            "mated_probes": int(self._has_mate.sum()),
+            "gallery": len(self._gallery),
+            "mated_pairs": int(mates.sum()),
+            "non_mated_pairs": int((len(self._gallery) - mates).sum()),
+        }
+        if not self.counts["mated_pairs"]:
             raise InputError("no subject has both a probe and a gallery template, so there is no match to measure")
-        if not self.non_mated_pairs:
+        if not self.counts["non_mated_pairs"]:
             raise InputError("all templates are of one subject, so there is no false match to measure")
-        self._galleries: dict[str, AllPairs] = {}
-        self._lists = list(dataset.galleries) if only is None else []
-        for name in self._lists:
-            with suppress(InputError):  # a list of distractors is no gallery by itself
-                self._galleries[name] = AllPairs(dataset, tile, dataset.galleries[name])
-        if len(self._galleries) < 2:
-            self._galleries = {}
-
-    @property
-    def counts(self) -> dict[str, int]:
-        searches = {"probes": len(self.probes), "mated_probes": self.mated_probes, "gallery": len(self.gallery)}
-        return searches | {"mated_pairs": self.mated_pairs, "non_mated_pairs": self.non_mated_pairs}
-
-    @property
-    def notes(self) -> list[str]:
-        notes = []
+        self.notes = []
         if self._has_mate.all():
-            notes.append("Every probe has a mate, so FPIR is from searches with the probe's own subject left out.")
-        if self._lists:
-            notes.append(f"The main figures search the galleries {' and '.join(self._lists)} as one.")
-        return notes
+            self.notes.append("Every probe has a mate, so FPIR is from searches with the probe's own subject left out.")
+        galleries = {}
+        if dataset.galleries and only is None:
+            self.notes.append(f"The main figures search the galleries {' and '.join(dataset.galleries)} as one.")
+            for name, ids in dataset.galleries.items():
+                with suppress(InputError):  # a list of distractors is no gallery by itself
+                    galleries[name] = AllPairs(dataset, tile, ids)
+        self._galleries: dict[str, AllPairs] = galleries if len(galleries) > 1 else {}
 
     def score(
         self,
         vectors: NDArray[Any],
         fars: Sequence[float] = FARS,
         *,
-        ranks: Sequence[int] = RANKS,
         fpirs: Sequence[float] = FPIRS,
         draws: int = 0,
         seed: int = 0,
     ) -> Metrics:
-        """`vectors` [T, any width] are in the dataset's order. `draws` is the size of the bootstrap.
+        """Returns the metrics of `vectors` [T, any width], in the dataset's order, with `draws` bootstrap resamples.
 
-        A probe's rank is 1 and the number of other subjects' templates that score at least as high as its best mate.
+        A probe's rank is 1 plus the number of other subjects' templates that score at least as high as its best mate.
         """
         units, is_miss = directions(vectors, self._ids)
-        bootstrap, people = Bootstrap(int(self._people.max()) + 1, draws, seed), self._people[self.probes]
-        mated, owners = [], []
-        best_mate, best_other = np.full((2, len(self.probes)), -np.inf, np.float32)
+        bootstrap = Bootstrap(int(self._subjects.max()) + 1, draws, seed)
+        subjects = self._subjects[self._probes]
+        # The first pass finds the mated scores, against which the second counts the non-mated ones.
+        mated_scores, mated_subjects = [], []
+        best_mate, best_other = np.full((2, len(subjects)), -np.inf, np.float32)
         for span, _, scores, is_mated in self._tiles(units, is_miss):
-            mated.append(scores[is_mated])
-            owners.append(np.repeat(people[span], is_mated.sum(1)))
+            mated_scores.append(scores[is_mated])
+            mated_subjects.append(np.repeat(subjects[span], is_mated.sum(1)))
             best_mate[span] = np.maximum(best_mate[span], scores.max(1, where=is_mated, initial=-np.inf))
-
-        roc, place = Roc(np.concatenate(mated), np.concatenate(owners), bootstrap), np.ones(len(people), np.int64)
-        for span, others, scores, is_mated in self._tiles(units, is_miss):
-            roc.add(scores[~is_mated], partial(_people_at, people[span], others, is_mated))
+        roc = Roc(np.concatenate(mated_scores), np.concatenate(mated_subjects), bootstrap)
+        ranks = np.ones(len(subjects), np.int64)
+        for span, gallery_subjects, scores, is_mated in self._tiles(units, is_miss):
+            roc.add(scores[~is_mated], partial(_subjects_at, subjects[span], gallery_subjects, is_mated))
             scores[is_mated] = -np.inf
             best_other[span] = np.maximum(best_other[span], scores.max(1))
-            place[span] += (scores >= best_mate[span, None]).sum(1)
-        place[np.isinf(best_mate)] = _NEVER
+            ranks[span] += (scores >= best_mate[span, None]).sum(1)
+        ranks[np.isinf(best_mate)] = _NEVER_FOUND
 
-        has_mate = self._has_mate
-        strangers = has_mate if has_mate.all() else ~has_mate
-        searches = Roc(np.where(place == 1, best_mate, -np.inf)[has_mate], people[has_mate], bootstrap)
-        searches.add(best_other[strangers], lambda at: np.stack([people[strangers][at], np.full(len(at), NOBODY)]))
-        found = np.sort(place[has_mate])
-        options: dict[str, Any] = {"ranks": ranks, "fpirs": fpirs, "draws": draws, "seed": seed}
+        # Open-set identification is a ROC too, in which FPIR is the FAR and FNIR is 1 - TAR.
+        mated = self._has_mate
+        non_mated = mated if mated.all() else ~mated
+        searches = Roc(np.where(ranks == 1, best_mate, -np.inf)[mated], subjects[mated], bootstrap)
+        searches.add(
+            best_other[non_mated], lambda at: np.stack([subjects[non_mated][at], np.full(len(at), NO_SUBJECT)])
+        )
+        cmc_ranks = np.arange(1, min(len(self._gallery), _CMC_RANKS) + 1)
         return Metrics(
-            roc.figures(fars),
+            roc.tar_at(fars),
             roc.curve(),
             int(is_miss.sum()),
-            _rank_figures(place[has_mate], people[has_mate], ranks, bootstrap),
-            {fpir: figure.complement() for fpir, figure in searches.figures(fpirs).items()},
-            np.searchsorted(found, np.arange(1, min(len(self.gallery), _CMC_RANKS) + 1), "right") / len(found),
-            {name: gallery.score(vectors, fars, **options) for name, gallery in self._galleries.items()},
+            _rank_k(ranks[mated], subjects[mated], bootstrap),
+            {fpir: tpir.complement() for fpir, tpir in searches.tar_at(fpirs).items()},
+            np.searchsorted(np.sort(ranks[mated]), cmc_ranks, "right") / mated.sum(),
+            {
+                name: one.score(vectors, fars, fpirs=fpirs, draws=draws, seed=seed)
+                for name, one in self._galleries.items()
+            },
         )
 
-    def _tiles(
-        self, units: NDArray[np.float32], is_miss: NDArray[np.bool_]
-    ) -> Iterator[tuple[slice, Integers, Scores, NDArray[np.bool_]]]:
-        """A span of the probes, the people of a part of the gallery, their scores, and which pairs are mated."""
-        for first in range(0, len(self.probes), self._tile):
+    def _tiles(self, units: Floats, is_miss: Mask) -> Iterator[tuple[slice, Integers, Floats, Mask]]:
+        """Yields each tile's span of probes, its gallery templates' subjects, its scores, and which pairs are mated."""
+        for first in range(0, len(self._probes), self._tile):
             span = slice(first, first + self._tile)
-            probes = self.probes[span]
+            probes = self._probes[span]
             # Rounded from float64, so that equal vectors tie wherever they lie in the product.
             left = units[probes].astype(np.float64)
-            for gallery in np.split(self.gallery, range(self._tile, len(self.gallery), self._tile)):
+            for gallery in np.split(self._gallery, range(self._tile, len(self._gallery), self._tile)):
                 scores = (left @ units[gallery].astype(np.float64).T).astype(np.float32)
                 scores[is_miss[probes]] = scores[:, is_miss[gallery]] = -np.inf
-                yield span, self._people[gallery], scores, self._people[probes, None] == self._people[gallery]
+                subjects = self._subjects[gallery]
+                yield span, subjects, scores, self._subjects[probes, None] == subjects
 
 
-def _people_at(probes: Integers, gallery: Integers, is_mated: NDArray[np.bool_], places: Integers) -> Integers:
-    rows, columns = np.divmod(np.flatnonzero(~is_mated)[places], len(gallery))
+def _subjects_at(probes: Integers, gallery: Integers, is_mated: Mask, indices: Integers) -> Integers:
+    """Returns the two subjects [2, n] of a tile's non-mated pairs at these n indices."""
+    rows, columns = np.divmod(np.flatnonzero(~is_mated)[indices], len(gallery))
     return np.stack([probes[rows], gallery[columns]])
 
 
-def _rank_figures(place: Integers, people: Integers, ranks: Sequence[int], bootstrap: Bootstrap) -> dict[int, Figure]:
-    """A draw keeps the gallery as it is: another gallery would be another task."""
-    is_found = (place[:, None] <= np.asarray(ranks)).astype(np.float64)
+def _rank_k(ranks: Integers, subjects: Integers, bootstrap: Bootstrap) -> dict[int, Estimate]:
+    """Returns the rank-k rates. Only probes are resampled, as another gallery would be another task."""
+    is_found = (ranks[:, None] <= RANKS).astype(np.float64)
     with np.errstate(invalid="ignore"):
-        draws = np.reshape([times[people] @ is_found / times[people].sum() for times in bootstrap], (-1, len(ranks)))
-    return {k: Figure(float(share), drawn) for k, share, drawn in zip(ranks, is_found.mean(0), draws.T, strict=True)}
+        rates = [weights[subjects] @ is_found / weights[subjects].sum() for weights in bootstrap]
+    replicates = np.reshape(rates, (-1, len(RANKS))).T
+    return dict(zip(RANKS, map(Estimate, is_found.mean(0).tolist(), replicates), strict=True))

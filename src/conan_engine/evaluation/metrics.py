@@ -1,4 +1,4 @@
-"""What an evaluation gives."""
+"""The results of an evaluation, and their labels in tables and JSON."""
 
 from __future__ import annotations
 
@@ -13,78 +13,82 @@ FARS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
 FPIRS = (1e-1, 1e-2, 1e-3)
 RANKS = (1, 5, 10, 20)
 ENOUGH_ERRORS = 30
-"""With fewer false accepts than this, their rate is known no better than to about a third."""
+"""With fewer false accepts than this, their rate is uncertain by more than about a third (the rule of 30)."""
 
-Shares = NDArray[np.float64]
+Rates = NDArray[np.float64]
 
 
 @dataclass(frozen=True, eq=False)
-class Figure:
-    """A share from 0 to 1. It is None where too few pairs or searches exist to allow even one false accept."""
+class Estimate:
+    """A rate from 0 to 1. Its value is None where there are too few pairs or searches for even one false accept."""
 
     value: float | None
-    draws: Shares = field(default_factory=lambda: np.empty(0))  # the value in each bootstrap draw, NaN if it has none
-    is_rough: bool = False
+    replicates: Rates  # the value in each bootstrap resample, or NaN where it is undefined
+    is_rough: bool = False  # it rests on fewer than ENOUGH_ERRORS false accepts
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        """The middle 95 % of the draws."""
-        if self.value is None or np.isnan(self.draws).all():
+        """Returns the 95 % percentile bootstrap interval."""
+        if self.value is None or np.isnan(self.replicates).all():
             return None
-        low, high = np.nanquantile(self.draws, [0.025, 0.975])
+        low, high = np.nanquantile(self.replicates, [0.025, 0.975])
         return float(low), float(high)
 
-    def __sub__(self, other: Figure) -> Figure:
-        """Figures scored with one seed drew the same people, so the difference has the paired interval."""
+    def __sub__(self, other: Estimate) -> Estimate:
+        """Returns the difference. Its interval is paired if both were scored with one seed."""
         value = None if self.value is None or other.value is None else self.value - other.value
-        return Figure(value, self.draws - other.draws, self.is_rough)
+        return Estimate(value, self.replicates - other.replicates, self.is_rough)
 
-    def complement(self) -> Figure:
-        return Figure(None if self.value is None else 1 - self.value, 1 - self.draws, self.is_rough)
+    def complement(self) -> Estimate:
+        return Estimate(None if self.value is None else 1 - self.value, 1 - self.replicates, self.is_rough)
 
     @classmethod
-    def mean(cls, figures: Sequence[Figure]) -> Figure:
-        values = [figure.value for figure in figures if figure.value is not None]
-        value = float(np.mean(values)) if len(values) == len(figures) else None
-        is_rough = value is not None and any(figure.is_rough for figure in figures)
-        return cls(value, np.mean([figure.draws for figure in figures], axis=0), is_rough)
+    def mean(cls, estimates: Sequence[Estimate]) -> Estimate:
+        values = [estimate.value for estimate in estimates if estimate.value is not None]
+        value = float(np.mean(values)) if len(values) == len(estimates) else None
+        is_rough = value is not None and any(estimate.is_rough for estimate in estimates)
+        return cls(value, np.mean([estimate.replicates for estimate in estimates], axis=0), is_rough)
 
-    def __str__(self) -> str:
-        """In percent."""
-        return "-" if self.value is None else f"{100 * self.value:.1f}{'*' * self.is_rough}"
+    def percent(self, sign: str = "") -> str:
+        """Formats the value in percent, with the marks that `legend` explains. A `sign` of "+" always shows one."""
+        return "-" if self.value is None else f"{100 * self.value:{sign}.1f}{'*' * self.is_rough}"
+
+    def percent_interval(self, between: str = " to ", sign: str = "") -> str:
+        """Formats the interval in percent and in brackets, or as "" if there is none."""
+        return f"({between.join(f'{100 * end:{sign}.1f}' for end in self.interval)})" if self.interval else ""
 
 
 @dataclass(frozen=True, eq=False)
 class Metrics:
-    """A pair list has no searches, and so no `rank`, `fnir` or `cmc`."""
+    """One method's accuracy under one protocol. A pair list has no searches, and so no `rank`, `fnir` or `cmc`."""
 
-    tar: dict[float, Figure]  # by FAR
-    roc: Shares  # [2, points]: FAR, and the TAR there
+    tar: dict[float, Estimate]  # by FAR
+    roc: Rates  # [2, points]: FAR, and the TAR there
     misses: int  # templates with no usable vector
-    rank: dict[int, Figure] = field(default_factory=dict)
-    fnir: dict[float, Figure] = field(default_factory=dict)  # by FPIR
-    cmc: Shares = field(default_factory=lambda: np.empty(0))  # rank-1, rank-2, ...
+    rank: dict[int, Estimate] = field(default_factory=dict)
+    fnir: dict[float, Estimate] = field(default_factory=dict)  # by FPIR
+    cmc: Rates = field(default_factory=lambda: np.empty(0))  # rank-1, rank-2, ...
     galleries: dict[str, Metrics] = field(default_factory=dict)  # where there are several, each searched by itself
 
     @property
     def tar_at_far(self) -> dict[float, float | None]:
-        return {far: figure.value for far, figure in self.tar.items()}
+        return {far: estimate.value for far, estimate in self.tar.items()}
 
     @property
     def rank_1(self) -> float:
         return float(self.cmc[0])
 
     @property
-    def verification(self) -> dict[str, Figure]:
-        return {f"TAR@{rate_label(far)}": figure for far, figure in self.tar.items()}
+    def verification(self) -> dict[str, Estimate]:
+        return {f"TAR@{rate_label(far)}": estimate for far, estimate in self.tar.items()}
 
     @property
-    def identification(self) -> dict[str, Figure]:
-        ranks = {f"rank-{k}": figure for k, figure in self.rank.items()}
-        return ranks | {f"FNIR@{rate_label(fpir)}": figure for fpir, figure in self.fnir.items()}
+    def identification(self) -> dict[str, Estimate]:
+        ranks = {f"rank-{k}": estimate for k, estimate in self.rank.items()}
+        return ranks | {f"FNIR@{rate_label(fpir)}": estimate for fpir, estimate in self.fnir.items()}
 
     @property
-    def figures(self) -> dict[str, Figure]:
+    def estimates(self) -> dict[str, Estimate]:
         return self.verification | self.identification
 
     @property
@@ -93,9 +97,9 @@ class Metrics:
 
     @classmethod
     def mean(cls, runs: Sequence[Metrics]) -> Metrics:
-        """Of several models on one protocol, or of one model on several galleries."""
-        figures: dict[str, Any] = {
-            name: {key: Figure.mean([getattr(run, name)[key] for run in runs]) for key in getattr(runs[0], name)}
+        """Averages several models' metrics under one protocol, or one model's over several galleries."""
+        estimates: dict[str, Any] = {
+            name: {key: Estimate.mean([getattr(run, name)[key] for run in runs]) for key in getattr(runs[0], name)}
             for name in ("tar", "rank", "fnir")
         }
         ranks = min(len(run.cmc) for run in runs)
@@ -104,22 +108,23 @@ class Metrics:
             cmc=np.mean([run.cmc[:ranks] for run in runs], axis=0),
             misses=max(run.misses for run in runs),
             galleries={name: cls.mean([run.galleries[name] for run in runs]) for name in runs[0].galleries},
-            **figures,
+            **estimates,
         )
 
     def to_json(self) -> dict[str, Any]:
-        figures = {
-            label: {"value": figure.value, "interval": figure.interval, "rough": figure.is_rough}
-            for label, figure in self.figures.items()
+        """Returns the object that the commands print for a method."""
+        estimates = {
+            label: {"value": estimate.value, "interval": estimate.interval, "rough": estimate.is_rough}
+            for label, estimate in self.estimates.items()
         }
         if not (mean := self.gallery_mean):
-            return {"misses": self.misses, **figures}
+            return {"misses": self.misses, **estimates}
         galleries = {name: metrics.to_json() for name, metrics in self.galleries.items()}
-        return {"misses": self.misses, **figures, "galleries": galleries, "gallery_mean": mean.to_json()}
+        return {"misses": self.misses, **estimates, "galleries": galleries, "gallery_mean": mean.to_json()}
 
 
 def by_gallery(methods: Mapping[str, Metrics]) -> dict[str, dict[str, Metrics]]:
-    """Under a title, the methods' results for each of several galleries, and then for their mean."""
+    """Regroups the methods' metrics into titled tables: one for each gallery, and one for their mean."""
     tables: dict[str, dict[str, Metrics]] = {}
     for method, metrics in methods.items():
         parts = {f"Gallery {name}": part for name, part in metrics.galleries.items()}
@@ -131,16 +136,17 @@ def by_gallery(methods: Mapping[str, Metrics]) -> dict[str, dict[str, Metrics]]:
 
 
 def rate_label(rate: float) -> str:
-    """1e-2, or 2.5e-3."""
+    """Formats a rate as in 1e-2 or 2.5e-3."""
     return np.format_float_scientific(rate, trim="-", exp_digits=1).replace("e+", "e")
 
 
 def legend(results: Sequence[Metrics]) -> list[str]:
-    """What the marks in a table of these results mean."""
-    figures = [figure for one in results for part in (one, *one.galleries.values()) for figure in part.figures.values()]
+    """Returns the sentences that explain the marks in a table of these results."""
+    parts = [part for metrics in results for part in (metrics, *metrics.galleries.values())]
+    shown = [one for part in parts for one in part.estimates.values()]
     lines = {
-        "In brackets: the 95 % interval, from drawing people again.": any(figure.interval for figure in figures),
-        f"*: rough, as this rate allows fewer than {ENOUGH_ERRORS} false accepts.": any(f.is_rough for f in figures),
-        "-: too few non-mated pairs or searches to measure this rate.": any(f.value is None for f in figures),
+        "In brackets: the 95 % interval, from a bootstrap over subjects.": any(one.interval for one in shown),
+        f"*: rough, as this rate allows fewer than {ENOUGH_ERRORS} false accepts.": any(one.is_rough for one in shown),
+        "-: too few non-mated pairs or searches to measure this rate.": any(one.value is None for one in shown),
     }
     return [line for line, is_used in lines.items() if is_used]

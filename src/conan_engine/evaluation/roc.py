@@ -1,78 +1,125 @@
-"""Accept rates from scores, whatever protocol made the pairs. A score of -inf is never accepted."""
+"""The ROC curve of any protocol's scores, with a subject-level bootstrap. A score of -inf is never accepted."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from conan_engine.arguments import Integers
-from conan_engine.evaluation.bootstrap import Bootstrap, Sample
-from conan_engine.evaluation.metrics import ENOUGH_ERRORS, Figure, Shares
+from conan_engine.evaluation.metrics import ENOUGH_ERRORS, Estimate, Rates
+from conan_engine.folding import Floats
 
-Scores = NDArray[np.float32]
+NO_SUBJECT = -1
+"""Stands for the second subject of a score that has only one. It occurs once in every resample."""
 
-_SAMPLES_HELD = 16
+_EXACT_PAIRS = 4000
+_MAX_SAMPLES = 16
 _CURVE_POINTS = 400
 
 
+@dataclass(frozen=True)
+class Bootstrap:
+    """Resamples subjects with replacement. One subject's pairs are correlated, so resampling pairs would mislead."""
+
+    subjects: int
+    resamples: int
+    seed: int
+
+    def __iter__(self) -> Iterator[Rates]:
+        """Yields for each resample how often it holds each subject, and last NO_SUBJECT: [subjects + 1]."""
+        rng = np.random.default_rng(self.seed)
+        for _ in range(self.resamples):
+            drawn = rng.integers(self.subjects, size=self.subjects)
+            yield np.append(np.bincount(drawn, minlength=self.subjects), 1.0)
+
+
 class Roc:
-    """The exact curve. It only rises at a mated pair's score, so non-mated scores are counted and never kept."""
+    """An exact ROC curve. It rises only at a mated score, so non-mated scores are counted and not stored."""
 
-    def __init__(self, mated: Scores, people: Integers, bootstrap: Bootstrap) -> None:
-        """`people` has the person of each mated score."""
+    def __init__(self, mated: Floats, subjects: Integers, bootstrap: Bootstrap) -> None:
+        """`subjects` has the subject of each mated score."""
         order = np.argsort(-mated)
-        self._mated, self._people, self._bootstrap = mated[order], people[order], bootstrap
-        self._acceptable = int(np.isfinite(mated).sum())
-        self._false_accepts = np.zeros(self._acceptable, np.int64)  # the non-mated pairs that score at least as high
+        self._subjects, self._bootstrap = subjects[order], bootstrap
+        self._thresholds = mated[order][: np.isfinite(mated).sum()]
+        self._false_accepts = np.zeros(len(self._thresholds), np.int64)  # at each threshold
         self._non_mated = 0
-        self._samples: list[Sample] = []
+        self._samples: list[_Sample] = []
 
-    def add(self, non_mated: Scores, people_at: Callable[[Integers], Integers]) -> None:
-        """A flat block of any size. `people_at` gives the two people [2, n] of the pairs at n places in it."""
-        if self._bootstrap.draws:
+    def add(self, non_mated: Floats, subjects_at: Callable[[Integers], Integers]) -> None:
+        """Counts a block of non-mated scores. `subjects_at` maps n indices into it to those pairs' subjects [2, n]."""
+        if self._bootstrap.resamples:
             order = np.argsort(non_mated)
             ascending = non_mated[order]
-            places, counts = Sample.picks(len(order))
-            kept = order[-1 - places.astype(np.int64)]
-            self._samples.append(Sample(non_mated[kept], people_at(kept), counts))
-            if len(self._samples) > _SAMPLES_HELD:
-                self._samples = [Sample.merge(self._samples)]
+            ranks, counts = _strata(len(order))
+            kept = order[-1 - ranks.astype(np.int64)]
+            self._samples.append(_Sample(non_mated[kept], subjects_at(kept), counts))
+            if len(self._samples) > _MAX_SAMPLES:
+                self._samples = [_merge(self._samples)]
         else:
             ascending = np.sort(non_mated)
-        self._false_accepts += len(ascending) - np.searchsorted(ascending, self._mated[: self._acceptable], "left")
+        self._false_accepts += len(ascending) - np.searchsorted(ascending, self._thresholds, "left")
         self._non_mated += len(ascending)
 
-    def figures(self, fars: Sequence[float]) -> dict[float, Figure]:
-        """At each rate, the highest true accept rate of a threshold whose false accept rate is at most that."""
+    def tar_at(self, fars: Sequence[float]) -> dict[float, Estimate]:
+        """Returns for each FAR the highest TAR among the thresholds whose FAR is at most that."""
         rates = np.asarray(fars, np.float64)
         return {
-            far: Figure(float(tar), draws, ENOUGH_ERRORS / self._non_mated > far)
+            far: Estimate(float(tar), replicates, ENOUGH_ERRORS / self._non_mated > far)
             if 1 / self._non_mated <= far
-            else Figure(None, np.full_like(draws, np.nan))
-            for far, tar, draws in zip(fars, self._tars(rates), self._draws(rates).T, strict=True)
+            else Estimate(None, np.full_like(replicates, np.nan))
+            for far, tar, replicates in zip(fars, self._tars(rates), self._replicates(rates).T, strict=True)
         }
 
-    def curve(self) -> Shares:
-        """[2, points]: false accept rates from the least that can be measured to 1, and the true accept rates."""
+    def curve(self) -> Rates:
+        """Returns [2, points]: FARs from the lowest that can be measured up to 1, and the TARs there."""
         fars = np.geomspace(1 / self._non_mated, 1, _CURVE_POINTS)
         return np.stack([fars, self._tars(fars)])
 
-    def _tars(self, fars: Shares) -> Shares:
-        return np.searchsorted(self._false_accepts / self._non_mated, fars, "right") / len(self._mated)
+    def _tars(self, fars: Rates) -> Rates:
+        return np.searchsorted(self._false_accepts / self._non_mated, fars, "right") / len(self._subjects)
 
-    def _draws(self, fars: Shares) -> Shares:
-        """[draws, fars]. Each draw sets its own thresholds, and counts a pair as often as its people were drawn."""
-        tars = np.full((self._bootstrap.draws, len(fars)), np.nan)
+    def _replicates(self, fars: Rates) -> Rates:
+        """Returns the TARs [resamples, fars]. Each resample weights the pairs, and sets its own thresholds."""
+        tars = np.full((self._bootstrap.resamples, len(fars)), np.nan)
         if not len(tars):
             return tars
-        sample = Sample.merge(self._samples)
-        above = np.searchsorted(-sample.scores, -self._mated[: self._acceptable], "right")
-        for draw, times in enumerate(self._bootstrap):
-            false_accepts = np.cumsum(sample.counts * times[sample.people[0]] * times[sample.people[1]])
-            true_accepts = np.append(0, np.cumsum(times[self._people]))
+        scores, (first, second), counts = _merge(self._samples)
+        above = np.searchsorted(-scores, -self._thresholds, "right")
+        for index, weights in enumerate(self._bootstrap):
+            false_accepts = np.cumsum(counts * weights[first] * weights[second])
+            true_accepts = np.append(0, np.cumsum(weights[self._subjects]))
             if false_accepts[-1] and true_accepts[-1]:
                 allowed = np.searchsorted(false_accepts / false_accepts[-1], fars, "right")
-                tars[draw] = true_accepts[np.searchsorted(above, allowed, "right")] / true_accepts[-1]
+                tars[index] = true_accepts[np.searchsorted(above, allowed, "right")] / true_accepts[-1]
         return tars
+
+
+class _Sample(NamedTuple):
+    """A stratified sample of non-mated pairs for the bootstrap, from the highest score down.
+
+    It has all of the highest 4,000. Below them, each pair stands for a 4,000th of the pairs above it. So billions of
+    pairs become fewer than 60,000, and a resample's FAR has a relative error of about 2 % at most.
+    """
+
+    scores: Floats
+    subjects: Integers  # [2, pairs]
+    counts: Rates  # how many pairs each stands for
+
+
+def _strata(pairs: int) -> tuple[Rates, Rates]:
+    """Cuts this many pairs, in descending order, into strata. Returns each one's middle rank and its size."""
+    steps = int(np.log(max(pairs / _EXACT_PAIRS, 1)) / np.log1p(1 / _EXACT_PAIRS)) + 2
+    growing = np.rint(_EXACT_PAIRS * (1 + 1 / _EXACT_PAIRS) ** np.arange(steps))
+    ends = np.unique(np.minimum(np.concatenate([np.arange(_EXACT_PAIRS), growing]), pairs))
+    return (ends[:-1] + ends[1:]) / 2, np.diff(ends)
+
+
+def _merge(samples: list[_Sample]) -> _Sample:
+    scores, subjects, counts = (np.concatenate(parts, axis=-1) for parts in zip(*samples, strict=True))
+    order = np.argsort(-scores, kind="stable")
+    ranks, merged_counts = _strata(int(counts.sum()))
+    kept = order[np.searchsorted(np.cumsum(counts[order]), ranks)]
+    return _Sample(scores[kept], subjects[:, kept], merged_counts)

@@ -1,7 +1,8 @@
-"""One vector per template, whoever made them."""
+"""Gets one vector per template, by pooling without a model or from a file, and prepares vectors for scoring."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,17 +10,53 @@ from numpy.typing import NDArray
 
 from conan_engine.data import Dataset
 from conan_engine.data.ids import Ids, canonical, index_of
-from conan_engine.data.scratch import blocks_of
+from conan_engine.data.scratch import row_spans
 from conan_engine.errors import InputError
+from conan_engine.folding import Floats
+from conan_kernels.status import MIN_NORM
+
+Mask = NDArray[np.bool_]
 
 
-def directions(vectors: NDArray[Any], ids: Ids) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
-    """Unit vectors [T, D], and which templates [T] are misses: those of all zeros or all NaN, which give zeros."""
+def mean_pooling(dataset: Dataset) -> Floats:
+    """Returns each template's normalised mean row, [T, D]: the paper's GAP. Rows that cancel, or none, give 0."""
+    return _pool(dataset, lambda chunk: np.ones(len(chunk.row_indices)))
+
+
+def media_pooling(dataset: Dataset) -> Floats:
+    """Pools as IJB does: the mean within each medium and then over the media, so a video counts as one photo."""
+    return _pool(dataset, media_weights)
+
+
+def media_weights(dataset: Dataset) -> NDArray[np.float64]:
+    """Returns each row's weight in `media_pooling`: its detector score, or 1, divided by the size of its medium."""
+    rows = dataset.row_indices
+    scores = np.ones(len(rows)) if dataset.scores is None else dataset.scores[rows].astype(np.float64)
+    if dataset.media is None:
+        return scores
+    _, medium_of_row, sizes = np.unique(dataset.media[rows], return_inverse=True, return_counts=True)
+    return scores / sizes[medium_of_row]
+
+
+def _pool(dataset: Dataset, weights_of: Callable[[Dataset], NDArray[np.float64]]) -> Floats:
+    vectors = np.empty((len(dataset), dataset.dim), np.float32)
+    for span, chunk in dataset.chunks():
+        starts = chunk.offsets[1:-1]
+        templates = zip(np.split(weights_of(chunk), starts), np.split(chunk.rows(), starts), strict=True)
+        with np.errstate(invalid="ignore"):
+            sums = np.stack([np.einsum("n,nd->d", weights, rows) for weights, rows in templates])
+            vectors[span] = sums / np.maximum(np.linalg.norm(sums, axis=1, keepdims=True), MIN_NORM)
+        vectors[span][~np.isfinite(sums).all(1)] = np.inf  # scoring refuses this, but would take all NaN for a miss
+    return vectors
+
+
+def directions(vectors: NDArray[Any], ids: Ids) -> tuple[Floats, Mask]:
+    """Returns the unit vectors [T, D], and which templates [T] are misses: all zero or all NaN. Those get zeros."""
     if vectors.ndim != 2 or len(vectors) != len(ids):
         raise InputError(f"{len(ids):,} templates need as many vectors, not an array of shape {list(vectors.shape)}")
-    units, is_miss, first = np.empty(vectors.shape, np.float32), np.empty(len(vectors), np.bool_), 0
-    for block in blocks_of(vectors):
-        span = slice(first, first := first + len(block))
+    units, is_miss = np.empty(vectors.shape, np.float32), np.empty(len(vectors), np.bool_)
+    for span in row_spans(*vectors.shape):
+        block = vectors[span]
         norms = np.sqrt(np.einsum("nd,nd->n", block, block, dtype=np.float64))
         is_miss[span] = ~(norms > 0)
         for row in np.flatnonzero(~np.isfinite(norms)):
@@ -38,7 +75,7 @@ def require_vectors(stored: Dataset, source: object, advice: str = "") -> None:
 
 
 def vectors_of(stored: Dataset) -> NDArray[Any]:
-    """[T, D] from templates of one row each. One with no row gives zeros."""
+    """Returns the vectors [T, D] of templates that have one row each. A template with no row gets zeros."""
     if stored.lengths.all():
         return stored.rows()
     vectors = np.zeros((len(stored), stored.dim), stored.matrix.dtype)
@@ -47,12 +84,12 @@ def vectors_of(stored: Dataset) -> NDArray[Any]:
 
 
 def vectors_for(dataset: Dataset, stored: Dataset, source: object) -> NDArray[Any]:
-    """[T, D]: the vectors in `stored`, joined to the templates of `dataset` by id. One that it lacks gives zeros."""
+    """Returns the vectors in `stored`, joined by id to the templates of `dataset`. A missing one gets zeros."""
     require_vectors(stored, source)
-    places = index_of(dataset.template_ids)
+    indices = index_of(dataset.template_ids)
     ids = list(map(canonical, stored.template_ids.tolist()))
-    if (unknown := next((name for name in ids if name not in places), None)) is not None:
+    if (unknown := next((name for name in ids if name not in indices), None)) is not None:
         raise InputError(f"{source}: template {unknown!r} isn't in the data")
     vectors = np.zeros((len(dataset), stored.dim), stored.matrix.dtype)
-    vectors[[places[name] for name in ids]] = vectors_of(stored)
+    vectors[[indices[name] for name in ids]] = vectors_of(stored)
     return vectors

@@ -1,10 +1,9 @@
-"""From matched tensors to the checkpoint's layout."""
+"""Rearranges another model's tensors into the checkpoint's layout."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,13 +11,14 @@ from torch import Tensor
 
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.config import PARTS, Config
-from conan_engine.errors import CheckpointError, InputError
+from conan_engine.errors import CheckpointError, InputError, Setting
 from conan_engine.folding import Floats
 from conan_engine.importing.state import KeyMap, listed, match_keys
 
 
-@dataclass(frozen=True)
-class Conversion:
+class Conversion(NamedTuple):
+    """A converted checkpoint, and where the two models' tensors didn't correspond."""
+
     checkpoint: Checkpoint
     unmatched: list[str]  # their keys that went unused
     filled: list[str]  # our tensors that their model lacks, set so as to change nothing
@@ -32,11 +32,11 @@ def convert(
     summary: Sequence[str] = PARTS,
     **settings: Any,
 ) -> Conversion:
-    """`summary` is in their order. `settings` are fields of `Config`; the shapes give `dim` and `hidden`."""
+    """Converts a state dict. `summary` is in their order; `settings` are the `Config` fields that no shape gives."""
     if not summary or len(set(summary) & set(PARTS)) != len(summary):
         raise InputError(f"the summary must name parts among {', '.join(PARTS)}, each at most once")
-    matches = match_keys(list(state), key_map or {}, under)
-    tensors = {name: _floats(key, state[key]) for name, key in matches.keys.items()}
+    matched, unmatched = match_keys(list(state), key_map or {}, under)
+    tensors = {name: _floats(key, state[key]) for name, key in matched.items()}
     try:
         widths = _number_layers(tensors)
         ordered = tuple(part for part in PARTS if part in summary)
@@ -44,16 +44,19 @@ def convert(
         if widths[0] != config.widths[0]:
             raise CheckpointError(
                 f"the MLP reads {widths[0]} values, but {len(summary)} parts of {config.dim} make {config.widths[0]}: "
-                "list their parts with --summary"
+                "list the parts that their model uses",
+                Setting("summary"),
             )
         blocks = dict(zip(summary, np.split(tensors["mlp.0.weight"], len(summary), axis=1), strict=True))
         tensors["mlp.0.weight"] = np.concatenate([blocks[part] for part in ordered], axis=1)
         _join_tokens(tensors, config.dim)
         filled = _join_projections(tensors, config.dim) + _fill(tensors, config)
-        return Conversion(Checkpoint(config, tensors), matches.unmatched, filled)
+        return Conversion(Checkpoint(config, tensors), unmatched, filled)
     except CheckpointError as error:
-        hint = f"; unmatched keys, which --key-map can name: {listed(matches.unmatched)}" if matches.unmatched else ""
-        raise CheckpointError(f"{error}{hint}") from None
+        if not unmatched:
+            raise
+        message = f"{error.message}; unmatched keys: {listed(unmatched)}"
+        raise CheckpointError(message, *error.settings, Setting("key_map")) from None
 
 
 def _floats(key: str, tensor: Tensor) -> Floats:
@@ -80,6 +83,7 @@ def _number_layers(tensors: dict[str, Floats]) -> list[int]:
 
 
 def _join_tokens(tensors: dict[str, Floats], dim: int) -> None:
+    """Replaces any of the accepted forms of the two tokens with one [2, D] tensor, the probe's first."""
     given = {name: tensors.pop(name) for name in sorted(tensors) if name.startswith("tokens")}
     if not given:
         return
@@ -115,7 +119,7 @@ def _join_projections(tensors: dict[str, Floats], dim: int) -> list[str]:
 
 
 def _fill(tensors: dict[str, Floats], config: Config) -> list[str]:
-    """Adds what a model may lack: biases, the two square layers, and tensors that its summary never reads."""
+    """Adds neutral values for missing biases, square layers and tensors that are never read. Returns their names."""
     unread = {"attention.in_proj_weight"} if "attention" not in config.summary else set()
     if unread and "token" not in config.summary:
         unread.add("tokens")

@@ -1,4 +1,4 @@
-"""Reads another program's tensors, and finds which of ours each one is."""
+"""Reads another program's state dict, and maps its keys to the checkpoint's tensor names."""
 
 from __future__ import annotations
 
@@ -7,18 +7,17 @@ import pickle
 import re
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from conan_engine.errors import CheckpointError, InputError
+from conan_engine.errors import CheckpointError, InputError, Setting
 from conan_engine.files import PathLike, check_torch_file
 
 KeyMap = Mapping[str, str | None]
-"""Their key, or any run of its dotted pieces, to our name. None ignores what it matches."""
+"""Maps a key of theirs, or any run of its dotted pieces, to our name. None ignores the keys that it matches."""
 
 _LINEAR = r"probe|mlp\.(0|[1-9][0-9]*)|attention\.(out_proj|query|key|value)"
 _OURS = re.compile(
@@ -27,14 +26,8 @@ _OURS = re.compile(
 _MAX_ENTRIES = 100_000
 
 
-@dataclass
-class Matches:
-    keys: dict[str, str] = field(default_factory=dict)  # our name -> their key
-    unmatched: list[str] = field(default_factory=list)
-
-
 def read_state(path: PathLike) -> dict[str, Tensor]:
-    """Every tensor of a torch or safetensors file, with the keys of nested dicts joined by dots."""
+    """Returns every tensor of a torch or safetensors file, with the keys of nested dicts joined by dots."""
     path = Path(path)
     if not path.is_file():
         raise CheckpointError(f"{path}: no such file")
@@ -49,14 +42,15 @@ def read_state(path: PathLike) -> dict[str, Tensor]:
         ) from None
     except Exception as error:  # a damaged pickle fails in any number of ways
         raise CheckpointError(f"{path}: not a readable state dict ({type(error).__name__})") from None
-    if not (state := dict(_tensors(loaded))):
+    state = dict(_flatten(loaded)) if isinstance(loaded, Mapping) else {}
+    if not state:
         raise CheckpointError(f"{path} holds no dict of tensors: save model.state_dict()")
     return state
 
 
-def _tensors(loaded: object) -> Iterator[tuple[str, Tensor]]:
-    pending = [((), loaded)] if isinstance(loaded, Mapping) else list[tuple[tuple[str, ...], object]]()
-    # A pickle can hold itself.
+def _flatten(state: object) -> Iterator[tuple[str, Tensor]]:
+    """Yields the tensors of nested dicts, breadth first. The search is bounded, as a pickle can contain itself."""
+    pending: list[tuple[tuple[str, ...], object]] = [((), state)]
     for count, (path, value) in enumerate(pending):
         if count > _MAX_ENTRIES or len(path) > 32:
             raise CheckpointError("the state dict is nested too deeply or has too many entries")
@@ -67,6 +61,7 @@ def _tensors(loaded: object) -> Iterator[tuple[str, Tensor]]:
 
 
 def read_key_map(path: PathLike) -> KeyMap:
+    """Reads a key map from a JSON file."""
     try:
         key_map = json.loads(Path(path).read_bytes())
     except ValueError as error:
@@ -76,43 +71,45 @@ def read_key_map(path: PathLike) -> KeyMap:
     return key_map
 
 
-def match_keys(keys: list[str], key_map: KeyMap, under: str | None) -> Matches:
-    """What comes before a known name (`state_dict.`, `module.`) doesn't count. Only keys in `under` are read."""
+def match_keys(keys: list[str], key_map: KeyMap, under: str | None) -> tuple[dict[str, str], list[str]]:
+    """Returns their key for each of our names, and the keys that match none. `under` selects one of several models."""
     if under is not None and not (keys := [key for key in keys if _after(under, key) is not None]):
         raise InputError(f"no key is under {under!r}")
-    if idle := [theirs for theirs in key_map if all(_after(theirs, key) is None for key in keys)]:
-        raise InputError(f"the key map names {listed(idle)}, which no key holds; the keys are {listed(keys)}")
-    matches = Matches()
+    if unused := [theirs for theirs in key_map if all(_after(theirs, key) is None for key in keys)]:
+        raise InputError(f"the key map names {listed(unused)}, which no key holds; the keys are {listed(keys)}")
+    matched: dict[str, str] = {}
+    unmatched = []
     for key in keys:
         name = _our_name(key, key_map)
         if name == "":
-            matches.unmatched.append(key)
-        elif name is not None and matches.keys.setdefault(name, key) != key:
+            unmatched.append(key)
+        elif name is not None and matched.setdefault(name, key) != key:
             raise InputError(
-                f"both {matches.keys[name]!r} and {key!r} would be {name}: "
-                "choose one model with --under, or map the other key to null"
+                f"both {matched[name]!r} and {key!r} would be {name}: choose one model, or map the other key to null",
+                Setting("under"),
             )
-    return matches
+    return matched, unmatched
 
 
 def _our_name(key: str, key_map: KeyMap) -> str | None:
-    """None if the map ignores the key, and "" if it is none of ours."""
-    rests = {theirs: rest for theirs in key_map if (rest := _after(theirs, key)) is not None}
-    if not rests:
+    """Returns our name for a key, less prefixes such as `module.`. It is None if the map ignores it, "" if unknown."""
+    suffixes = {theirs: suffix for theirs in key_map if (suffix := _after(theirs, key)) is not None}
+    if not suffixes:
         pieces = key.split(".")
         return next(filter(_OURS.fullmatch, (".".join(pieces[i:]) for i in range(len(pieces)))), "")
-    if any(key_map[theirs] is None for theirs in rests):
+    if any(key_map[theirs] is None for theirs in suffixes):
         return None
-    theirs = min(rests, key=lambda theirs: (len(rests[theirs]), -len(theirs)))
-    name = f"{key_map[theirs]}{rests[theirs]}"
+    theirs = min(suffixes, key=lambda theirs: (len(suffixes[theirs]), -len(theirs)))
+    name = f"{key_map[theirs]}{suffixes[theirs]}"
     return name if _OURS.fullmatch(name) else ""
 
 
 def _after(run: str, key: str) -> str | None:
-    """What follows `run` in `key`, if it is there as whole pieces: ".weight" for "fc" in "net.fc.weight"."""
-    _, found, rest = f".{key}.".partition(f".{run.strip('.')}.")
-    return f".{rest}"[:-1] if found else None
+    """Returns what follows `run` in `key`, if it is there as whole pieces: ".weight" for "fc" in "net.fc.weight"."""
+    _, found, suffix = f".{key}.".partition(f".{run.strip('.')}.")
+    return f".{suffix}"[:-1] if found else None
 
 
-def listed(names: list[str], most: int = 20) -> str:
-    return ", ".join(map(repr, names[:most])) + (f" and {len(names) - most} more" if len(names) > most else "")
+def listed(names: list[str], limit: int = 20) -> str:
+    """Formats the first of these names for a message."""
+    return ", ".join(map(repr, names[:limit])) + (f" and {len(names) - limit} more" if len(names) > limit else "")

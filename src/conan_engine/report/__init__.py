@@ -1,6 +1,39 @@
-"""An evaluation as one HTML page that needs no other file, no script and no network."""
+"""Writes an evaluation as one HTML page that needs no other file, no script and no network.
 
-from conan_engine.report.page import Report
-from conan_engine.report.weights import Weighted
+`page.html` is the Jinja template, where a new section goes. `charts` draws its curves, and `examples` chooses the
+templates whose weights it shows. Jinja escapes every value, so ids and paths stay text.
+"""
 
-__all__ = ["Report", "Weighted"]
+from __future__ import annotations
+
+import base64
+from collections.abc import Mapping, Sequence
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from conan_engine.evaluation.metrics import Metrics, by_gallery, legend
+from conan_engine.files import PathLike, atomic
+from conan_engine.report.charts import cmc_chart, roc_chart, style
+from conan_engine.report.examples import Example, choose_examples
+
+__all__ = ["Example", "choose_examples", "write_report"]
+
+
+def write_report(
+    path: PathLike,
+    methods: Mapping[str, Metrics],
+    facts: Mapping[str, object],
+    notes: Sequence[str],
+    examples: Sequence[Example],
+) -> None:
+    """Writes the page. The `methods` share a protocol and a seed, and the first is compared with each of the others."""
+    environment = Environment(
+        loader=PackageLoader(__package__, ""), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
+    environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    environment.globals.update(
+        style=style, roc_chart=roc_chart, cmc_chart=cmc_chart, by_gallery=by_gallery, legend=legend
+    )
+    page = environment.get_template("page.html").render(methods=methods, facts=facts, notes=notes, examples=examples)
+    with atomic(path) as draft:
+        draft.write_text(page, encoding="utf-8", errors="replace")

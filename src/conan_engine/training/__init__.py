@@ -1,11 +1,17 @@
-"""Training. Only `train` itself needs torch, so the settings can be read without it."""
+"""Trains CoNAN on labelled embeddings. Importing the package doesn't import torch, but calling `train` does.
+
+`settings` holds the options, `corpus` checks and measures the data, and `sampling` draws its batches. `trainer` runs
+Adam on the `loss` of any `method.Method`, which pools a `batch.PackedBatch`. `conan` is CoNAN as such a method.
+Other methods go in `conan_engine.baselines`, and a new option is a field of `Settings`.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from conan_engine.errors import InputError, needs_extra
-from conan_engine.training.settings import NETWORK_SETTINGS, SAVE_SECONDS, Progress, Report, Settings
+from conan_engine.training.settings import NETWORK_SETTINGS, SAVE_SECONDS, Progress, Settings
 
 if TYPE_CHECKING:
     from conan_engine.checkpoint import Checkpoint
@@ -19,26 +25,36 @@ def train(
     data: Dataset,
     val: Dataset | None = None,
     *,
-    progress: Report | None = None,
+    progress: Callable[[Progress], object] | None = None,
     start: Checkpoint | None = None,
     state: PathLike | None = None,
     save_every: float = SAVE_SECONDS,
-    **settings: Any,
+    **options: Any,
 ) -> Checkpoint:
-    """The weights of the epoch that did best on `val`, or without it on people held out of `data`.
+    """Trains CoNAN, and returns the checkpoint of the epoch with the lowest validation loss.
 
-    Data with no roles gets them at random within each subject.
-
-    `settings` are the fields of `Settings`. `progress` is called after every batch. `start` is a checkpoint to
-    fine-tune. The run is saved in the file `state` after an epoch, at most once in `save_every` seconds, and goes on
-    from that file if it exists.
+    Without `val`, some subjects of `data` are held out. `options` are the fields of `Settings`, `progress` is called
+    after every batch, and `start` is a checkpoint to fine-tune. The run resumes from the file `state` if that exists,
+    and is saved there after an epoch, at most once in `save_every` seconds.
     """
-    chosen = Settings(**settings)
-    if start and (given := [name for name in NETWORK_SETTINGS if getattr(chosen, name) != getattr(Settings, name)]):
+    settings = Settings(**options)
+    if start and (given := [name for name in NETWORK_SETTINGS if getattr(settings, name) != getattr(Settings, name)]):
         raise InputError(f"fine-tuning keeps the checkpoint's network, so {given[0]} can't be set")
     with needs_extra("train"):
+        from conan_engine.training.conan import PackedCoNAN
         from conan_engine.training.corpus import Corpus
-        from conan_engine.training.run import run
+        from conan_engine.training.trainer import ResumeFile, Trainer
 
-    corpus = Corpus(data, val, chosen.seed, chosen.check_extractor)
-    return run(corpus, chosen, progress or (lambda _: None), start, state, save_every)
+    corpus = Corpus(data, val, settings.seed, settings.check_extractor)
+    config = corpus.checkpoint_config(settings, start.config if start else None)
+    resume_file = None
+    if state is not None:
+        inputs = {
+            "summary": config.summary,
+            "hidden": config.hidden,
+            "data": corpus.digest(),
+            "starting checkpoint": start and start.fingerprint,
+        }
+        resume_file = ResumeFile(state, save_every, settings, inputs)
+    trainer = Trainer(lambda: PackedCoNAN(corpus.pca, settings, config, start), corpus, settings)
+    return trainer.fit(progress or (lambda _: None), resume_file).to_checkpoint()

@@ -1,48 +1,55 @@
-"""The data of a run, checked and measured before the first batch."""
+"""The training and validation data of a run, checked and measured before the first batch."""
 
 from __future__ import annotations
 
 import hashlib
-from functools import cached_property
+from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
+from conan_engine.config import Config
 from conan_engine.data import Dataset
 from conan_engine.data.aggregation import require_extractor
-from conan_engine.errors import InputError
+from conan_engine.errors import Cause, InputError, TemplateError
 from conan_engine.row_sketch import RowSketch
-from conan_engine.training.geometry import Geometry
-from conan_engine.training.sampling import Sampler, hold_out, mated_people, sample, with_drawn_roles
-from conan_engine.training.scaling import mean_row_norms, row_norm_bounds
+from conan_engine.training.method import RowPCA
+from conan_engine.training.sampling import Sampler, hold_out, mated_subjects, sample, with_drawn_roles
+from conan_engine.training.settings import Settings
+from conan_kernels.status import MAX_MAGNITUDE
 
-_GEOMETRY_VALUES = 1 << 24
+_PCA_VALUES = 1 << 24
 _SKETCH_ROWS = 8192
+_ROW_NORM_MARGIN = 1.5  # under 2, so that a model whose training rows had a norm of 2 refuses unit rows
 
 
 class Corpus:
-    """Rows stay on disk. Templates with no usable face are left out."""
+    """The data of a run, without the templates that have no usable face. The rows stay on disk.
+
+    Training sees the rows divided by `scale`, their typical norm, so that one set of defaults suits every extractor.
+    """
 
     def __init__(self, data: Dataset, val: Dataset | None, seed: int, check_extractor: bool = True) -> None:
         rng = np.random.default_rng(seed)
         data = _usable(data, rng)
-        self.data, val = hold_out(data, rng) if val is None else (data, _usable(val, rng))
-        data = self.data
-        mated_people(data, "the training data", 2)
+        data, val = hold_out(data, rng) if val is None else (data, _usable(val, rng))
+        mated_subjects(data, "the training data")
+        self._data, self._check_extractor = data, check_extractor
         self.validation = sample(val, "the validation data", rng)
-        self._for_geometry = next(sample(data, "the training data", rng).chunks(_GEOMETRY_VALUES))[1]
-
-        self._norms = mean_row_norms(data)
-        self.scale = float(np.median(self._norms))
-        self.row_sketch, self._check_extractor = _sketch(data), check_extractor
-        self.norms = np.concatenate([self._norms, self.check(val, "validation")])
+        self._training_norms = _mean_row_norms(data)
+        self.scale = float(np.median(self._training_norms))
+        self.row_sketch = _sketch(data)
+        self._norms = np.concatenate([self._training_norms, self.check(val, "validation")])
+        _, for_pca = next(sample(data, "the training data", rng).chunks(_PCA_VALUES))
+        self.pca = RowPCA(for_pca, self.scale)
         self.sampler = Sampler(data)
 
-    def check(self, other: Dataset, name: str) -> np.ndarray:
-        """The mean row norms of `other`, which must be of the training rows' kind."""
-        if other.dim != self.data.dim:
-            raise InputError(f"the {name} rows have dimension {other.dim}, and the training rows {self.data.dim}")
-        norms = mean_row_norms(other)
-        low, high = row_norm_bounds(self._norms)
+    def check(self, other: Dataset, name: str) -> NDArray[np.float64]:
+        """Refuses data that is unlike the training rows, and returns its templates' mean row norms."""
+        if other.dim != self._data.dim:
+            raise InputError(f"the {name} rows have dimension {other.dim}, and the training rows {self._data.dim}")
+        norms = _mean_row_norms(other)
+        low, high = _row_norm_range(self._training_norms)
         if not low <= (scale := float(np.median(norms))) <= high:
             raise InputError(
                 f"the {name} rows have a norm of about {scale:.3g}, and the training rows {self.scale:.3g}: "
@@ -52,35 +59,66 @@ class Corpus:
             require_extractor(other, self.row_sketch, f"the {name} rows")
         return norms
 
-    @cached_property
-    def geometry(self) -> Geometry:
-        return Geometry.measure(self._for_geometry, self.scale)
+    def checkpoint_config(self, settings: Settings, start: Config | None) -> Config:
+        """Returns the config to train: a new one, or for fine-tuning `start`, which must suit this data."""
+        dim = self._data.dim
+        low, high = _row_norm_range(self._norms)
+        if start is None:
+            return replace(settings.config(dim), row_norm=(low, high), row_sketch=self.row_sketch)
+        if start.dim != dim:
+            raise InputError(f"the rows have dimension {dim}, and the checkpoint to start from {start.dim}")
+        if start.row_norm:
+            start_low, start_high = start.row_norm
+            if not start_low <= self.scale <= start_high:
+                raise InputError(
+                    f"the rows have a norm of about {self.scale:.3g}, and the checkpoint to start from takes "
+                    f"{start_low:g} to {start_high:g}: both must come from one extractor, scaled alike"
+                )
+            low, high = min(low, start_low), max(high, start_high)
+        sketch = start.row_sketch if self._check_extractor else None  # unchecked rows may be another extractor's
+        require_extractor(self._data, sketch)
+        extractor = settings.extractor or start.extractor
+        return replace(start, extractor=extractor, row_norm=(low, high), row_sketch=sketch or self.row_sketch)
 
-    @cached_property
     def digest(self) -> str:
-        """It changes with the rows and with their labels."""
-        parts = [self.norms]
-        for dataset in (self.data, self.validation):
-            parts += [dataset.row_indices, dataset.lengths, dataset.roles, dataset.people]
-            parts += [] if dataset.media is None else [dataset.media]
-        digest = hashlib.sha256()
-        for part in parts:
-            digest.update(np.ascontiguousarray(part).data)
+        """Returns a hash that changes with the rows and with their labels."""
+        digest = hashlib.sha256(self._norms.data)
+        for dataset in (self._data, self.validation):
+            for part in (dataset.row_indices, dataset.lengths, dataset.roles, dataset.people, dataset.media):
+                if part is not None:
+                    digest.update(np.ascontiguousarray(part).data)
         return digest.hexdigest()
 
 
 def _usable(dataset: Dataset, rng: np.random.Generator) -> Dataset:
+    """Returns the templates that have a face, with random roles if they have none."""
     if dataset.fingerprint is not None:
         raise InputError("the data holds vectors that are aggregated already, not an extractor's rows")
     dataset = dataset.with_faces().without_empty()
     return dataset if dataset.has_roles else with_drawn_roles(dataset, rng)
 
 
+def _mean_row_norms(dataset: Dataset) -> NDArray[np.float64]:
+    """Returns each template's mean row norm, [T]. The same pass refuses the values that an engine would."""
+    norms = np.empty(len(dataset))
+    for span, chunk in dataset.chunks():
+        rows = chunk.rows().astype(np.float64)
+        is_valid = np.maximum(rows.max(1), -rows.min(1)) <= MAX_MAGNITUDE
+        if not is_valid.all():
+            raise TemplateError(str(chunk.template_ids[chunk.template_of_row[is_valid.argmin()]]), Cause.MAGNITUDE)
+        norms[span] = np.add.reduceat(np.sqrt(np.vecdot(rows, rows)), chunk.offsets[:-1]) / chunk.lengths
+    return norms
+
+
+def _row_norm_range(norms: NDArray[np.float64]) -> tuple[float, float]:
+    """Returns the range of these norms, widened by the margin and rounded to three digits."""
+    return float(f"{norms.min() / _ROW_NORM_MARGIN:.3g}"), float(f"{norms.max() * _ROW_NORM_MARGIN:.3g}")
+
+
 def _sketch(dataset: Dataset) -> str | None:
-    """Measured on three quarters of the people, and confirmed on the others."""
-    is_held_out = np.unique(dataset.people, return_inverse=True)[1] % 4 == 0
-    rows, held_out = (
-        dataset.select(np.flatnonzero(part)).sample_rows(_SKETCH_ROWS) for part in (~is_held_out, is_held_out)
-    )
+    """Returns the encoded row sketch, measured on three quarters of the subjects and confirmed on the others."""
+    is_held_out = dataset.people % 4 == 0
+    rows = dataset.select(np.flatnonzero(~is_held_out)).sample_rows(_SKETCH_ROWS)
+    held_out = dataset.select(np.flatnonzero(is_held_out)).sample_rows(_SKETCH_ROWS)
     sketch = RowSketch.measure(rows, held_out)
     return sketch.encode() if sketch else None

@@ -1,4 +1,4 @@
-"""The paper's equation 12, and its cross-batch memory."""
+"""The supervised contrastive loss with a cross-batch memory: the paper's equation 12."""
 
 from __future__ import annotations
 
@@ -8,32 +8,30 @@ import torch
 from torch import Tensor
 
 
-class Labelled(NamedTuple):
+class LabelledVectors(NamedTuple):
+    """The vectors of B templates, with their labels."""
+
     vectors: Tensor  # [B, D]
-    people: Tensor  # [B]
+    subjects: Tensor  # [B]
     roles: Tensor  # [B]
 
-    def before(self, older: Labelled | None) -> Labelled:
-        return self if older is None else Labelled(*map(torch.cat, zip(self, older, strict=True)))
-
-    def newest(self, count: int) -> Labelled:
-        """Without gradients, to be remembered."""
-        return Labelled(*(part[:count].detach() for part in self))
+    def followed_by(self, other: LabelledVectors | None) -> LabelledVectors:
+        return self if other is None else LabelledVectors(*map(torch.cat, zip(self, other, strict=True)))
 
 
 def supervised_contrastive(
-    batch: Labelled, temperature: float, *, across_roles: bool = True, memory: Labelled | None = None
+    batch: LabelledVectors, temperature: float, *, across_roles: bool = True, memory: LabelledVectors | None = None
 ) -> Tensor:
-    """The mean over the batch's templates that have a mate; 0 if none has.
+    """Returns the mean loss of the batch's templates that have a mate, or 0 if none has.
 
-    Each is compared with all others of the batch and the memory or, as in a search, with those of the other role.
+    Each is compared with all other templates of the batch and the memory, or only with those of the other role.
     """
-    others = batch.before(memory)
-    kinds = others.roles if across_roles else torch.arange(len(others.roles), device=others.roles.device)
-    is_compared = kinds[: len(batch.roles), None] != kinds
-    is_mate = (batch.people[:, None] == others.people) & is_compared
+    others = batch.followed_by(memory)
+    groups = others.roles if across_roles else torch.arange(len(others.roles), device=others.roles.device)
+    is_compared = groups[: len(batch.roles), None] != groups
+    is_mate = (batch.subjects[:, None] == others.subjects) & is_compared
     logits = batch.vectors @ others.vectors.T / temperature
-    surprise = logits.masked_fill(~is_compared, torch.finfo(logits.dtype).min).logsumexp(1, keepdim=True) - logits
+    log_denominator = logits.masked_fill(~is_compared, torch.finfo(logits.dtype).min).logsumexp(1, keepdim=True)
     mates = is_mate.sum(1)
-    losses = torch.where(is_mate, surprise, 0).sum(1) / mates.clamp(min=1)
+    losses = torch.where(is_mate, log_denominator - logits, 0).sum(1) / mates.clamp(min=1)
     return losses.sum() / mates.count_nonzero().clamp(min=1)

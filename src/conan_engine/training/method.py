@@ -1,4 +1,4 @@
-"""What the training loop needs of a way to pool rows."""
+"""The base class of every trainable pooling method, and the analysis of the rows that initialises it."""
 
 from __future__ import annotations
 
@@ -6,68 +6,103 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from conan_engine.training.batch import Batch
-from conan_engine.training.geometry import Geometry
+from conan_engine.data import Dataset
+from conan_engine.training.batch import PackedBatch
 from conan_engine.training.settings import Settings
 
+_TUNED_DIM = 512
 _TUNED_WIDTH = 256
+_PRECONDITIONER_POWER = 0.25
+_VARIANCE_FLOOR = 0.01
+
+
+class RowPCA:
+    """Principal component analysis of the variation within probe templates, on a sample of the training data.
+
+    One template's rows differ in quality and noise, but not in identity. So the directions of high variance are the
+    best ones to predict weights from, and the least reliable ones in a match.
+    """
+
+    def __init__(self, templates: Dataset, scale: float) -> None:
+        self.dim, self.scale = templates.dim, scale
+        self.sample = sample = PackedBatch(templates, scale, torch.device("cpu"))
+        is_probe = sample.is_probe[sample.template_of_row]
+        residuals = (sample.rows - sample.statistics["mean"][sample.template_of_row])[is_probe]
+        eigenvalues, axes = torch.linalg.eigh((residuals.T @ residuals).double())
+        # The small term makes all axes equal where every template is a single row.
+        fractions = F.normalize(eigenvalues.clamp(min=0) + 1e-12, p=1, dim=0)
+        effective_rank = torch.special.entr(fractions).sum().exp()  # many extractors fill only some dimensions
+        self.centre = sample.rows[is_probe].mean(0)  # [D]
+        self.axes: Tensor = axes.float()  # [D, D]: as columns, by rising variance
+        self.variances: Tensor = (fractions * effective_rank).float()  # [D]: about 1 for a typical axis
+        # Adam moves every element of a vector about equally far, so the length of a step grows with sqrt(D).
+        self.lr_scale = (_TUNED_DIM / self.dim) ** 0.5
+
+    def scaling_matrix(self, factors: Tensor) -> Tensor:
+        """Returns the symmetric matrix [D, D] that scales each axis by its factor."""
+        return self.axes * factors @ self.axes.T
 
 
 class Method(nn.Module):
-    """A subclass pools. The probe layer, its start and its rate are the same for all."""
+    """A trainable pooling method. A subclass implements `pool`; the probe layer and the optimiser are shared."""
 
     centre: Tensor
-    shaping: Tensor
-    gains_from_pooled_loss = True
+    uses_pooled_loss = True
 
-    def __init__(self, geometry: Geometry, settings: Settings, *, probe_layer: bool = True) -> None:
+    def __init__(self, pca: RowPCA, settings: Settings, *, probe_layer: bool = True) -> None:
         super().__init__()
-        self.register_buffer("centre", geometry.centre.clone())
-        self.register_buffer("shaping", geometry.shaping())
-        self._probe_rate = settings.probe_learning_rate * geometry.pace**2
-        self._rate = settings.learning_rate
-        self.probe = nn.Linear(geometry.dim, geometry.dim) if probe_layer else None
+        self.register_buffer("centre", pca.centre.clone())
+        preconditioner = pca.scaling_matrix((pca.variances + _VARIANCE_FLOOR) ** _PRECONDITIONER_POWER)
+        self.register_buffer("shaping", preconditioner * pca.lr_scale)  # resume files hold it under this name
+        self._probe_lr = settings.probe_learning_rate * pca.lr_scale**2
+        self._lr = settings.learning_rate
+        self.probe = nn.Linear(pca.dim, pca.dim) if probe_layer else None
         if self.probe is not None:
-            self.probe.load_state_dict(
-                {"weight": geometry.whitening(settings.whitening), "bias": torch.zeros(geometry.dim)}
-            )
+            whitening = torch.eye(pca.dim) + pca.scaling_matrix((1 + settings.whitening * pca.variances) ** -0.5 - 1)
+            self.probe.load_state_dict({"weight": whitening, "bias": torch.zeros(pca.dim)})
 
-    def pool(self, batch: Batch) -> Tensor:
-        """[B, D]; or [B, K, D], whose K parts are joined into one longer vector."""
+    @property
+    def preconditioner(self) -> Tensor:
+        """Returns the symmetric [D, D] that gives scoring vectors larger steps along directions of high variance."""
+        return self.get_buffer("shaping")
+
+    def pool(self, batch: PackedBatch) -> Tensor:
+        """Returns the pooled rows, as [B, D] or as [B, K, D], whose K parts are concatenated into one vector."""
         raise NotImplementedError
 
-    def relative_rate(self, name: str) -> float:
-        """The learning rate of the parameter of that name, as a multiple of the setting."""
+    def lr_scale(self, name: str) -> float:
+        """Returns the factor on the learning rate for the parameter of this name."""
         return 1
 
     def penalty(self) -> Tensor | float:
-        """Added to the loss."""
+        """Returns the regularisation term that is added to the loss."""
         return 0
 
-    def forward(self, batch: Batch) -> Tensor:
-        """A unit vector for each template."""
-        return self.finish(self.pool(batch), batch)
+    def forward(self, batch: PackedBatch) -> Tensor:
+        """Returns a unit vector for each template."""
+        return self.project(self.pool(batch), batch)
 
-    def finish(self, pooled: Tensor, batch: Batch) -> Tensor:
-        """What `pool` gave, through the probe layer and normalised."""
+    def project(self, pooled: Tensor, batch: PackedBatch) -> Tensor:
+        """Applies the probe layer to the probes among `pooled`, and normalises every vector."""
         pooled = pooled.view(len(batch.roles), -1, len(self.centre))
         if self.probe is not None:
             pooled = torch.where(batch.is_probe[:, None, None], self.probe(pooled - self.centre), pooled)
         return F.normalize(pooled.flatten(1), dim=1)
 
     def optimiser(self) -> torch.optim.Adam:
+        """Returns Adam, with one parameter group for each learning rate."""
         groups: dict[float, list[Tensor]] = {}
         for name, tensor in self.named_parameters():
-            rate = self._probe_rate if name.startswith("probe.") else self._rate * self.relative_rate(name)
-            groups.setdefault(rate, []).append(tensor)
-        return torch.optim.Adam([{"params": group, "lr": rate} for rate, group in groups.items()], fused=True)
+            lr = self._probe_lr if name.startswith("probe.") else self._lr * self.lr_scale(name)
+            groups.setdefault(lr, []).append(tensor)
+        return torch.optim.Adam([{"params": group, "lr": lr} for lr, group in groups.items()], fused=True)
 
 
-def mlp_rate(tensor: Tensor) -> float:
-    """A layer with more inputs moves each weight less, so that one learning rate suits every width."""
+def mlp_lr_scale(tensor: Tensor) -> float:
+    """Returns a factor that is inversely proportional to a layer's fan-in, so that one rate suits every width."""
     return _TUNED_WIDTH / tensor.shape[1] if tensor.dim() == 2 else 1
 
 
-def dropout(values: Tensor, share: float, training: bool) -> Tensor:
-    """Drawn on the CPU, whose generator the loop seeds, whatever the device."""
-    return values * (torch.rand(values.shape) >= share).to(values.device) / (1 - share) if training else values
+def dropout(values: Tensor, p: float, training: bool) -> Tensor:
+    """Applies dropout. The mask is drawn on the CPU, as the trainer seeds no other generator."""
+    return values * (torch.rand(values.shape) >= p).to(values.device) / (1 - p) if training else values

@@ -1,4 +1,4 @@
-"""Which people, templates and rows go into a batch."""
+"""Chooses the subjects, templates and rows of each batch, and the subjects that are held out for validation."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 
 import numpy as np
+from numpy.random import Generator
 
 from conan_engine.arguments import Integers
 from conan_engine.data import Dataset
@@ -13,99 +14,98 @@ from conan_engine.errors import InputError
 from conan_engine.training.settings import Settings
 
 MAX_TEMPLATES = 4
-"""Of one person in one role, in one batch."""
+"""The most templates of one subject and role in a batch."""
 MAX_ROWS = 256
-"""Of one template, in one batch."""
-MAX_VALIDATION_PEOPLE = 500
+"""The most rows of one template in a batch."""
 
+_MAX_VALIDATION_SUBJECTS = 500
 _MIN_BATCHES, _MAX_BATCHES = 10, 250
 
 
 class Sampler:
-    """Draws people with their probe and gallery templates. A draw's size is bounded, whatever the dataset's."""
+    """Draws subjects with their probe and gallery templates. A batch has a bounded size, whatever the dataset's."""
 
     def __init__(self, dataset: Dataset) -> None:
         self._dataset = dataset
-        groups = 2 * dataset.people + dataset.roles
-        self._people = int(dataset.people.max()) + 1
+        self._subjects = int(dataset.people.max()) + 1
+        groups = 2 * dataset.people + dataset.roles  # one for each subject and role
         self._by_group = np.argsort(groups, kind="stable")
-        self._group_starts = np.concatenate([[0], np.cumsum(np.bincount(groups, minlength=2 * self._people))])
+        self._group_starts = np.searchsorted(groups[self._by_group], np.arange(2 * self._subjects + 1))
 
-    def batches_per_epoch(self, batch_people: int) -> int:
-        return min(max(self._people // batch_people, _MIN_BATCHES), _MAX_BATCHES)
+    def batches_per_epoch(self, batch_subjects: int) -> int:
+        return min(max(self._subjects // batch_subjects, _MIN_BATCHES), _MAX_BATCHES)
 
     def batch(self, number: int, settings: Settings) -> tuple[Dataset, Integers]:
-        """A run's batch of that number, and its templates' people as the whole dataset numbers them.
-
-        Batches pass over the people again and again, each time in a new order. None depends on the one before.
-        """
-        per_pass = max(self._people // settings.batch_people, 1)
-        passes, place = divmod(number, per_pass)
-        order = np.random.default_rng([settings.seed, 1, passes]).permutation(self._people)
-        people = order[place * self._people // per_pass : (place + 1) * self._people // per_pass]
+        """Draws a run's batch of this number, which depends on no earlier batch. Each pass reshuffles the subjects."""
+        per_pass = max(self._subjects // settings.batch_people, 1)
+        passes, index = divmod(number, per_pass)
+        order = np.random.default_rng([settings.seed, 1, passes]).permutation(self._subjects)
+        subjects = order[index * self._subjects // per_pass : (index + 1) * self._subjects // per_pass]
         rng = np.random.default_rng([settings.seed, 2, number])
-        return self.draw(people, rng, settings.least_kept, settings.composed)
+        return self.draw(subjects, rng, settings.least_kept, settings.composed)
 
     def draw(
-        self, people: Integers, rng: np.random.Generator, least_kept: float = 1, composed: float = 0
+        self, subjects: Integers, rng: Generator, least_kept: float = 1, composed: float = 0
     ) -> tuple[Dataset, Integers]:
-        """Templates of `people`. A share of them is `composed`, and each keeps from `least_kept` to all of its rows."""
-        dataset, indices, places = self._dataset, [], []
-        for group in (2 * people[:, None] + np.arange(2)).ravel():
+        """Returns templates of these subjects, augmented as in `Settings`, and each one's subject in the whole data."""
+        indices, row_indices = [], []
+        for group in (2 * subjects[:, None] + np.arange(2)).ravel():
             templates = self._by_group[self._group_starts[group] : self._group_starts[group + 1]]
-            for index in (drawn := _some(templates, MAX_TEMPLATES, rng)):
-                rows = self._compose(drawn, rng) if rng.random() < composed else self._places(index)
+            templates = _at_most(MAX_TEMPLATES, templates, rng)
+            for index in templates:
+                rows = self._compose(templates, rng) if rng.random() < composed else self._rows_of(index)
                 kept = math.ceil(min(len(rows), MAX_ROWS) * rng.uniform(least_kept, 1))
                 indices.append(index)
-                places.append(_some(rows, max(kept, 1), rng))
-        lengths = np.array([len(rows) for rows in places])
-        chosen = replace(dataset.select(np.array(indices)), row_indices=np.concatenate(places), lengths=lengths)
-        return chosen, dataset.people[indices]
+                row_indices.append(_at_most(max(kept, 1), rows, rng))
+        lengths = np.array([len(rows) for rows in row_indices])
+        chosen = self._dataset.select(np.array(indices))
+        return replace(chosen, row_indices=np.concatenate(row_indices), lengths=lengths), self._dataset.people[indices]
 
-    def _places(self, index: int) -> Integers:
+    def _rows_of(self, index: int) -> Integers:
         return self._dataset.row_indices[self._dataset.offsets[index] : self._dataset.offsets[index + 1]]
 
-    def _compose(self, indices: Integers, rng: np.random.Generator) -> Integers:
-        """The rows of some of these templates' media. Where media aren't known, a template is one medium."""
-        places = np.concatenate([self._places(index) for index in indices])
-        known = self._dataset.media
-        media = np.repeat(indices, self._dataset.lengths[indices]) if known is None else known[places]
+    def _compose(self, templates: Integers, rng: Generator) -> Integers:
+        """Returns the rows of a random subset of these templates' media. Without media, a template is one medium."""
+        dataset = self._dataset
+        rows = np.concatenate([self._rows_of(index) for index in templates])
+        media = np.repeat(templates, dataset.lengths[templates]) if dataset.media is None else dataset.media[rows]
         distinct = np.unique(media)
-        return places[np.isin(media, _some(distinct, int(rng.integers(len(distinct))) + 1, rng))]
+        count = int(rng.integers(len(distinct))) + 1
+        return rows[np.isin(media, _at_most(count, distinct, rng))]
 
 
-def _some(among: Integers, count: int, rng: np.random.Generator) -> Integers:
-    return among if len(among) <= count else rng.choice(among, count, replace=False)
+def _at_most(count: int, items: Integers, rng: Generator) -> Integers:
+    return items if len(items) <= count else rng.choice(items, count, replace=False)
 
 
-def with_drawn_roles(dataset: Dataset, rng: np.random.Generator) -> Dataset:
-    """Within each subject, a random half of the templates become the gallery, and the others probes."""
+def with_drawn_roles(dataset: Dataset, rng: Generator) -> Dataset:
+    """Makes a random half of each subject's templates the gallery, and the others probes."""
     order = np.lexsort((rng.random(len(dataset)), dataset.people))
     roles = np.empty(len(dataset), np.int32)
     roles[order] = np.arange(len(dataset)) % 2  # a subject's templates are adjacent in this order
     return replace(dataset, roles=roles)
 
 
-def mated_people(dataset: Dataset, name: str, least: int) -> Integers:
-    """The people who have both a probe and a gallery template. Fewer than `least` is an error."""
-    people = np.intersect1d(dataset.people[dataset.with_role("probe")], dataset.people[dataset.with_role("gallery")])
-    if len(people) < least:
+def mated_subjects(dataset: Dataset, name: str, minimum: int = 2) -> Integers:
+    """Returns the subjects that have both a probe and a gallery template, and refuses data with too few."""
+    subjects = np.intersect1d(dataset.people[dataset.with_role("probe")], dataset.people[dataset.with_role("gallery")])
+    if len(subjects) < minimum:
         raise InputError(
-            f"{name} needs at least {least} subjects with both a probe and a gallery template, and has {len(people)}: "
-            "a subject needs two templates at least"
+            f"{name} needs at least {minimum} subjects with both a probe and a gallery template, "
+            f"and has {len(subjects)}: a subject needs two templates at least"
         )
-    return people
+    return subjects
 
 
-def hold_out(dataset: Dataset, rng: np.random.Generator) -> tuple[Dataset, Dataset]:
-    """Training and validation data with no person in both: a tenth is held out, or up to a third of a small set."""
-    mated = mated_people(dataset, "training without validation data", 4)
-    count = min(max(len(mated) // 10, min(len(mated) // 3, 10), 2), MAX_VALIDATION_PEOPLE)
-    is_held = np.isin(dataset.people, rng.choice(mated, count, replace=False))
-    return dataset.select(np.flatnonzero(~is_held)), dataset.select(np.flatnonzero(is_held))
+def hold_out(dataset: Dataset, rng: Generator) -> tuple[Dataset, Dataset]:
+    """Splits the subjects into training and validation data, which gets a tenth, or up to a third of a small set."""
+    mated = mated_subjects(dataset, "training without validation data", 4)
+    count = min(max(len(mated) // 10, min(len(mated) // 3, 10), 2), _MAX_VALIDATION_SUBJECTS)
+    is_held_out = np.isin(dataset.people, rng.choice(mated, count, replace=False))
+    return dataset.select(np.flatnonzero(~is_held_out)), dataset.select(np.flatnonzero(is_held_out))
 
 
-def sample(dataset: Dataset, name: str, rng: np.random.Generator) -> Dataset:
-    """A bounded draw of people who have both roles, with no augmentation."""
-    mated = rng.permutation(mated_people(dataset, name, 2))
-    return Sampler(dataset).draw(mated[:MAX_VALIDATION_PEOPLE], rng)[0]
+def sample(dataset: Dataset, name: str, rng: Generator) -> Dataset:
+    """Returns a bounded sample of the subjects that have both roles, without augmentation."""
+    mated = rng.permutation(mated_subjects(dataset, name))
+    return Sampler(dataset).draw(mated[:_MAX_VALIDATION_SUBJECTS], rng)[0]

@@ -1,10 +1,11 @@
-"""What a training run is told, and what it tells."""
+"""The options of a training run, and its progress."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 from conan_engine.config import PARTS, PRESETS, Config
 from conan_engine.errors import InputError
@@ -15,29 +16,31 @@ SAVE_SECONDS = 30.0
 
 @dataclass(frozen=True)
 class Settings:
-    preset: str = "paper"
-    hidden: Sequence[int] | None = None  # in place of the preset's widths
-    heads: int | None = None  # 4, or the most that divide both 4 and D
-    temperature: float = Config.temperature
-    summary: Sequence[str] = PARTS  # in any order
-    extractor: str | None = None
+    """The options of a training run. The commands make an option of each annotated field, with its text as the help."""
 
-    seed: int = 0
-    epochs: int = 40
-    patience: int = 4
-    batch_people: int = 64
-    learning_rate: float = 3e-4
-    probe_learning_rate: float = 1.5e-4
-    dropout: float = 0.5  # after each layer of the MLP
-    loss_temperature: float = 0.1
+    preset: Annotated[str, f"The size of the MLP: {' or '.join(PRESETS)}."] = "paper"
+    hidden: Sequence[int] | None = None  # the MLP's hidden widths, which override the preset's
+    heads: Annotated[int | None, "The number of attention heads. Default: 4, or fewer if 4 doesn't divide D."] = None
+    temperature: Annotated[float, "The temperature of the softmax that gives the weights."] = Config.temperature
+    summary: Sequence[str] = PARTS  # in any order
+    extractor: str | None = None  # a note for the checkpoint's config
+
+    seed: Annotated[int, "The random seed. The same seed on the same machine gives the same model."] = 0
+    epochs: Annotated[int, "The maximum number of epochs."] = 40
+    patience: Annotated[int, "Stop after this many epochs without a lower validation loss."] = 4
+    batch_people: Annotated[int, "The number of subjects in a batch."] = 64
+    learning_rate: Annotated[float, "Adam's learning rate for all but the probe layer."] = 3e-4
+    probe_learning_rate: Annotated[float, "Adam's learning rate for the probe layer."] = 1.5e-4
+    dropout: Annotated[float, "The dropout probability after each layer of CoNAN's MLP."] = 0.5
+    loss_temperature: Annotated[float, "The temperature of the contrastive loss."] = 0.1
     across_roles: bool = True  # the loss compares probes with gallery templates only
-    pooled_loss: float = 1.0  # the weight of a second loss, on the vectors before the probe layer
-    memory: int = 0  # templates of earlier batches that the loss also compares with
-    whitening: float = 0.5  # how far the probe layer starts from the identity
-    least_kept: float = 0.3  # a template keeps between this share of its rows and all of them
-    composed: float = 0.3  # the share of templates that are put together from a person's media
-    device: str = "auto"
-    check_extractor: bool = True  # refuse validation or fine-tuning rows that are plainly another extractor's
+    pooled_loss: Annotated[float, "The weight of a second loss, taken before the probe layer."] = 1.0
+    memory: Annotated[int, "The size of the cross-batch memory, in templates."] = 0
+    whitening: Annotated[float, "The strength of the whitening that initialises the probe layer."] = 0.5
+    least_kept: Annotated[float, "Templates are cut to a random fraction of their rows, at least this one."] = 0.3
+    composed: Annotated[float, "The fraction of templates that are rebuilt from their subject's media."] = 0.3
+    device: Annotated[str, "cpu, cuda, cuda:N, or auto, which is CUDA where present."] = "auto"
+    check_extractor: Annotated[bool, "Refuse validation, test or fine-tuning rows from another extractor."] = True
 
     def __post_init__(self) -> None:
         if self.preset not in PRESETS:
@@ -63,6 +66,7 @@ class Settings:
                 raise InputError(f"{name} must be {rule}, not {getattr(self, name)}")
 
     def config(self, dim: int) -> Config:
+        """Returns the config of a new network for rows of this dimension."""
         return Config(
             dim=dim,
             heads=math.gcd(Config.heads, dim) if self.heads is None else self.heads,
@@ -75,11 +79,10 @@ class Settings:
 
 @dataclass
 class Progress:
-    batches: int  # in all, unless training stops early
-    batch: int = 0
+    """How far a run has come. The untrained model counts as epoch 0."""
+
+    batches: int = 0  # in the whole run, unless it stops early
+    batch: int = 0  # finished so far
     epoch: int = 0  # finished so far
     best_epoch: int = 0
-    best_loss: float = math.inf  # on the validation people
-
-
-Report = Callable[[Progress], object]
+    best_loss: float = math.inf  # on the validation data

@@ -10,12 +10,12 @@ from torch.nn import functional as F
 
 from conan_engine import InputError, TemplateError, baselines
 from conan_engine.baselines import nan, proxy_fusion
-from conan_engine.baselines.comparison import build
+from conan_engine.baselines.comparison import build, run
 from conan_engine.data import aggregate_dataset
 from conan_engine.evaluation import AllPairs, mean_pooling, media_pooling
 from conan_engine.training import Settings, train
-from conan_engine.training.batch import Batch
-from conan_engine.training.geometry import Geometry
+from conan_engine.training.batch import PackedBatch
+from conan_engine.training.method import RowPCA
 from helpers import learning
 from helpers.learning import CPU, DEVICES, QUICK, engine_of, generated
 
@@ -24,23 +24,23 @@ one_thread, small = learning.one_thread, learning.small
 
 def scrambled(name, dataset):
     torch.manual_seed(0)
-    method = build(baselines.METHODS[name], Geometry.measure(dataset, 1), Settings(hidden=[8]))
+    method = build(baselines.METHODS[name], RowPCA(dataset, 1), Settings(hidden=[8]))
     for tensor in method.requires_grad_(False).eval().parameters():
         tensor += 0.1 * torch.randn_like(tensor)
     return method
 
 
 def plain_nan(method, rows, role):
-    scale = nan.GAIN * method.shaping
+    scale = nan.GAIN * method.preconditioner
     first = (rows @ scale @ method.query).softmax(0) @ rows
     return (rows @ scale @ torch.tanh(method.transfer(first - method.centre))).softmax(0) @ rows
 
 
 def plain_mcn(method, rows, role):
-    own, beside, of_mean = method.directions @ method.shaping
-    alpha = torch.sigmoid((rows - method.centre) @ own + method.biases[0])
+    visual, content, of_mean = method.directions @ method.preconditioner
+    alpha = torch.sigmoid((rows - method.centre) @ visual + method.biases[0])
     mean = alpha @ rows / alpha.sum()
-    beta = torch.sigmoid((mean - method.centre) @ of_mean + (rows - method.centre) @ beside + method.biases[1])
+    beta = torch.sigmoid((mean - method.centre) @ of_mean + (rows - method.centre) @ content + method.biases[1])
     return (alpha * beta) @ rows / (alpha * beta).sum()
 
 
@@ -52,7 +52,7 @@ def plain_proxy_fusion(method, rows, role):
     parts = []
     for expert in relevance.argsort(descending=True)[:4]:
         context = method.experts[expert](torch.cat([moments, proxies[expert]]) * 16**0.5)
-        parts.append((proxy_fusion.GAIN * scored @ method.shaping @ context).softmax(0) @ F.normalize(rows))
+        parts.append((proxy_fusion.GAIN * scored @ method.preconditioner @ context).softmax(0) @ F.normalize(rows))
     return torch.stack(parts)
 
 
@@ -61,7 +61,7 @@ def plain_proxy_fusion(method, rows, role):
     ("name", "plain"), [("nan", plain_nan), ("mcn", plain_mcn), ("proxyfusion", plain_proxy_fusion)]
 )
 def test_a_method_computes_its_equations(small, name, plain, layer):
-    method, batch = scrambled(name + layer, small), Batch(small, 1, CPU)
+    method, batch = scrambled(name + layer, small), PackedBatch(small, 1, CPU)
     for vector, rows, role in zip(method(batch), batch.rows.split(small.lengths.tolist()), small.roles, strict=True):
         pooled = plain(method, rows, role)
         expected = method.probe(pooled - method.centre) if layer and role == 0 else pooled
@@ -72,7 +72,7 @@ def test_a_method_computes_its_equations(small, name, plain, layer):
 def test_a_probe_layer_is_trained_behind_the_same_pooling_that_is_scored_without(small, name, untrained):
     scores = np.random.default_rng(0).random(len(small.row_indices), np.float32)
     data = replace(small, media=2 * small.template_of_row + (small.row_indices % 3 == 0), scores=scores)
-    np.testing.assert_allclose(scrambled(name, data)(Batch(data, 1, CPU)), untrained(data), atol=1e-6)
+    np.testing.assert_allclose(scrambled(name, data)(PackedBatch(data, 1, CPU)), untrained(data), atol=1e-6)
 
 
 def test_the_proxy_loss_draws_proxies_to_the_corners_of_a_regular_simplex(small):
@@ -87,10 +87,10 @@ def test_the_proxy_loss_draws_proxies_to_the_corners_of_a_regular_simplex(small)
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_every_trained_method_beats_mean_pooling_on_new_people(tmp_path, device):
+def test_every_trained_method_beats_mean_pooling_on_new_subjects(tmp_path, device):
     data, test = (generated(tmp_path, seed, people=60, dim=32, seed=seed) for seed in (0, 1))
-    found = baselines.run(baselines.choose(None, test), data, test, hidden=[32], epochs=4, device=device)
-    tars = {entry.name: AllPairs(test).score(vectors).tar_at_far[1e-1] for entry, vectors in found}
+    found = run(baselines.choose(None, test), data, test, Settings(hidden=[32], epochs=4, device=device))
+    tars = {variant.name: AllPairs(test).score(vectors).tar_at_far[1e-1] for variant, vectors in found}
     assert list(tars) == [name for name in baselines.METHODS if "ijb" not in name]
     mean = tars.pop("mean")
     assert min(tars.values()) > mean + 0.1, (mean, tars)
@@ -98,8 +98,8 @@ def test_every_trained_method_beats_mean_pooling_on_new_people(tmp_path, device)
 
 def test_the_conan_compared_is_the_one_that_train_writes(small, tmp_path):
     data = replace(small, matrix=small.matrix * 30)
-    entries = [baselines.METHODS["conan"], baselines.ablation()[1]]
-    found = iter(baselines.run(entries, data, data, seeds=2, seed=5, **QUICK))
+    variants = [baselines.METHODS["conan"], baselines.ABLATION[1]]
+    found = iter(run(variants, data, data, Settings(seed=5, **QUICK), seeds=2))
     for seed in (5, 6):
         for change in ({}, {"summary": ["mean", "var"]}):
             engine = engine_of(train(data, seed=seed, **QUICK | change), tmp_path)
@@ -109,7 +109,8 @@ def test_the_conan_compared_is_the_one_that_train_writes(small, tmp_path):
 def test_a_template_with_no_face_gets_zeros_from_every_method(small):
     matrix = small.matrix.copy()
     matrix[small.select(np.array([4])).row_indices] = np.nan
-    for _, vectors in baselines.run(baselines.choose(None, small), small, replace(small, matrix=matrix), **QUICK):
+    test = replace(small, matrix=matrix).with_faces()
+    for _, vectors in run(baselines.choose(None, small), small, test, Settings(**QUICK)):
         np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), np.arange(len(small)) != 4, atol=1e-5)
 
 
@@ -122,8 +123,9 @@ def test_test_data_that_doesnt_fit_is_refused_before_training(small):
         (small.matrix * np.nan, InputError, "no template has a usable face"),
         (spoilt, TemplateError, "template 's0-0-0' holds NaN, infinity"),
     ):
+        test = replace(small, matrix=matrix).with_faces()
         with pytest.raises(error, match=message):
-            next(baselines.run(baselines.ablation(), small, replace(small, matrix=matrix), progress=pytest.fail))
+            next(run(baselines.ABLATION, small, test, Settings(), progress=pytest.fail))
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+"""The metrics against scikit-learn and their definitions, the bootstrap, and the reading of pair lists."""
+
 import tracemalloc
 from dataclasses import replace
 
@@ -10,8 +12,7 @@ from sklearn.metrics import roc_curve, top_k_accuracy_score
 from conan_engine import InputError
 from conan_engine.data import Dataset, load_dataset
 from conan_engine.evaluation import AllPairs, Metrics, PairList, mean_pooling, media_pooling
-from conan_engine.evaluation.bootstrap import Bootstrap
-from conan_engine.evaluation.roc import Roc
+from conan_engine.evaluation.roc import Bootstrap, Roc
 from helpers.support import LFW_FAR
 
 
@@ -61,20 +62,20 @@ def test_rank_k_equals_scikit_learns_over_the_mated_probes(tile):
     assert [found.rank[k].value for k in (1, 5, 10)] == pytest.approx([expected[0], expected[4], expected[9]])
 
 
-@given(seed=st.integers(0, 1000), tied=st.booleans(), people=st.sampled_from([20, 40]))
-def test_ranks_and_fnir_equal_their_definitions(seed, tied, people):
+@given(seed=st.integers(0, 1000), tied=st.booleans(), subjects=st.sampled_from([20, 40]))
+def test_ranks_and_fnir_equal_their_definitions(seed, tied, subjects):
     rng = np.random.default_rng(seed)
-    probes, gallery = rng.integers(people, size=120), np.arange(30) % 20
+    probes, gallery = rng.integers(subjects, size=120), np.arange(30) % 20
     vectors = near(rng, np.concatenate([probes, gallery]), 0.6, dim=16)
     vectors = np.sign(vectors) / 4 if tied else vectors
     scores, is_mate = vectors[:120].astype(np.float64) @ vectors[120:].T, probes[:, None] == gallery
     mate, other = (np.where(among, scores, -2).max(1) for among in (is_mate, ~is_mate))
     mated = probes < 20
-    strangers = other if mated.all() else other[~mated]
+    non_mated = other if mated.all() else other[~mated]
     found = AllPairs(labelled(probes, gallery), 16).score(vectors, fpirs=[0.3, 0.1])
-    for fpir, figure in found.fnir.items():
-        thresholds = [t for t in (*mate, 2) if np.mean(strangers >= t) <= fpir]
-        assert figure.value == pytest.approx(min(np.mean(((mate < t) | (mate <= other))[mated]) for t in thresholds))
+    for fpir, estimate in found.fnir.items():
+        thresholds = [t for t in (*mate, 2) if np.mean(non_mated >= t) <= fpir]
+        assert estimate.value == pytest.approx(min(np.mean(((mate < t) | (mate <= other))[mated]) for t in thresholds))
     ahead = ((scores >= mate[:, None]) & ~is_mate).sum(1)[mated]
     assert found.cmc == pytest.approx([np.mean(ahead < k) for k in range(1, 31)])
 
@@ -82,7 +83,14 @@ def test_ranks_and_fnir_equal_their_definitions(seed, tied, people):
 def test_equal_vectors_earn_nothing_and_rare_rates_are_not_guessed():
     vectors = np.tile(near(np.random.default_rng(0), np.array([0]), 0, dim=515), (22, 1))
     metrics = AllPairs(labelled(range(11), range(11))).score(vectors)
-    assert metrics.rank_1 == 0 and list(map(str, metrics.tar.values())) == ["0.0*", "0.0*", "-", "-", "-", "-"]
+    assert metrics.rank_1 == 0 and [tar.percent() for tar in metrics.tar.values()] == [
+        "0.0*",
+        "0.0*",
+        "-",
+        "-",
+        "-",
+        "-",
+    ]
 
 
 @pytest.mark.parametrize("nothing", [0, np.nan])
@@ -99,7 +107,7 @@ def test_a_template_with_no_vector_is_a_miss_at_any_threshold(nothing):
 
 
 @given(seed=st.integers(0, 1000), tied=st.booleans())
-def test_each_draw_equals_scikit_learns_with_people_as_weights(seed, tied):
+def test_each_resample_equals_scikit_learns_with_subjects_as_weights(seed, tied):
     rng = np.random.default_rng(seed)
     probes, gallery = np.arange(45) % 15, np.arange(15)
     vectors = near(rng, np.concatenate([probes, gallery]), 0.9, dim=16)
@@ -107,28 +115,32 @@ def test_each_draw_equals_scikit_learns_with_people_as_weights(seed, tied):
     dataset, scores, is_mate = labelled(probes, gallery), vectors[:45] @ vectors[45:].T, probes[:, None] == gallery
     for protocol in (listed(dataset), AllPairs(dataset, 8)):
         found = protocol.score(vectors, [0.1, 0.01], draws=3, seed=seed)
-        for draw, times in enumerate(Bootstrap(15, 3, seed)):
-            weights = times[dataset.people[:45], None] * np.where(is_mate, 1, times[dataset.people[45:]])
+        for index, counts in enumerate(Bootstrap(15, 3, seed)):
+            weights = counts[dataset.people[:45], None] * np.where(is_mate, 1, counts[dataset.people[45:]])
             fpr, tpr, _ = roc_curve(
                 is_mate.ravel(), scores.ravel(), sample_weight=weights.ravel(), drop_intermediate=False
             )
-            for far, figure in found.tar.items():
-                assert figure.draws[draw] == pytest.approx(tpr[fpr <= far].max())
+            for far, estimate in found.tar.items():
+                assert estimate.replicates[index] == pytest.approx(tpr[fpr <= far].max())
 
 
-def test_a_sample_of_many_pairs_draws_as_all_of_them_would():
+def test_a_sample_of_many_pairs_resamples_as_all_of_them_would():
     rng = np.random.default_rng(0)
     mated, others = rng.normal(2.5, 1, 3000).astype(np.float32), rng.normal(size=600_000).astype(np.float32)
-    owners, people, bootstrap = np.arange(3000) % 100, rng.integers(100, size=(2, len(others))), Bootstrap(100, 2, 0)
-    roc = Roc(mated, owners, bootstrap)
+    mated_subjects, subjects, bootstrap = (
+        np.arange(3000) % 100,
+        rng.integers(100, size=(2, len(others))),
+        Bootstrap(100, 2, 0),
+    )
+    roc = Roc(mated, mated_subjects, bootstrap)
     for block in np.split(np.arange(len(others)), 40):
-        roc.add(others[block], lambda places, block=block: people[:, block[places]])
-    found = roc.figures([0.1, 1e-2, 1e-3])
-    for draw, times in enumerate(bootstrap):
-        weights = np.concatenate([times[owners], times[people].prod(0)])
+        roc.add(others[block], lambda indices, block=block: subjects[:, block[indices]])
+    found = roc.tar_at([0.1, 1e-2, 1e-3])
+    for index, counts in enumerate(bootstrap):
+        weights = np.concatenate([counts[mated_subjects], counts[subjects].prod(0)])
         fpr, tpr, _ = roc_curve(np.arange(len(weights)) < 3000, np.concatenate([mated, others]), sample_weight=weights)
-        for far, figure in found.items():
-            assert figure.draws[draw] == pytest.approx(tpr[fpr <= far].max(), abs=5e-3)
+        for far, estimate in found.items():
+            assert estimate.replicates[index] == pytest.approx(tpr[fpr <= far].max(), abs=5e-3)
 
 
 def test_copies_of_a_probe_dont_narrow_the_interval_and_differences_are_paired():
@@ -138,10 +150,10 @@ def test_copies_of_a_probe_dont_narrow_the_interval_and_differences_are_paired()
     copied = np.concatenate([np.tile(vectors[:60], (5, 1)), vectors[60:]])
     again = AllPairs(labelled(np.tile(subjects, 5), subjects)).score(copied, draws=200)
     for label in ("TAR@1e-2", "rank-1", "FNIR@1e-1"):
-        low, high = once.figures[label].interval
-        assert low < once.figures[label].value < high
-        assert (once.figures[label] - again.figures[label]).interval == pytest.approx((0, 0), abs=(high - low) / 10)
-        assert Metrics.mean([once, once]).figures[label].interval == (low, high)
+        low, high = once.estimates[label].interval
+        assert low < once.estimates[label].value < high
+        assert (once.estimates[label] - again.estimates[label]).interval == pytest.approx((0, 0), abs=(high - low) / 10)
+        assert Metrics.mean([once, once]).estimates[label].interval == (low, high)
 
 
 def test_the_score_matrix_is_never_held():

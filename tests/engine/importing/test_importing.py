@@ -1,3 +1,5 @@
+"""Importing another program's CoNAN: the key map, the layouts, and the check against reference outputs."""
+
 import argparse
 import json
 import re
@@ -12,6 +14,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 from torch import nn
 
+from conan_cli.output.errors import describe
 from conan_engine import CheckpointError, Engine, InputError
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.config import PARTS
@@ -93,7 +96,7 @@ def test_the_engine_gives_their_outputs(theirs, tmp_path):
         ([*OPTIONS, "--no-check"], "an unmatched key may be an absent tensor"),
     ],
 )
-def test_nothing_doubtful_is_written(theirs, tmp_path, options, message):
+def test_nothing_unverified_is_written(theirs, tmp_path, options, message):
     run = run_import(theirs, tmp_path / "m", *options)
     assert run.returncode == 1 and message in run.stderr.splitlines()[-1] and not any(tmp_path.iterdir())
 
@@ -108,18 +111,19 @@ def test_the_check_is_skipped_only_by_its_flag(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "keys", "hint"),
     [
-        ({"heads": 4}, {}, "agree with --heads 2"),
-        ({"temperature": 0.067}, {}, "agree with --temperature 0.1"),
-        ({"negative_slope": 0.01}, {}, "agree with --negative-slope 0$"),
-        ({"pool_unit_rows": False}, {}, "agree with --pool-unit-rows"),
+        ({"heads": 4}, {}, "agree with another setting (see --heads 2)"),
+        ({"temperature": 0.067}, {}, "agree with another setting (see --temperature 0.1)"),
+        ({"negative_slope": 0.01}, {}, "agree with another setting (see --negative-slope 0)"),
+        ({"pool_unit_rows": False}, {}, "agree with another setting (see --pool-unit-rows)"),
         ({}, {"probe_token": "tokens.gallery", "gallery_token": "tokens.probe"}, "tokens swapped"),
-        ({"summary": [*ORDER[:4], "mode", "median", *ORDER[6:]]}, {}, "check --summary"),
+        ({"summary": [*ORDER[:4], "mode", "median", *ORDER[6:]]}, {}, "(see --summary)"),
         ({}, {"transform": None}, "on 2 of 4 templates"),
     ],
 )
-def test_each_slip_is_caught(theirs, settings, keys, hint):
-    with pytest.raises(CheckpointError, match=hint):
+def test_each_common_mistake_is_caught(theirs, settings, keys, hint):
+    with pytest.raises(CheckpointError) as refusal:
         theirs.reference.check(convert(theirs.state, KEY_MAP | keys, **SETTINGS | settings).checkpoint, 1e-4)
+    assert hint in describe(refusal.value)
 
 
 @given(st.lists(st.sampled_from(PARTS), min_size=1, unique=True))
@@ -135,7 +139,7 @@ def test_one_of_two_models_is_chosen_by_name(tmp_path):
     (_, model), (expected, ema) = own_state(seed=0), own_state(seed=1)
     torch.save({"model": model, "ema": {"module": {key: t.double() for key, t in ema.items()}}}, tmp_path / "w.pt")
     state = read_state(tmp_path / "w.pt")
-    with pytest.raises(InputError, match="choose one model with --under"):
+    with pytest.raises(InputError, match=r"choose one model.*`under`"):
         convert(state)
     for conversion in (convert(state, under="ema"), convert(state, {"model": None})):
         assert (conversion.checkpoint.fingerprint, conversion.unmatched) == (expected.fingerprint, [])

@@ -1,3 +1,5 @@
+"""The packed network, the loss, and what `train` learns and refuses."""
+
 import json
 import math
 from dataclasses import replace
@@ -14,11 +16,10 @@ from conan_engine.data import Dataset, aggregate_dataset, load_dataset
 from conan_engine.evaluation import AllPairs, mean_pooling
 from conan_engine.model import CoNAN
 from conan_engine.training import Settings, train
-from conan_engine.training.batch import Batch
-from conan_engine.training.geometry import Geometry
-from conan_engine.training.loss import Labelled, supervised_contrastive
-from conan_engine.training.packed import PackedCoNAN
-from conan_engine.training.scaling import for_scaled_rows
+from conan_engine.training.batch import PackedBatch
+from conan_engine.training.conan import PackedCoNAN, for_scaled_rows
+from conan_engine.training.loss import LabelledVectors, supervised_contrastive
+from conan_engine.training.method import RowPCA
 from helpers import learning, oracle
 from helpers.learning import CPU, DEVICES, QUICK, engine_of, false_weight, generated
 from helpers.support import LFW_FAR, faces, random_checkpoint
@@ -35,12 +36,12 @@ SUMMARIES = st.sets(st.sampled_from(PARTS), min_size=1).map(lambda parts: [part 
 )
 def test_the_packed_network_is_the_model_and_folds_back_into_it(small, summary, hidden, templates, unit):
     checkpoint = random_checkpoint(dim=16, hidden=hidden, summary=summary, pool_unit_rows=unit)
-    geometry = Geometry.measure(small, 1)
-    packed = PackedCoNAN(geometry, Settings(), checkpoint.config).eval()
-    packed.start_from(checkpoint, geometry)
+    packed = PackedCoNAN(RowPCA(small, 1), Settings(), checkpoint.config, start=checkpoint).eval()
     rng, (lengths, roles) = np.random.default_rng(0), np.array(templates).T
     rows = [faces(rng, length, 16) for length in lengths]
-    batch = Batch(Dataset(np.concatenate(rows), np.arange(lengths.sum()), lengths, lengths.astype(str), roles), 1, CPU)
+    batch = PackedBatch(
+        Dataset(np.concatenate(rows), np.arange(lengths.sum()), lengths, lengths.astype(str), roles), 1, CPU
+    )
 
     def plainly(checkpoint):
         model = CoNAN.from_checkpoint(checkpoint)
@@ -49,9 +50,11 @@ def test_the_packed_network_is_the_model_and_folds_back_into_it(small, summary, 
 
     (model, expected), found = plainly(checkpoint), packed(batch)
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
-    pull = torch.from_numpy(faces(rng, len(rows), 16))
+    output_gradient = torch.from_numpy(faces(rng, len(rows), 16))
     gradients = [
-        torch.autograd.grad(vectors, [network.tokens, *network.attention.parameters()], pull, materialize_grads=True)
+        torch.autograd.grad(
+            vectors, [network.tokens, *network.attention.parameters()], output_gradient, materialize_grads=True
+        )
         for vectors, network in ((found, packed.network), (expected, model))
     ]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
@@ -68,15 +71,15 @@ def test_the_packed_network_is_the_model_and_folds_back_into_it(small, summary, 
     fresh=st.integers(1, 10),
 )
 def test_the_loss_is_equation_12_over_the_batch_and_the_memory(labels, across_roles, fresh):
-    people, roles = torch.tensor(labels).T
+    subjects, roles = torch.tensor(labels).T
     vectors = torch.nn.functional.normalize(torch.from_numpy(faces(np.random.default_rng(0), len(labels), 4)))
     exponentials, terms = (vectors @ vectors.T / 0.1).exp().tolist(), []
     for i, row in enumerate(exponentials[:fresh]):
         others = [a for a in range(len(row)) if a != i and not (across_roles and roles[a] == roles[i])]
-        if mates := [p for p in others if people[p] == people[i]]:
+        if mates := [p for p in others if subjects[p] == subjects[i]]:
             terms.append(-np.mean([math.log(row[p] / sum(row[a] for a in others)) for p in mates]))
     vectors.requires_grad_()
-    batch, memory = (Labelled(vectors[at], people[at], roles[at]) for at in (slice(fresh), slice(fresh, None)))
+    batch, memory = (LabelledVectors(vectors[at], subjects[at], roles[at]) for at in (slice(fresh), slice(fresh, None)))
     loss = supervised_contrastive(batch, 0.1, across_roles=across_roles, memory=memory)
     assert loss.item() == pytest.approx(np.mean(terms or [0]), abs=1e-4)
     assert torch.autograd.grad(loss, vectors)[0].isfinite().all()
@@ -101,7 +104,7 @@ def test_a_scale_folds_into_the_weights(summary, scale, unit):
         pytest.param(100, 64, 1, "cuda", marks=pytest.mark.gpu),
     ],
 )
-def test_it_beats_mean_pooling_on_new_people_at_any_scale(tmp_path, people, dim, norm, device):
+def test_it_beats_mean_pooling_on_new_subjects_at_any_scale(tmp_path, people, dim, norm, device):
     data, test = (
         generated(tmp_path, seed, people=count, dim=dim, seed=seed) for seed, count in enumerate([people, 100])
     )
@@ -135,7 +138,7 @@ def test_the_seed_alone_decides_the_fingerprint(small, device):
     assert first.fingerprint == again.fingerprint != other.fingerprint
 
 
-def test_each_aid_to_learning_changes_the_result(small):
+def test_each_training_option_changes_the_result(small):
     changes = [{}, {"memory": 8}, {"memory": 80}, {"composed": 1}, {"least_kept": 1}, {"across_roles": False}]
     changes += [{"dropout": 0}, {"pooled_loss": 0}]
     assert len({train(small, **QUICK | change).fingerprint for change in changes}) == len(changes)

@@ -1,4 +1,4 @@
-"""Going on: after an interruption, and from a checkpoint."""
+"""Resuming an interrupted run, and fine-tuning a checkpoint."""
 
 from dataclasses import replace
 
