@@ -33,6 +33,7 @@ def compare(folder, line):
         return CliRunner().invoke(app, ["compare", *line.split(), *quickly.split()], catch_exceptions=False)
 
 
+@pytest.mark.slow
 def test_figures_are_means_over_seeds_with_conans_paired_lead(folder):
     run = compare(folder, "test.npy --methods mean,MCN+probe,conan --seeds 2 --json")
     report, (data, test) = json.loads(run.stdout), (load_dataset(folder / f"{n}.npy") for n in ("train", "test"))
@@ -49,6 +50,7 @@ def test_figures_are_means_over_seeds_with_conans_paired_lead(folder):
     assert "warning" not in run.stderr
 
 
+@pytest.mark.slow
 def test_the_ablation_adds_parts_in_the_papers_order(folder):
     report = json.loads(compare(folder, "test.npy --ablation --json").stdout)
     order = ["mean", "var", "max", "min", "mode", "median", "attention", "token"]
@@ -56,6 +58,7 @@ def test_the_ablation_adds_parts_in_the_papers_order(folder):
     assert list(report["lead"]) == list(report["methods"])[:-1]
 
 
+@pytest.mark.slow
 def test_shared_subjects_are_warned_of_wherever_the_figures_go(folder, tmp_path):
     run = compare(folder, f"train.npy --methods nan,conan --report {tmp_path / 'page.html'}")
     for text in (run.stderr, run.stdout, (tmp_path / "page.html").read_text()):

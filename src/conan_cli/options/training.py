@@ -49,7 +49,7 @@ class TrainingOptions:
             hidden = None if self.hidden is None else [int(width) for width in split_list(self.hidden)]
         except ValueError:
             raise InputError(f"--hidden takes whole numbers, as in 512,512, not {self.hidden!r}") from None
-        keywords: dict[str, Any] = asdict(self) | {"hidden": hidden, "summary": split_list(self.summary)}
+        keywords: dict[str, Any] = asdict(self) | {"hidden": hidden, "summary": tuple(split_list(self.summary))}
         return Settings(**keywords)
 
 
@@ -83,13 +83,11 @@ def load_labelled(reading: DataOptions, path: Path, for_two_files: bool) -> "Dat
 
 def warn_of_overlap(datasets: "Mapping[str, Dataset | None]") -> list[str]:
     """Prints and returns a warning for each pair of the named datasets that has subject ids in common."""
-    lines = [
-        f"{shared:,} subjects are in both {first} and {second}, so figures on them will look too good"
-        for (first, one), (second, other) in combinations(datasets.items(), 2)
-        if one and other and (shared := one.shared_people(other))
-    ]
-    for line in lines:
-        print(f"warning: {line}", file=sys.stderr)
+    lines = []
+    for (first, one), (second, other) in combinations(datasets.items(), 2):
+        if one and other and (shared := one.shared_people(other)):
+            lines.append(f"{shared:,} subjects are in both {first} and {second}, so figures on them will look too good")
+            print(f"warning: {lines[-1]}", file=sys.stderr)
     return lines
 
 
@@ -99,7 +97,8 @@ def progress_bar(epochs: int) -> Iterator[Callable[[str, Progress], None]]:
     from rich import progress as bars
     from rich.console import Console
 
-    console, printed = Console(stderr=True), ""
+    console = Console(stderr=True)
+    printed = ""
     columns = bars.TextColumn("{task.description}"), bars.BarColumn(), bars.TimeElapsedColumn()
     with bars.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("reading", total=None)

@@ -25,7 +25,8 @@ class MCN(Method):
 
     def pool(self, batch: PackedBatch) -> Tensor:
         directions = self.directions @ self.preconditioner
-        visual_logit, content_logit = (batch.rows @ directions[:2].T - directions[:2] @ self.centre + self.biases).T
+        logits = batch.rows @ directions[:2].T - directions[:2] @ self.centre + self.biases
+        visual_logit, content_logit = logits.T
         visual = torch.sigmoid(visual_logit)
         mean_logit = (batch.weighted_mean(visual) - self.centre) @ directions[2]
         content = torch.sigmoid(content_logit + mean_logit[batch.template_of_row])

@@ -28,6 +28,7 @@ class NAN(Method):
         return _TRANSFER_LR_SCALE if name == "transfer.weight" else _LR_SCALE
 
     def pool(self, batch: PackedBatch) -> Tensor:
-        first = batch.pool(batch.rows, batch.softmax(batch.rows @ (GAIN * self.query @ self.preconditioner)))
+        query = GAIN * self.query @ self.preconditioner
+        first = batch.pool(batch.rows, batch.softmax(batch.rows @ query))
         query = GAIN * torch.tanh(self.transfer(first - self.centre)) @ self.preconditioner
         return batch.pool(batch.rows, batch.softmax(batch.dot(batch.rows, query)))

@@ -65,7 +65,8 @@ class ProxyFusion(Method):
         cosines = self.corners @ F.normalize(self.routing(self.proxies), dim=2).mT - _MARGIN
         pull = F.softplus(-cosines.diagonal(dim1=1, dim2=2), beta=_PULL)
         # A zero on the diagonal is the 1 of log(1 + the sum over the others).
-        push = (_PUSH * cosines * (1 - torch.eye(EXPERTS, device=cosines.device))).logsumexp(2) / _PUSH
+        off_diagonal = 1 - torch.eye(EXPERTS, device=cosines.device)
+        push = (_PUSH * cosines * off_diagonal).logsumexp(2) / _PUSH
         return _PROXY_LOSS_WEIGHT * (pull + push).sum()
 
 

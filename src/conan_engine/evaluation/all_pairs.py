@@ -29,11 +29,13 @@ class AllPairs:
     """
 
     def __init__(self, dataset: Dataset, tile: int = 2048, only: frozenset[str] | None = None) -> None:
-        self._ids, self._subjects, self._tile = dataset.template_ids, dataset.people, tile
+        self._tile = tile
+        self._ids, self._subjects = dataset.template_ids, dataset.people
         self._probes, self._gallery = dataset.with_role("probe"), dataset.with_role("gallery")
         if only is not None:
             self._gallery = self._gallery[[name in only for name in self._ids[self._gallery].tolist()]]
-        mates = np.bincount(self._subjects[self._gallery], minlength=len(dataset))[self._subjects[self._probes]]
+        enrolled = np.bincount(self._subjects[self._gallery], minlength=len(dataset))
+        mates = enrolled[self._subjects[self._probes]]
         self._has_mate = mates > 0
         self.counts = {
             "probes": len(mates),
@@ -93,9 +95,8 @@ class AllPairs:
         mated = self._has_mate
         non_mated = mated if mated.all() else ~mated
         searches = Roc(np.where(ranks == 1, best_mate, -np.inf)[mated], subjects[mated], bootstrap)
-        searches.add(
-            best_other[non_mated], lambda at: np.stack([subjects[non_mated][at], np.full(len(at), NO_SUBJECT)])
-        )
+        searchers = np.stack([subjects, np.full_like(subjects, NO_SUBJECT)])[:, non_mated]
+        searches.add(best_other[non_mated], lambda indices: searchers[:, indices])
         cmc_ranks = np.arange(1, min(len(self._gallery), _CMC_RANKS) + 1)
         return Metrics(
             roc.tar_at(fars),

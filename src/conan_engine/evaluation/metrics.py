@@ -42,20 +42,16 @@ class Estimate:
     def complement(self) -> Estimate:
         return Estimate(None if self.value is None else 1 - self.value, 1 - self.replicates, self.is_rough)
 
-    @classmethod
-    def mean(cls, estimates: Sequence[Estimate]) -> Estimate:
-        values = [estimate.value for estimate in estimates if estimate.value is not None]
-        value = float(np.mean(values)) if len(values) == len(estimates) else None
-        is_rough = value is not None and any(estimate.is_rough for estimate in estimates)
-        return cls(value, np.mean([estimate.replicates for estimate in estimates], axis=0), is_rough)
-
     def percent(self, sign: str = "") -> str:
         """Formats the value in percent, with the marks that `legend` explains. A `sign` of "+" always shows one."""
         return "-" if self.value is None else f"{100 * self.value:{sign}.1f}{'*' * self.is_rough}"
 
     def percent_interval(self, between: str = " to ", sign: str = "") -> str:
         """Formats the interval in percent and in brackets, or as "" if there is none."""
-        return f"({between.join(f'{100 * end:{sign}.1f}' for end in self.interval)})" if self.interval else ""
+        if self.interval is None:
+            return ""
+        low, high = self.interval
+        return f"({100 * low:{sign}.1f}{between}{100 * high:{sign}.1f})"
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,17 +94,15 @@ class Metrics:
     @classmethod
     def mean(cls, runs: Sequence[Metrics]) -> Metrics:
         """Averages several models' metrics under one protocol, or one model's over several galleries."""
-        estimates: dict[str, Any] = {
-            name: {key: Estimate.mean([getattr(run, name)[key] for run in runs]) for key in getattr(runs[0], name)}
-            for name in ("tar", "rank", "fnir")
-        }
         ranks = min(len(run.cmc) for run in runs)
         return cls(
+            tar=_mean_by_key([run.tar for run in runs]),
+            rank=_mean_by_key([run.rank for run in runs]),
+            fnir=_mean_by_key([run.fnir for run in runs]),
             roc=np.mean([run.roc for run in runs], axis=0),
             cmc=np.mean([run.cmc[:ranks] for run in runs], axis=0),
             misses=max(run.misses for run in runs),
             galleries={name: cls.mean([run.galleries[name] for run in runs]) for name in runs[0].galleries},
-            **estimates,
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -121,6 +115,19 @@ class Metrics:
             return {"misses": self.misses, **estimates}
         galleries = {name: metrics.to_json() for name, metrics in self.galleries.items()}
         return {"misses": self.misses, **estimates, "galleries": galleries, "gallery_mean": mean.to_json()}
+
+
+def _mean_by_key(runs: list[dict[Any, Estimate]]) -> dict[Any, Estimate]:
+    means = {}
+    for key in runs[0]:
+        estimates = [run[key] for run in runs]
+        replicates = np.mean([estimate.replicates for estimate in estimates], axis=0)
+        values = [estimate.value for estimate in estimates if estimate.value is not None]
+        if len(values) < len(runs):
+            means[key] = Estimate(None, replicates)
+        else:
+            means[key] = Estimate(float(np.mean(values)), replicates, any(one.is_rough for one in estimates))
+    return means
 
 
 def by_gallery(methods: Mapping[str, Metrics]) -> dict[str, dict[str, Metrics]]:

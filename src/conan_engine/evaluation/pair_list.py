@@ -39,7 +39,8 @@ class PairList:
     """
 
     def __init__(self, dataset: Dataset, pairs: NDArray[np.integer], is_mated: Mask) -> None:
-        self._ids, self._mated, self._non_mated = dataset.template_ids, pairs[:, is_mated], pairs[:, ~is_mated]
+        self._ids = dataset.template_ids
+        self._mated, self._non_mated = pairs[:, is_mated], pairs[:, ~is_mated]
         self.counts = {"mated_pairs": self._mated.shape[1], "non_mated_pairs": self._non_mated.shape[1]}
         if not all(self.counts.values()):
             raise InputError(f"the list has no {'non-mated' if self._mated.size else 'mated'} pair to measure")
@@ -50,7 +51,8 @@ class PairList:
         self._subjects = np.zeros(len(dataset), np.int32)
         self._subjects[self._is_used] = np.unique(subjects[self._is_used], return_inverse=True)[1]
         self.notes = []
-        if conflicts := np.count_nonzero((self._subjects[pairs[0]] == self._subjects[pairs[1]]) != is_mated):
+        is_same_subject = self._subjects[pairs[0]] == self._subjects[pairs[1]]
+        if conflicts := np.count_nonzero(is_same_subject != is_mated):
             basis = "the subjects" if dataset.has_subjects else "the mated pairs"
             self.notes.append(f"The labels of {conflicts:,} pairs contradict {basis}. The labels were used.")
 
@@ -61,7 +63,8 @@ class PairList:
         The header is optional, and so is the label if the dataset has subjects.
         """
         indices = index_of(dataset.template_ids)
-        table = read_table(Path(path), Layout(_SIDES, ["label"], columns or {}, partial(_headerless_columns, indices)))
+        layout = Layout(_SIDES, ["label"], columns or {}, partial(_headerless_columns, indices))
+        table = read_table(Path(path), layout)
         pairs = np.stack(
             [table.decode(side, lambda name: indices[canonical(name)], "must be in the data") for side in _SIDES]
         )
@@ -92,11 +95,12 @@ class PairList:
         """Returns the metrics of `vectors` [T, any width], in the dataset's order, with `draws` bootstrap resamples."""
         units, is_miss = directions(vectors, self._ids)
         bootstrap = Bootstrap(int(self._subjects.max()) + 1, draws, seed)
-        roc = Roc(_scores(units, is_miss, self._mated), self._subjects[self._mated[0]].astype(np.int64), bootstrap)
+        score = partial(_scores, units, is_miss)
+        roc = Roc(score(self._mated), self._subjects[self._mated[0]].astype(np.int64), bootstrap)
         blocks = np.split(self._non_mated, range(_BLOCK, self._non_mated.shape[1], _BLOCK), axis=1)
         pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
         try:
-            for block, scores in zip(blocks, pool.map(partial(_scores, units, is_miss), blocks), strict=True):
+            for block, scores in zip(blocks, pool.map(score, blocks), strict=True):
                 roc.add(scores, partial(self._subjects_at, block))
         finally:
             pool.shutdown(cancel_futures=True)
@@ -115,7 +119,8 @@ def _headerless_columns(known: Mapping[str, int], cells: list[str]) -> Sequence[
 
 def _scores(units: Floats, is_miss: Mask, pairs: NDArray[np.integer]) -> Floats:
     left, right = pairs.astype(np.intp, order="C")
-    scores, step = np.empty(len(left), np.float32), max(1, _CACHED_VALUES // units.shape[1])
+    scores = np.empty(len(left), np.float32)
+    step = max(1, _CACHED_VALUES // units.shape[1])
     for first in range(0, len(left), step):
         span = slice(first, first + step)
         np.vecdot(units.take(left[span], 0), units.take(right[span], 0), out=scores[span])

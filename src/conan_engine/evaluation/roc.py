@@ -42,7 +42,8 @@ class Roc:
     def __init__(self, mated: Floats, subjects: Integers, bootstrap: Bootstrap) -> None:
         """`subjects` has the subject of each mated score."""
         order = np.argsort(-mated)
-        self._subjects, self._bootstrap = subjects[order], bootstrap
+        self._bootstrap = bootstrap
+        self._subjects = subjects[order]
         self._thresholds = mated[order][: np.isfinite(mated).sum()]
         self._false_accepts = np.zeros(len(self._thresholds), np.int64)  # at each threshold
         self._non_mated = 0
@@ -66,12 +67,13 @@ class Roc:
     def tar_at(self, fars: Sequence[float]) -> dict[float, Estimate]:
         """Returns for each FAR the highest TAR among the thresholds whose FAR is at most that."""
         rates = np.asarray(fars, np.float64)
-        return {
-            far: Estimate(float(tar), replicates, ENOUGH_ERRORS / self._non_mated > far)
-            if 1 / self._non_mated <= far
-            else Estimate(None, np.full_like(replicates, np.nan))
-            for far, tar, replicates in zip(fars, self._tars(rates), self._replicates(rates).T, strict=True)
-        }
+        estimates = {}
+        for far, tar, replicates in zip(fars, self._tars(rates), self._replicates(rates).T, strict=True):
+            if far >= 1 / self._non_mated:
+                estimates[far] = Estimate(float(tar), replicates, is_rough=far < ENOUGH_ERRORS / self._non_mated)
+            else:
+                estimates[far] = Estimate(None, np.full_like(replicates, np.nan))
+        return estimates
 
     def curve(self) -> Rates:
         """Returns [2, points]: FARs from the lowest that can be measured up to 1, and the TARs there."""

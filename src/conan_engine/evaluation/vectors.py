@@ -54,7 +54,8 @@ def directions(vectors: NDArray[Any], ids: Ids) -> tuple[Floats, Mask]:
     """Returns the unit vectors [T, D], and which templates [T] are misses: all zero or all NaN. Those get zeros."""
     if vectors.ndim != 2 or len(vectors) != len(ids):
         raise InputError(f"{len(ids):,} templates need as many vectors, not an array of shape {list(vectors.shape)}")
-    units, is_miss = np.empty(vectors.shape, np.float32), np.empty(len(vectors), np.bool_)
+    units = np.empty(vectors.shape, np.float32)
+    is_miss = np.empty(len(vectors), np.bool_)
     for span in row_spans(*vectors.shape):
         block = vectors[span]
         norms = np.sqrt(np.einsum("nd,nd->n", block, block, dtype=np.float64))

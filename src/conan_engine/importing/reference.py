@@ -103,12 +103,15 @@ class Reference:
     @torch.no_grad()
     def _differences(self, checkpoint: Checkpoint) -> NDArray[np.float64]:
         """Returns each template's largest difference from the reference, [T]."""
-        model, offsets = CoNAN.from_checkpoint(checkpoint), self.templates.offsets
+        model = CoNAN.from_checkpoint(checkpoint)
+        offsets = self.templates.offsets
         differences = np.empty(len(self.templates))
         for index, role in enumerate(self.templates.roles):
-            vector, weights = model(torch.from_numpy(self.templates[index].astype(np.float32)), ROLES[role])
+            rows = torch.from_numpy(self.templates[index].astype(np.float32))
+            vector, weights = model(rows, ROLES[role])
             differences[index] = np.linalg.norm(vector.numpy() - self.vectors[index])
             if self.weights is not None:
-                gap = np.abs(weights.numpy() - self.weights[offsets[index] : offsets[index + 1]]).max()
+                expected = self.weights[offsets[index] : offsets[index + 1]]
+                gap = np.abs(weights.numpy() - expected).max()
                 differences[index] = np.maximum(differences[index], gap)
         return differences

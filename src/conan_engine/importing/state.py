@@ -73,8 +73,10 @@ def read_key_map(path: PathLike) -> KeyMap:
 
 def match_keys(keys: list[str], key_map: KeyMap, under: str | None) -> tuple[dict[str, str], list[str]]:
     """Returns their key for each of our names, and the keys that match none. `under` selects one of several models."""
-    if under is not None and not (keys := [key for key in keys if _after(under, key) is not None]):
-        raise InputError(f"no key is under {under!r}")
+    if under is not None:
+        keys = [key for key in keys if _after(under, key) is not None]
+        if not keys:
+            raise InputError(f"no key is under {under!r}")
     if unused := [theirs for theirs in key_map if all(_after(theirs, key) is None for key in keys)]:
         raise InputError(f"the key map names {listed(unused)}, which no key holds; the keys are {listed(keys)}")
     matched: dict[str, str] = {}
@@ -96,7 +98,8 @@ def _our_name(key: str, key_map: KeyMap) -> str | None:
     suffixes = {theirs: suffix for theirs in key_map if (suffix := _after(theirs, key)) is not None}
     if not suffixes:
         pieces = key.split(".")
-        return next(filter(_OURS.fullmatch, (".".join(pieces[i:]) for i in range(len(pieces)))), "")
+        endings = (".".join(pieces[i:]) for i in range(len(pieces)))
+        return next(filter(_OURS.fullmatch, endings), "")
     if any(key_map[theirs] is None for theirs in suffixes):
         return None
     theirs = min(suffixes, key=lambda theirs: (len(suffixes[theirs]), -len(theirs)))

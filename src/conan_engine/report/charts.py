@@ -27,7 +27,8 @@ def roc_chart(results: Sequence[Metrics]) -> bytes:
     axes = _axes("False accept rate", "True accept rate (%)")
     for method, metrics in enumerate(results):
         colour, line = style(method)
-        axes.step(metrics.roc[0], 100 * metrics.roc[1], where="post", color=colour, linestyle=line)
+        fars, tars = metrics.roc
+        axes.step(fars, 100 * tars, where="post", color=colour, linestyle=line)
         for far, tar in metrics.tar.items():
             if interval := tar.interval:
                 axes.vlines(far, 100 * interval[0], 100 * interval[1], color=colour, alpha=0.3, linewidth=5)
@@ -40,9 +41,10 @@ def cmc_chart(results: Sequence[Metrics]) -> bytes:
     """Returns the cumulative match characteristic (CMC) curves as SVG."""
     axes = _axes("Rank", "Identification rate (%)")
     ranks = np.arange(1, len(results[0].cmc) + 1)
+    marker = "." if len(ranks) <= 20 else ""
     for method, metrics in enumerate(results):
         colour, line = style(method)
-        axes.plot(ranks, 100 * metrics.cmc, color=colour, linestyle=line, marker="." if len(ranks) <= 20 else "")
+        axes.plot(ranks, 100 * metrics.cmc, color=colour, linestyle=line, marker=marker)
     ticks = [rank for rank in _RANK_TICKS if rank <= len(ranks)]
     axes.set_xticks(ticks, [str(rank) for rank in ticks])
     return _svg(axes)
@@ -59,7 +61,8 @@ def _axes(xlabel: str, ylabel: str) -> Axes:
 
 
 def _svg(axes: Axes) -> bytes:
-    figure, drawn = axes.get_figure(root=True), io.BytesIO()
+    drawn = io.BytesIO()
+    figure = axes.get_figure(root=True)
     assert figure is not None
     figure.savefig(drawn, format="svg", metadata={"Date": None})
     return drawn.getvalue()

@@ -68,7 +68,8 @@ def _example(template: Dataset, weights: Floats, image_root: Path) -> Example:
 
 def _evenly_spaced(items: Integers, count: int) -> Integers:
     """Returns at most `count` items, at even steps from the first to the last."""
-    return items[np.linspace(0, len(items) - 1, min(count, len(items))).round().astype(np.int64)]
+    steps = np.linspace(0, len(items) - 1, min(count, len(items)))
+    return items[steps.round().astype(np.int64)]
 
 
 def _thumbnail(path: Path) -> bytes | None:

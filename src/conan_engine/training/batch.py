@@ -50,7 +50,8 @@ class PackedBatch:
         padded = padded.index_put((self._mask,), logits)
         if extra_logit is None:
             return padded.softmax(1)[self._mask]
-        return torch.cat([extra_logit[:, None], padded], dim=1).softmax(1)[:, 1:][self._mask]
+        extended = torch.cat([extra_logit[:, None], padded], dim=1)
+        return extended.softmax(1)[:, 1:][self._mask]
 
     def pool(self, rows: Tensor, weights: Tensor) -> Tensor:
         """Returns each template's weighted sum: [R, D] and [R] -> [B, D]."""

@@ -79,7 +79,8 @@ class PackedCoNAN(Method):
 
     def _attend(self, batch: PackedBatch, tokens: Tensor) -> Tensor:
         """Returns the attention output [B, D] for each template's token [B, D], as `conan_engine.folding` does."""
-        attention, dim, heads = self.network.attention, self.network.config.dim, self.network.config.heads
+        attention = self.network.attention
+        dim, heads = self.network.config.dim, self.network.config.heads
         to_query, to_key, to_value = attention.in_proj_weight.view(3, heads, -1, dim)
         query_bias, _, value_bias = attention.in_proj_bias.view(3, heads, -1)
         query = torch.einsum("hcd,rd->rhc", to_query, self.network.tokens) + query_bias
@@ -94,7 +95,8 @@ class PackedCoNAN(Method):
         token_weight = 1 - batch.sum(row_weights)
         pooled = torch.stack([batch.pool(batch.rows, head) for head in row_weights.T], dim=1)
         pooled = pooled + token_weight[:, :, None] * tokens[:, None]
-        attended: Tensor = attention.out_proj((torch.einsum("bhd,hcd->bhc", pooled, to_value) + value_bias).flatten(1))
+        values = torch.einsum("bhd,hcd->bhc", pooled, to_value) + value_bias
+        attended: Tensor = attention.out_proj(values.flatten(1))
         return attended
 
     def to_checkpoint(self) -> Checkpoint:

@@ -106,7 +106,8 @@ def _mean_row_norms(dataset: Dataset) -> NDArray[np.float64]:
         is_valid = np.maximum(rows.max(1), -rows.min(1)) <= MAX_MAGNITUDE
         if not is_valid.all():
             raise TemplateError(str(chunk.template_ids[chunk.template_of_row[is_valid.argmin()]]), Cause.MAGNITUDE)
-        norms[span] = np.add.reduceat(np.sqrt(np.vecdot(rows, rows)), chunk.offsets[:-1]) / chunk.lengths
+        row_norms = np.sqrt(np.vecdot(rows, rows))
+        norms[span] = np.add.reduceat(row_norms, chunk.offsets[:-1]) / chunk.lengths
     return norms
 
 

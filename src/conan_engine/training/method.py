@@ -58,7 +58,8 @@ class Method(nn.Module):
         self._lr = settings.learning_rate
         self.probe = nn.Linear(pca.dim, pca.dim) if probe_layer else None
         if self.probe is not None:
-            whitening = torch.eye(pca.dim) + pca.scaling_matrix((1 + settings.whitening * pca.variances) ** -0.5 - 1)
+            shrinkage = (1 + settings.whitening * pca.variances) ** -0.5
+            whitening = torch.eye(pca.dim) + pca.scaling_matrix(shrinkage - 1)
             self.probe.load_state_dict({"weight": whitening, "bias": torch.zeros(pca.dim)})
 
     @property
@@ -105,4 +106,7 @@ def mlp_lr_scale(tensor: Tensor) -> float:
 
 def dropout(values: Tensor, p: float, training: bool) -> Tensor:
     """Applies dropout. The mask is drawn on the CPU, as the trainer seeds no other generator."""
-    return values * (torch.rand(values.shape) >= p).to(values.device) / (1 - p) if training else values
+    if not training:
+        return values
+    is_kept = torch.rand(values.shape) >= p
+    return values * is_kept.to(values.device) / (1 - p)

@@ -100,7 +100,8 @@ def mated_subjects(dataset: Dataset, name: str, minimum: int = 2) -> Integers:
 def hold_out(dataset: Dataset, rng: Generator) -> tuple[Dataset, Dataset]:
     """Splits the subjects into training and validation data, which gets a tenth, or up to a third of a small set."""
     mated = mated_subjects(dataset, "training without validation data", 4)
-    count = min(max(len(mated) // 10, min(len(mated) // 3, 10), 2), _MAX_VALIDATION_SUBJECTS)
+    at_least = max(min(len(mated) // 3, 10), 2)
+    count = min(max(len(mated) // 10, at_least), _MAX_VALIDATION_SUBJECTS)
     is_held_out = np.isin(dataset.people, rng.choice(mated, count, replace=False))
     return dataset.select(np.flatnonzero(~is_held_out)), dataset.select(np.flatnonzero(is_held_out))
 

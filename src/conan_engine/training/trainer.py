@@ -97,7 +97,8 @@ class Trainer(Generic[M]):
         loss = supervised_contrastive(outputs, temperature, across_roles=settings.across_roles, memory=self._memory)
         if method.uses_pooled_loss:
             # Normalising and the probe layer both hide false detections from the loss, so the weights would keep them.
-            sums = outputs._replace(vectors=pooled.flatten(1) / math.sqrt(pooled[0].numel() / templates.dim))
+            parts = pooled[0].numel() / templates.dim
+            sums = outputs._replace(vectors=pooled.flatten(1) / math.sqrt(parts))
             loss += settings.pooled_loss * supervised_contrastive(sums, temperature, across_roles=False)
         self._optimiser.zero_grad()
         torch.autograd.backward(loss + method.penalty())

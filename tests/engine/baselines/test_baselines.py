@@ -86,6 +86,7 @@ def test_the_proxy_loss_draws_proxies_to_the_corners_of_a_regular_simplex(small)
     assert method.penalty().item() == pytest.approx(0.01 * expected, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_every_trained_method_beats_mean_pooling_on_new_subjects(tmp_path, device):
     data, test = (generated(tmp_path, seed, people=60, dim=32, seed=seed) for seed in (0, 1))
@@ -96,6 +97,7 @@ def test_every_trained_method_beats_mean_pooling_on_new_subjects(tmp_path, devic
     assert min(tars.values()) > mean + 0.1, (mean, tars)
 
 
+@pytest.mark.slow
 def test_the_conan_compared_is_the_one_that_train_writes(small, tmp_path):
     data = replace(small, matrix=small.matrix * 30)
     variants = [baselines.METHODS["conan"], baselines.ABLATION[1]]
@@ -106,6 +108,7 @@ def test_the_conan_compared_is_the_one_that_train_writes(small, tmp_path):
             np.testing.assert_allclose(next(found)[1], aggregate_dataset(engine, data)[0], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_template_with_no_face_gets_zeros_from_every_method(small):
     matrix = small.matrix.copy()
     matrix[small.select(np.array([4])).row_indices] = np.nan

@@ -78,6 +78,7 @@ def own_state(**settings):
     return checkpoint, {name: torch.from_numpy(tensor) for name, tensor in checkpoint.tensors.items()}
 
 
+@pytest.mark.slow
 def test_the_engine_gives_their_outputs(theirs, tmp_path):
     run = run_import(theirs, tmp_path / "m", "--reference", "reference.npz", "--json", *OPTIONS)
     report = json.loads(run.stdout)
@@ -88,6 +89,7 @@ def test_the_engine_gives_their_outputs(theirs, tmp_path):
     np.testing.assert_allclose(result.weights.packed, theirs.reference.weights, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -101,6 +103,7 @@ def test_nothing_unverified_is_written(theirs, tmp_path, options, message):
     assert run.returncode == 1 and message in run.stderr.splitlines()[-1] and not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_check_is_skipped_only_by_its_flag(tmp_path):
     checkpoint, state = own_state()
     save_file(state, tmp_path / "w.safetensors")

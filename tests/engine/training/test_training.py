@@ -28,6 +28,7 @@ one_thread, small = learning.one_thread, learning.small
 SUMMARIES = st.sets(st.sampled_from(PARTS), min_size=1).map(lambda parts: [part for part in PARTS if part in parts])
 
 
+@pytest.mark.slow
 @given(
     summary=st.just(list(PARTS)) | SUMMARIES,
     hidden=st.sampled_from([[24, 24], [8], []]),
@@ -95,6 +96,7 @@ def test_a_scale_folds_into_the_weights(summary, scale, unit):
         np.testing.assert_allclose(np.concatenate(found), np.concatenate(expected), atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("people", "dim", "norm", "device"),
     [
@@ -120,6 +122,7 @@ def test_it_beats_mean_pooling_on_new_subjects_at_any_scale(tmp_path, people, di
         assert refusal.value.cause == Cause.ROW_NORM
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not LFW_FAR.exists(), reason="needs the lfw-far embeddings")
 def test_on_real_faces_it_matches_well_and_ignores_false_detections(tmp_path):
     data, val = (load_dataset(LFW_FAR / f"{split}.npy") for split in ("train", "val"))
@@ -138,6 +141,7 @@ def test_the_seed_alone_decides_the_fingerprint(small, device):
     assert first.fingerprint == again.fingerprint != other.fingerprint
 
 
+@pytest.mark.slow
 def test_each_training_option_changes_the_result(small):
     changes = [{}, {"memory": 8}, {"memory": 80}, {"composed": 1}, {"least_kept": 1}, {"across_roles": False}]
     changes += [{"dropout": 0}, {"pooled_loss": 0}]
@@ -158,6 +162,7 @@ def test_templates_of_one_row_train_the_probe_layer(small):
     assert seen[-1].best_loss < seen[0].best_loss
 
 
+@pytest.mark.slow
 def test_it_stops_early_and_keeps_the_best_epoch(small):
     seen, settings = [], QUICK | {"probe_learning_rate": 0.02, "patience": 2}
     stopped = train(small, progress=seen.append, **settings | {"epochs": 50})

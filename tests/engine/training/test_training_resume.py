@@ -27,6 +27,7 @@ def interrupt(data, state, batch, **settings):
         train(data, progress=press_ctrl_c, state=state, save_every=0, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_resumed_run_gives_the_uninterrupted_checkpoint(small, tmp_path, device):
     settings, seen = LONGER | {"device": device, "val": small}, []
@@ -72,6 +73,7 @@ def test_fine_tuning_starts_from_the_checkpoint_as_it_is(small, tmp_path):
     np.testing.assert_allclose(after, before, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_fine_tuning_adapts_to_other_probes(tmp_path):
     usual, data, test = (generated(tmp_path, seed, people=100, dim=32, seed=seed) for seed in range(3))
     cast = 0.8 * np.eye(32)[0]

@@ -67,6 +67,7 @@ class RecordingMatrix:
         return self.rows[indices]
 
 
+@pytest.mark.slow
 def test_100_000_subjects_train_in_short_epochs_from_pieces_of_the_matrix():
     rng, templates = np.random.default_rng(0), np.arange(200_000)
     rows = np.repeat(rng.standard_normal((100_000, 64), np.float32), 4, axis=0)
