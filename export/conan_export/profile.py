@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from conan_engine import protocol
 from conan_engine.errors import InputError
+from conan_engine.protocol import PADDED
 
 MAX_PLAN_ROWS = 3840
-"""The most that TensorRT's TopK sorts."""
-
-Shape = tuple[int, ...]
+"""The largest K of TensorRT's TopK, with which the graph sorts."""
 
 
 @dataclass(frozen=True)
 class Profile:
-    """A plan takes every batch of 1..`max_batch` templates of 1..`max_rows` rows, and is tuned for the typical one."""
+    """A TensorRT optimisation profile: the largest batch and template that a plan takes, and those it is tuned for."""
 
     max_batch: int = 64
     max_rows: int = 256
@@ -27,21 +25,21 @@ class Profile:
             raise InputError(f"a plan's largest batch must be at least 1, not {self.max_batch}")
         if not 1 <= self.max_rows <= MAX_PLAN_ROWS:
             raise InputError(f"a plan's largest template has 1 to {MAX_PLAN_ROWS:,} rows, not {self.max_rows:,}")
-        for name, typical, most in zip(("batch", "rows"), self.typical, (self.max_batch, self.max_rows), strict=True):
-            if not 1 <= typical <= most:
-                raise InputError(f"the typical {name} must be within the profile's 1..{most:,}, not {typical:,}")
+        for name, typical, largest in zip(
+            ("batch", "rows"), self.typical, (self.max_batch, self.max_rows), strict=True
+        ):
+            if not 1 <= typical <= largest:
+                raise InputError(f"the typical {name} must be within the profile's 1..{largest:,}, not {typical:,}")
 
     @property
     def typical(self) -> tuple[int, int]:
-        """(B, N)."""
+        """The batch size and the template size that the plan is tuned for."""
         return (
             self.max_batch if self.typical_batch is None else self.typical_batch,
             min(32, self.max_rows) if self.typical_rows is None else self.typical_rows,
         )
 
-    def shapes(self, dim: int) -> dict[str, list[Shape]]:
-        """Each input's smallest, typical and largest shape."""
+    def shapes(self, dim: int) -> dict[str, list[tuple[int, ...]]]:
+        """Returns each input's smallest, typical and largest shape."""
         corners = ((1, 1), self.typical, (self.max_batch, self.max_rows))
-        return {
-            port.name: [port.full_shape(batch, rows, dim) for batch, rows in corners] for port in protocol.PADDED.inputs
-        }
+        return {spec.name: [spec.full_shape(batch, rows, dim) for batch, rows in corners] for spec in PADDED.inputs}

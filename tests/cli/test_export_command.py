@@ -12,6 +12,7 @@ from conan_engine.backends import cuda_is_usable
 from conan_export.repository.config import read_config
 from helpers.support import assert_matches_oracle, command, faces
 
+pytestmark = pytest.mark.slow
 needs_onnx = pytest.mark.skipif(not find_spec("onnxruntime"), reason="needs ONNX Runtime")
 needs_rtx = pytest.mark.skipif(not find_spec("tensorrt_rtx") or cuda_is_usable(), reason="needs TensorRT-RTX, no GPU")
 
@@ -80,7 +81,7 @@ def test_a_repository_is_written_for_each_backend(model, tmp_path, options, back
         ("--format onnx -o out.onnx --backend tensorrt", "--backend goes only with"),
         ("--format repository -o out --typical-batch 0", "--typical-batch goes only with"),
         ("--format tensorrt -o out.plan --max-rows 3841", "1 to 3,840 rows"),
-        pytest.param("--format onnx -o out.onnx --precision int8", "fp32 or fp16", marks=needs_onnx),
+        pytest.param("--format onnx -o out.onnx --precision int8", "choose from fp32, fp16", marks=needs_onnx),
         pytest.param("--format onnx -o nowhere/out.onnx", "doesn't exist", marks=needs_onnx),
         pytest.param(
             "--format tensorrt -o out.plan",

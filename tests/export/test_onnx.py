@@ -14,13 +14,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from conan_engine import Cause, CheckpointError, Engine, InputError, TemplateError, protocol
-from conan_engine.arguments import present
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.folding import fold
 from conan_export import onnx as exporter
 from conan_export.onnx import export_onnx
-from conan_export.onnx.batch import Batch
 from conan_export.onnx.graph import build_model
+from conan_export.onnx.inputs import GraphInputs
 from conan_export.onnx.nodes import OPSET, Graph
 from conan_export.onnx.statistics import standard_statistics
 from conan_export.onnx.verification import VerificationError
@@ -65,17 +64,19 @@ def feed(rows, lengths=None, roles=None):
     }
 
 
-def ask(session, *arguments):
-    return dict(zip([port.name for port in protocol.PADDED.outputs], session.run(None, feed(*arguments)), strict=True))
+def infer(session, *arguments):
+    return dict(
+        zip([tensor.name for tensor in protocol.PADDED.outputs], session.run(None, feed(*arguments)), strict=True)
+    )
 
 
 def exported_engine(checkpoint, folder, **options):
     return Engine.load(export_onnx(checkpoint, folder / "model.onnx", **options).path)
 
 
-def test_the_file_has_the_wire_signature_and_standard_operators_only(path, session, checkpoint):
-    def signature(ports):
-        return [(port.name, port.type, port.shape) for port in ports]
+def test_the_file_has_the_padded_signature_and_standard_operators_only(path, session, checkpoint):
+    def signature(tensors):
+        return [(tensor.name, tensor.type, tensor.shape) for tensor in tensors]
 
     assert signature(session.get_inputs()) == [
         ("embeddings", "tensor(float)", ["B", "N", DIM]),
@@ -108,21 +109,25 @@ def test_no_tensor_grows_faster_than_the_input(path, width):
 @pytest.fixture(scope="module")
 def statistics_session():
     graph = Graph()
-    graph.output("six", standard_statistics(Batch(graph, DIM), range(6)))
+    graph.output("statistics", standard_statistics(GraphInputs(graph, DIM), range(6)))
     inputs = build_model(fold(random_checkpoint(**SMALL))).graph.input
-    body = onnx.helper.make_graph(graph.nodes, "six", inputs, [onnx.ValueInfoProto(name="six")], graph.constants)
+    body = onnx.helper.make_graph(
+        graph.nodes, "statistics", inputs, [onnx.ValueInfoProto(name="statistics")], graph.constants
+    )
     model = onnx.helper.make_model(body, opset_imports=[onnx.helper.make_opsetid("", OPSET)], ir_version=8)
     return onnxruntime.InferenceSession(model.SerializeToString())
 
 
+@pytest.mark.slow
 @given(st.lists(st.integers(1, 70), min_size=1, max_size=4), st.integers(0, 70), st.integers(0, 2**32 - 1))
 def test_statistics_match_the_oracle(statistics_session, lengths, padding, seed):
     rng = np.random.default_rng(seed)
     templates = [rows for length in lengths for rows in hard_templates(rng, length, DIM).values()]
     padded = np.full((len(templates), max(lengths) + padding, DIM), np.nan, np.float32)
-    padded[present(np.array([len(rows) for rows in templates]), padded.shape[1])] = np.concatenate(templates)
-    (six,) = statistics_session.run(None, feed(padded, [len(rows) for rows in templates]))
-    assert_statistics_match(six, templates)
+    for slot, rows in zip(padded, templates, strict=True):
+        slot[: len(rows)] = rows
+    (statistics,) = statistics_session.run(None, feed(padded, [len(rows) for rows in templates]))
+    assert_statistics_match(statistics, templates)
 
 
 @pytest.mark.parametrize("length", [1, 2, 3, 63, 64, 65, 2047, 2048, 2049, 5000])
@@ -132,6 +137,7 @@ def test_sizes_around_the_blocks_match_the_oracle(path, checkpoint, length):
     assert_matches_oracle(Engine.load(path).aggregate(templates, role=roles), checkpoint, templates, roles)
 
 
+@pytest.mark.slow
 def test_sums_over_the_longest_template_keep_their_precision(path, checkpoint):
     two = faces(np.random.default_rng(0), 2, DIM)
     templates = [np.repeat(two, counts, axis=0) for counts in ([65_536, 0], [30_000, 35_536], [1, 65_535])]
@@ -141,17 +147,17 @@ def test_sums_over_the_longest_template_keep_their_precision(path, checkpoint):
         engine.aggregate([np.ones((65_537, DIM), np.float32)], role="probe")
 
 
-@pytest.mark.parametrize("junk", [np.nan, np.inf, -np.inf, 3e38, -7.0])
-def test_padding_is_ignored_whatever_it_holds(session, junk):
+@pytest.mark.parametrize("padding", [np.nan, np.inf, -np.inf, 3e38, -7.0])
+def test_padding_is_ignored_whatever_it_holds(session, padding):
     rows = faces(np.random.default_rng(0), 5, DIM)
-    alone = ask(session, [rows])
-    padded = ask(session, [np.vstack([rows, np.full((70, DIM), junk)])], [5])
+    alone = infer(session, [rows])
+    padded = infer(session, [np.vstack([rows, np.full((70, DIM), padding)])], [5])
     assert padded["status"].item() == 0 and not padded["weights"][0, 5:].any()
     np.testing.assert_allclose(padded["vectors"], alone["vectors"], atol=1e-6)
     np.testing.assert_allclose(padded["weights"][:, :5], alone["weights"], atol=1e-6)
 
 
-def spoiled(rows, value):
+def with_value(rows, value):
     rows = rows.copy()
     rows[2, 7] = value
     return rows
@@ -161,7 +167,7 @@ GOOD = faces(np.random.default_rng(0), 4, DIM)
 BAD = [
     *((GOOD, length, 0, Cause.LENGTH) for length in (0, -1, 5, 2**31 - 1, -(2**31))),
     *((GOOD, 4, role, Cause.ROLE) for role in (2, -1, 2**31 - 1, -(2**31))),
-    *((spoiled(GOOD, value), 4, 0, Cause.MAGNITUDE) for value in (np.nan, np.inf, -np.inf, 1.01e6, -3e38)),
+    *((with_value(GOOD, value), 4, 0, Cause.MAGNITUDE) for value in (np.nan, np.inf, -np.inf, 1.01e6, -3e38)),
     (GOOD * np.nan, 4, 1, Cause.MAGNITUDE),
     (GOOD * 0, 4, 0, Cause.VANISHING),
     (np.full_like(GOOD, 1e-6), 4, 1, Cause.VANISHING),
@@ -172,15 +178,15 @@ BAD = [
 
 @pytest.mark.parametrize(("rows", "length", "role", "cause"), BAD)
 def test_a_bad_template_gets_zeros_and_a_status_and_spoils_no_other(session, checkpoint, rows, length, role, cause):
-    found = ask(session, [GOOD, rows, spoiled(GOOD, -1e6)], [4, length, 4], [1, role, 0])
+    found = infer(session, [GOOD, rows, with_value(GOOD, -1e6)], [4, length, 4], [1, role, 0])
     assert found["status"].ravel().tolist() == [0, cause, 0]
     assert not found["vectors"][1].any() and not found["weights"][1].any()
     assert (found["fingerprint"] == checkpoint.fingerprint).all()
-    np.testing.assert_allclose(found["vectors"][:1], ask(session, [GOOD], [4], [1])["vectors"], atol=1e-6)
+    np.testing.assert_allclose(found["vectors"][:1], infer(session, [GOOD], [4], [1])["vectors"], atol=1e-6)
 
 
 def test_a_batch_with_no_rows_gets_a_status(session):
-    found = ask(session, np.zeros((2, 0, DIM)))
+    found = infer(session, np.zeros((2, 0, DIM)))
     assert found["status"].ravel().tolist() == [Cause.NO_ROWS] * 2
     assert found["weights"].shape == (2, 0) and not found["vectors"].any()
 
@@ -192,11 +198,13 @@ def with_tensors(checkpoint, factors):
 def test_cancelled_rows_and_an_overflowing_model_get_a_status(checkpoint):
     flat = with_tensors(checkpoint, {"mlp.2.weight": 0, "mlp.2.bias": 0})
     opposed = np.vstack([GOOD[:2], -GOOD[:2]])
-    found = ask(session_of(flat), [opposed, opposed, GOOD], None, [0, 1, 1])
+    found = infer(session_of(flat), [opposed, opposed, GOOD], None, [0, 1, 1])
     assert found["status"].ravel().tolist() == [Cause.CANCELLED, Cause.CANCELLED, 0]
-    found = ask(session_of(with_tensors(checkpoint, {"probe.weight": 0, "probe.bias": 0})), [GOOD, GOOD], None, [0, 1])
+    found = infer(
+        session_of(with_tensors(checkpoint, {"probe.weight": 0, "probe.bias": 0})), [GOOD, GOOD], None, [0, 1]
+    )
     assert found["status"].ravel().tolist() == [Cause.CANCELLED, 0]
-    found = ask(session_of(with_tensors(checkpoint, {"mlp.0.weight": 1e30, "mlp.1.weight": 1e30})), [GOOD])
+    found = infer(session_of(with_tensors(checkpoint, {"mlp.0.weight": 1e30, "mlp.1.weight": 1e30})), [GOOD])
     assert found["status"].item() == Cause.OVERFLOW and not found["vectors"].any() and not found["weights"].any()
 
 
@@ -224,7 +232,7 @@ def test_fp16_neither_overflows_nor_underflows(checkpoint, for_tensorrt):
     extreme = with_tensors(checkpoint, {"mlp.0.weight": 1e6, "mlp.1.weight": 1e-9})
     templates = [GOOD * np.float32(scale) for scale in (1e-5, 1, 30, 5e5)]
     for model in (checkpoint, extreme):
-        found = ask(session_of(model, "fp16", for_tensorrt=for_tensorrt), templates)
+        found = infer(session_of(model, "fp16", for_tensorrt=for_tensorrt), templates)
         for rows, vector in zip(templates, found["vectors"], strict=True):
             expected, _ = oracle.aggregate(model.tensors, json.loads(model.config.to_json()), rows, "probe")
             assert np.linalg.norm(vector - expected) <= 2e-3
@@ -237,6 +245,7 @@ def test_only_the_mlp_is_in_fp16(checkpoint, tmp_path):
     assert halves == [[7 * DIM, 48], [48, 40], [40, DIM]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bounds", [(0.5, 3), (10, 90), (0, 0.01)])
 def test_the_row_norm_check_is_built_in_or_left_out(tmp_path, bounds):
     checkpoint = random_checkpoint(**SMALL, row_norm=bounds)
@@ -245,7 +254,7 @@ def test_the_row_norm_check_is_built_in_or_left_out(tmp_path, bounds):
     for norm in filter(None, (bounds[0] * 0.99, bounds[1] * 1.01)):
         with pytest.raises(TemplateError, match="template 1 has a mean row norm"):
             engine.aggregate([unit * bounds[1] * 0.99, unit * norm], role="probe")
-    with pytest.raises(InputError, match="--no-check-row-norm"):
+    with pytest.raises(InputError, match="check_row_norm=False"):
         Engine.load(tmp_path / "model.onnx", check_row_norm=False)
     result = exported_engine(checkpoint, tmp_path, check_row_norm=False).aggregate([unit * 100], role="probe")
     assert_matches_oracle(result, checkpoint, [unit * 100], "probe")
@@ -293,6 +302,7 @@ def test_a_wrong_graph_never_replaces_the_file(checkpoint, tmp_path, monkeypatch
     assert target.read_text() == "before" and list(tmp_path.iterdir()) == [target]
 
 
+@pytest.mark.slow
 def test_onnx_runtime_is_loaded_with_its_telemetry_off():
     watch = (
         "import os, sys\n"

@@ -1,7 +1,9 @@
-"""Exported repositories. The native config runs on the real server, with triton_models/graph.py as its backend."""
+"""Exported repositories. A native config runs on a real server, with helpers/triton_models/graph.py as its backend."""
 
 import json
 import os
+import subprocess
+import sys
 from importlib.util import find_spec
 
 import numpy as np
@@ -12,9 +14,10 @@ from tritonclient.grpc.model_config_pb2 import DataType, ModelInstanceGroup
 from conan_engine import Cause, InputError, TemplateError
 from conan_engine.backends import cuda_is_usable
 from conan_engine.checkpoint import Checkpoint
-from conan_engine.protocol import PADDED, Limits, fixed_widths
+from conan_engine.config import Config
+from conan_engine.protocol import PADDED, Limits, Signature, TensorSpec, fixed_widths
 from conan_export.repository import write_repository
-from conan_export.repository.config import SOURCE, read_config
+from conan_export.repository.config import SOURCE, python_config, read_config
 from helpers import cases
 from helpers.servers import SMALL
 from helpers.support import command, faces
@@ -23,23 +26,46 @@ needs_onnx = pytest.mark.skipif(not find_spec("onnxruntime"), reason="needs the 
 
 
 def declared(config):
-    """name -> (type, shape with its batch axis)"""
-    ports = (*config.input, *config.output)
-    return {port.name: (DataType.Name(port.data_type).removeprefix("TYPE_"), (-1, *port.dims)) for port in ports}
+    """Returns each tensor's type and shape, with its batch axis, by name."""
+    tensors = (*config.input, *config.output)
+    return {
+        tensor.name: (DataType.Name(tensor.data_type).removeprefix("TYPE_"), (-1, *tensor.dims)) for tensor in tensors
+    }
 
 
 def signature(dim):
-    return {port.name: (port.datatype, port.full_shape(-1, -1, dim)) for port in (*PADDED.inputs, *PADDED.outputs)}
+    return {
+        tensor.name: (tensor.datatype, tensor.full_shape(-1, -1, dim)) for tensor in (*PADDED.inputs, *PADDED.outputs)
+    }
 
 
 def limits_of(config):
     return Limits.from_config(MessageToDict(config, preserving_proto_field_name=True))
 
 
-def test_the_source_has_the_wire_signature():
+def test_the_source_has_the_padded_signature():
     config = read_config(SOURCE)
     assert declared(config) == signature(512)
     assert limits_of(config) == Limits(512, 1024, 65_536, True, None)
+
+
+def test_a_config_has_the_signature_that_it_is_given():
+    other = Signature(PADDED.inputs[:2], (TensorSpec("scores", np.float16, "FP16", (6, "D")),))
+    config = python_config(Config(dim=8), "cpu", "fp32", True, 100, other)
+    assert declared(config) == {
+        "embeddings": ("FP32", (-1, -1, 8)),
+        "lengths": ("INT32", (-1, 1)),
+        "scores": ("FP16", (-1, 6, 8)),
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("module", "absent"),
+    [("conan_export", {"numba", "onnx", "safetensors", "torch"}), ("conan_export.repository", {"onnx", "torch"})],
+)
+def test_a_package_imports_only_its_own_extra(module, absent):
+    subprocess.run([sys.executable, "-c", f"import sys, {module}; assert not {absent} & set(sys.modules)"], check=True)
 
 
 @pytest.mark.parametrize(
@@ -70,8 +96,8 @@ def test_a_python_repository(model_file, tmp_path, backend, precision, engine, k
     ("options", "words"),
     [
         ({"backend": "tpu"}, "unknown backend"),
-        ({"precision": "fp8"}, "unknown precision"),
-        ({"backend": "cpu", "precision": "fp16"}, "needs cuda"),
+        ({"precision": "fp8"}, "auto backend has no precision 'fp8'"),
+        ({"backend": "cpu", "precision": "fp16"}, "cpu backend has no precision 'fp16'"),
         ({"plugin": True}, "tensorrt backend only"),
         ({"max_rows": 0}, "limit is 1 to"),
         ({"backend": "tensorrt", "max_rows": 4000}, "3,840"),
@@ -100,23 +126,25 @@ def assert_native(folder, backend, max_batch, max_rows):
     return config
 
 
+@pytest.mark.slow
 @needs_onnx
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_an_onnx_repository_matches_its_graph(model_file, tmp_path, precision):
     import onnxruntime
 
-    report = write_repository(model_file(**SMALL)[1], tmp_path / "out", backend="onnx", precision=precision)
+    result = write_repository(model_file(**SMALL)[1], tmp_path / "out", backend="onnx", precision=precision)
     config = assert_native(tmp_path / "out/conan", "onnxruntime", 256, 65_536)
     session = onnxruntime.InferenceSession(tmp_path / "out/conan/1/model.onnx")
     types = {"tensor(float)": "FP32", "tensor(int32)": "INT32", "tensor(int64)": "INT64"}
     assert declared(config) == {  # exactly, as Triton's backend compares outputs
-        port.name: (types[port.type], tuple(size if isinstance(size, int) else -1 for size in port.shape))
-        for port in (*session.get_inputs(), *session.get_outputs())
+        tensor.name: (types[tensor.type], tuple(size if isinstance(size, int) else -1 for size in tensor.shape))
+        for tensor in (*session.get_inputs(), *session.get_outputs())
     }
     (cuda,) = config.optimization.execution_accelerators.gpu_execution_accelerator
-    assert (cuda.name, dict(cuda.parameters), report.verified) == ("cuda", {"use_tf32": "0"}, True)
+    assert (cuda.name, dict(cuda.parameters), result.verified) == ("cuda", {"use_tf32": "0"}, True)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not find_spec("tensorrt_rtx") or cuda_is_usable(), reason="needs TensorRT-RTX, and no GPU")
 def test_a_tensorrt_repository_matches_its_network_and_profile(model_file, tmp_path):
     import tensorrt_rtx as trt
@@ -138,18 +166,18 @@ def test_a_tensorrt_repository_matches_its_network_and_profile(model_file, tmp_p
     network = trt.Builder(logger).create_network(0)
     parser = trt.OnnxParser(network, logger)
     assert parser.parse(build_model(fold(checkpoint), "fp32", for_tensorrt=True).SerializeToString())
-    ports = [*map(network.get_input, range(network.num_inputs)), *map(network.get_output, range(network.num_outputs))]
+    tensors = [*map(network.get_input, range(network.num_inputs)), *map(network.get_output, range(network.num_outputs))]
     types = {trt.float32: "FP32", trt.int32: "INT32", trt.int64: "INT64"}
-    assert declared(config) == {port.name: (types[port.dtype], tuple(port.shape)) for port in ports}
-    least, _, most = Profile(12, 20).shapes(128)["embeddings"]
-    assert (least, most) == ((1, 1, 128), (config.max_batch_size, limits_of(config).widths[-1], 128))
+    assert declared(config) == {tensor.name: (types[tensor.dtype], tuple(tensor.shape)) for tensor in tensors}
+    smallest, _, largest = Profile(12, 20).shapes(128)["embeddings"]
+    assert (smallest, largest) == ((1, 1, 128), (config.max_batch_size, limits_of(config).widths[-1], 128))
 
 
 @pytest.mark.parametrize(
-    ("most", "widths"), [(1, (1,)), (8, (8,)), (9, (8, 9)), (32, (8, 16, 32)), (40, (8, 16, 32, 40))]
+    ("largest", "widths"), [(1, (1,)), (8, (8,)), (9, (8, 9)), (32, (8, 16, 32)), (40, (8, 16, 32, 40))]
 )
-def test_fixed_widths(most, widths):
-    assert fixed_widths(most) == widths
+def test_fixed_widths(largest, widths):
+    assert fixed_widths(largest) == widths
 
 
 def batches(fleet):

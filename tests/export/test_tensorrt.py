@@ -28,7 +28,7 @@ DIM = 32
 PROFILE = Profile(max_batch=4, max_rows=70)
 HAS_TENSORRT = find_spec("tensorrt") is not None
 needs_tensorrt = pytest.mark.skipif(not HAS_TENSORRT, reason="needs TensorRT")
-pytestmark = pytest.mark.filterwarnings("ignore:.*TensorRT:DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*TensorRT:DeprecationWarning")]
 
 
 @pytest.fixture(scope="module")
@@ -63,20 +63,20 @@ def plan(exporter, checkpoint, tmp_path_factory):
 )
 def test_a_real_plan_is_built_and_carries_its_label(exporter, tmp_path, precision, profile, settings):
     checkpoint, backend = random_checkpoint(**settings), exporter.backend
-    report = exporter.export_plan(checkpoint, tmp_path / "model.plan", profile=profile, precision=precision)
-    assert report.verified == (backend.first_gpu() is not None)
-    found = backend.PlanLabel.find(report.path, report.path.read_bytes())
+    result = exporter.export_plan(checkpoint, tmp_path / "model.plan", profile=profile, precision=precision)
+    assert result.verified == (backend.first_gpu() is not None)
+    found = backend.PlanLabel.find(result.path, result.path.read_bytes())
     assert (found.label.config, found.label.fingerprint) == (checkpoint.config, checkpoint.fingerprint)
     assert (found.label.precision, found.max_batch, found.max_rows) == (precision, profile.max_batch, profile.max_rows)
 
 
-def test_the_network_has_the_wire_signature_strong_types_and_no_tf32(exporter, checkpoint, tmp_path, monkeypatch):
+def test_the_network_has_the_padded_signature_strong_types_and_no_tf32(exporter, checkpoint, tmp_path, monkeypatch):
     trt, build, seen = exporter.trt, exporter.polygraphy_trt.engine_bytes_from_network, {}
 
     def spy(parts, config, cache):
         builder, network, _ = parts
         tensors = [*map(network.get_input, range(network.num_inputs)), *map(network.get_output, range(4))]
-        seen["ports"] = [(t.name, trt.nptype(t.dtype), tuple(t.shape), t.is_shape_tensor) for t in tensors]
+        seen["tensors"] = [(t.name, trt.nptype(t.dtype), tuple(t.shape), t.is_shape_tensor) for t in tensors]
         seen["strong"] = network.get_flag(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
         seen["tf32"] = config(builder, network).get_flag(trt.BuilderFlag.TF32)
         return build(parts, config, cache)
@@ -84,11 +84,11 @@ def test_the_network_has_the_wire_signature_strong_types_and_no_tf32(exporter, c
     monkeypatch.setattr(exporter.polygraphy_trt, "engine_bytes_from_network", spy)
     exporter.export_plan(checkpoint, tmp_path / "model.plan", profile=PROFILE)
     sizes = {"N": -1, "D": DIM, 1: 1}
-    ports = [
+    tensors = [
         (p.name, p.dtype, (-1, *map(sizes.get, p.shape)), False)
         for p in (*protocol.PADDED.inputs, *protocol.PADDED.outputs)
     ]
-    assert seen == {"ports": ports, "strong": True, "tf32": False}
+    assert seen == {"tensors": tensors, "strong": True, "tf32": False}
 
 
 def test_the_profile_warning_is_a_failure_every_time(exporter, checkpoint):
@@ -193,7 +193,7 @@ class StandInRunner:
         for array in self.last:
             array.fill(7)
         self.last = self.session.run(None, inputs)
-        return {port.name: array for port, array in zip(protocol.PADDED.outputs, self.last, strict=True)}
+        return {spec.name: array for spec, array in zip(protocol.PADDED.outputs, self.last, strict=True)}
 
     def deactivate(self):
         self.session = None

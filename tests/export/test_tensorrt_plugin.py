@@ -26,7 +26,7 @@ triton = pytest.importorskip("triton")
 build_model = import_module("conan_export.onnx.graph").build_model
 pytestmark = pytest.mark.skipif(not find_spec("tensorrt_bindings"), reason="needs TensorRT's bindings wheel")
 
-DIM, LONGEST = 80, 100
+DIM, MAX_ROWS = 80, 100
 
 
 class Size:
@@ -73,7 +73,7 @@ def host():
 
 
 def plugin_model(host, checkpoint, capability=90):
-    statistics = host.plugin.plugin_statistics(DIM, LONGEST, capability)
+    statistics = host.plugin.plugin_statistics(DIM, MAX_ROWS, capability)
     model = build_model(fold(checkpoint), statistics=statistics, for_tensorrt=True)
     (node,) = [node for node in model.graph.node if node.domain]
     return model, node
@@ -110,11 +110,12 @@ def build_as_tensorrt_does(host, node):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 90])
 def test_the_launch_and_the_ptx_agree_with_what_tensorrt_passes(host, tmp_path, capability):
     _, node = plugin_model(host, random_checkpoint(dim=DIM), capability)
     trt, built = host.trt, build_as_tensorrt_does(host, node)
-    kernel = host.plugin.compile_statistics(DIM, LONGEST, capability)
+    kernel = host.plugin.compile_statistics(DIM, MAX_ROWS, capability)
     assert list(node.input) == ["embeddings", "lengths"] and len(node.output) == 1
     assert built.outputs == [(trt.float32, ["B", 6, DIM])]
     assert built.formats == [(kind, trt.TensorFormat.LINEAR) for kind in (trt.float32, trt.int32, trt.float32)]
@@ -151,11 +152,11 @@ def test_the_graph_around_the_plugin_matches_the_oracle(host, summary):
     onnx.checker.check_model(model)
     assert not {"TopK", "ScatterElements"} & {node.op_type for node in model.graph.node}
 
-    def six(self, embeddings, lengths, **attributes):
+    def statistics(self, embeddings, lengths, **attributes):
         found = [oracle.statistics(rows[:length]) for rows, (length,) in zip(embeddings, lengths, strict=True)]
         return (np.array([list(one.values()) for one in found], np.float32),)
 
-    stand_in = type(node.op_type, (OpRun,), {"op_domain": node.domain, "_run": six})
+    stand_in = type(node.op_type, (OpRun,), {"op_domain": node.domain, "_run": statistics})
     rows = np.stack([faces(np.random.default_rng(seed), 9, DIM) for seed in range(3)])
     rows[1, 4:] = rows[2, 0, 0] = np.nan
     inputs = {"embeddings": rows, "lengths": np.int32([[9], [4], [9]]), "role": np.int32([[0], [1], [0]])}

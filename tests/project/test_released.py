@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 
 from conan_engine import Cause, Client, Engine, InputError, TemplateError
@@ -43,6 +44,15 @@ def test_the_model_files(name):
     assert_works_as_released(Engine.load(RELEASED / name))
 
 
+def test_a_rewritten_graph_is_refused_as_it_has_no_known_answer(tmp_path):
+    model = onnx.load(RELEASED / "model.onnx")
+    model.doc_string = "rewritten"
+    onnx.save(model, tmp_path / "model.onnx")
+    with pytest.raises(InputError, match="damaged or edited"):
+        Engine.load(tmp_path / "model.onnx")
+
+
+@pytest.mark.slow
 def test_the_checkpoint_exports_again(tmp_path):
     assert not command(
         "export", RELEASED / "model.safetensors", "--format", "onnx", "-o", tmp_path / "m.onnx"
@@ -50,6 +60,7 @@ def test_the_checkpoint_exports_again(tmp_path):
     assert_works_as_released(Engine.load(tmp_path / "m.onnx"))
 
 
+@pytest.mark.server
 def test_the_repositories_are_served(tmp_path, monkeypatch):
     skip_draining(monkeypatch)
     repository = shutil.copytree(RELEASED / "repository", tmp_path / "repository")
@@ -87,6 +98,7 @@ def test_a_damaged_graph_in_a_repository_is_never_served(tmp_path):
         pass
 
 
+@pytest.mark.slow
 def test_the_vectors_file_is_searched_and_written_alike(tmp_path):
     found = json.loads(command("match", RELEASED / "vectors.npz", "-k", 1, "--json").stdout)
     is_probe = STORED["role"] == "probe"

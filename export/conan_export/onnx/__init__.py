@@ -1,4 +1,8 @@
-"""Writes the ONNX file."""
+"""Writes a checkpoint as an ONNX file.
+
+`graph` builds the model from `inputs` (validation, padding and sums over rows) and `statistics`, in the notation of
+`nodes`. A change to the network goes in `graph`. `verification` compares an export with the `cpu` backend.
+"""
 
 from __future__ import annotations
 
@@ -7,27 +11,27 @@ from pathlib import Path
 from onnx import checker, helper
 
 from conan_engine.backends import onnx as backend
+from conan_engine.backends.known_answer import known_answer_entries
 from conan_engine.backends.labels import BLANK_DIGEST, Label, seal_onnx
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.files import PathLike, atomic
 from conan_engine.folding import fold
 from conan_export.onnx.graph import build_model
-from conan_export.onnx.verification import Report, verify
+from conan_export.onnx.verification import verify
+from conan_export.result import ExportResult
+
+__all__ = ["export_onnx"]
 
 
 def export_onnx(
     checkpoint: Checkpoint, path: PathLike, *, precision: str = "fp32", check_row_norm: bool = True
-) -> Report:
-    """The file appears only after ONNX Runtime has run it, and agreed with the reference."""
+) -> ExportResult:
+    """Writes an ONNX file, which appears only after ONNX Runtime has run it and agreed with the `cpu` backend."""
     with atomic(path) as draft:
-        draft.write_bytes(_serialized(checkpoint, precision, check_row_norm))
+        model = build_model(fold(checkpoint, check_row_norm=check_row_norm), precision)
+        label = Label.of(checkpoint, precision, check_row_norm)
+        helper.set_model_props(model, label.entries() | known_answer_entries(model, label) | BLANK_DIGEST)
+        draft.write_bytes(seal_onnx(model.SerializeToString()))
         checker.check_model(draft, full_check=True)
         error = verify(backend.load(draft, precision, check_row_norm), checkpoint)
-    return Report(Path(path), checkpoint.fingerprint, precision, error)
-
-
-def _serialized(checkpoint: Checkpoint, precision: str, check_row_norm: bool) -> bytes:
-    model = build_model(fold(checkpoint, check_row_norm=check_row_norm), precision)
-    entries = Label.of(checkpoint, precision, check_row_norm).entries()
-    helper.set_model_props(model, entries | BLANK_DIGEST)
-    return seal_onnx(model.SerializeToString())
+    return ExportResult(Path(path), checkpoint.fingerprint, precision, error)

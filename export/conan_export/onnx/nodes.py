@@ -12,45 +12,51 @@ OPSET = 18
 
 
 class Graph:
+    """The nodes and constants of an ONNX graph that is being built."""
+
     def __init__(self) -> None:
         self.nodes: list[NodeProto] = []
         self.constants: list[TensorProto] = []
 
-    def op(self, kind: str, *inputs: Any, **attributes: Any) -> Value:
-        return self.ops(1, kind, *inputs, **attributes)[0]
+    def op(self, op_type: str, *inputs: Any, **attributes: Any) -> Value:
+        """Adds a node with one output."""
+        return self.ops(1, op_type, *inputs, **attributes)[0]
 
-    def ops(self, count: int, kind: str, *inputs: Any, **attributes: Any) -> list[Value]:
+    def ops(self, count: int, op_type: str, *inputs: Any, **attributes: Any) -> list[Value]:
         """Adds a node with `count` outputs. An input that isn't a `Value` becomes a constant."""
-        name = f"{kind}_{len(self.nodes)}"
+        name = f"{op_type}_{len(self.nodes)}"
         outputs = [f"{name}.{i}" for i in range(count)]
-        self.nodes.append(helper.make_node(kind, [self.value(x).name for x in inputs], outputs, name, **attributes))
+        self.nodes.append(helper.make_node(op_type, [self.value(x).name for x in inputs], outputs, name, **attributes))
         return [Value(self, output) for output in outputs]
 
-    def value(self, given: Any) -> Value:
-        """Python floats become float32, and Python integers int64."""
-        if isinstance(given, Value):
-            return given
-        array = np.asarray(given, np.float32 if isinstance(given, float) else None)
+    def value(self, data: Any) -> Value:
+        """Returns a `Value` as it is, and anything else as a constant: a Python float as float32, an int as int64."""
+        if isinstance(data, Value):
+            return data
+        array = np.asarray(data, np.float32 if isinstance(data, float) else None)
         self.constants.append(numpy_helper.from_array(array, f"constant_{len(self.constants)}"))
         return Value(self, self.constants[-1].name)
 
     def shape(self, *sizes: Value | int) -> Value:
-        """One shape tensor from integers and int64 [1] values."""
+        """Returns a shape tensor made of integers and int64 [1] values."""
         if not any(isinstance(size, Value) for size in sizes):
             return self.value(sizes)
         return self.op("Concat", *(size if isinstance(size, Value) else [size] for size in sizes), axis=0)
 
     def output(self, name: str, value: Value) -> None:
+        """Makes `value` available under an output's name."""
         self.nodes.append(helper.make_node("Identity", [value.name], [name], name))
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
+    """A tensor in a graph. Each operator and method adds a node, and returns that node's output."""
+
     graph: Graph
     name: str
 
-    def op(self, kind: str, *others: Any, **attributes: Any) -> Value:
-        return self.graph.op(kind, self, *others, **attributes)
+    def op(self, op_type: str, *others: Any, **attributes: Any) -> Value:
+        return self.graph.op(op_type, self, *others, **attributes)
 
     def __add__(self, other: Any) -> Value:
         return self.op("Add", other)
@@ -92,11 +98,11 @@ class Value:
         return self.op("Cast", to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
     def size(self, axis: int) -> Value:
-        """int64 [1]."""
+        """Returns the size of an axis, as int64 [1]."""
         return self.op("Shape", start=axis, end=axis + 1)
 
     def reshape(self, *sizes: Value | int) -> Value:
-        """A size of 0 keeps the size that the axis has."""
+        """Reshapes the tensor. A size of 0 keeps the size that the axis has."""
         return self.op("Reshape", self.graph.shape(*sizes))
 
     def transpose(self, *axes: int) -> Value:
@@ -105,5 +111,5 @@ class Value:
     def slice(self, axis: int, start: Value | int, stop: Value | int) -> Value:
         return self.op("Slice", self.graph.shape(start), self.graph.shape(stop), [axis])
 
-    def reduce(self, how: str, axis: int, *, keep: bool = True) -> Value:
-        return self.op(f"Reduce{how}", [axis], keepdims=int(keep))
+    def reduce(self, reduction: str, axis: int, *, keep: bool = True) -> Value:
+        return self.op(f"Reduce{reduction}", [axis], keepdims=int(keep))

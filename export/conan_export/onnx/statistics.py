@@ -1,4 +1,4 @@
-"""The six statistics in standard ONNX operators, from one sort, in O(B N D) memory."""
+"""Computes the six statistics with standard ONNX operators, from one sort, in O(B N D) memory."""
 
 from __future__ import annotations
 
@@ -6,48 +6,48 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from conan_export.onnx.batch import Batch
+from conan_export.onnx.inputs import GraphInputs
 from conan_export.onnx.nodes import Value
 from conan_kernels import STATISTICS
 
 
-def standard_statistics(batch: Batch, used: Sequence[int]) -> Value:
-    """[B, len(used), D], where `used` indexes STATISTICS. Nodes that no used statistic needs are dropped later."""
-    graph, dim = batch.graph, batch.dim
-    columns = graph.ops(2, "TopK", batch.rows, batch.width, axis=1, largest=0)[0]
+def standard_statistics(inputs: GraphInputs, used: Sequence[int]) -> Value:
+    """Returns the statistics [B, len(used), D] that `used` indexes in STATISTICS. Unused nodes are pruned later."""
+    graph, dim = inputs.graph, inputs.dim
+    columns = graph.ops(2, "TopK", inputs.rows, inputs.width, axis=1, largest=0)[0]
 
-    def at(places: Value) -> Value:
-        return columns.op("GatherElements", places.op("Expand", [1, 1, dim]), axis=1)
+    def at(indices: Value) -> Value:
+        return columns.op("GatherElements", indices.op("Expand", [1, 1, dim]), axis=1)
 
-    last = batch.lengths - 1
+    last = inputs.lengths - 1
     median = at(last / 2)
 
-    # The median is within one deviation of the mean, so moments about it lose nothing to a common offset.
-    centred, present = batch.rows - median, batch.present.cast(np.float32)
-    shift = batch.pool(present, centred) / batch.count
-    found = {
+    # The median is within one standard deviation of the mean, so moments about it lose nothing to a common offset.
+    centred, mask = inputs.rows - median, inputs.mask.cast(np.float32)
+    shift = inputs.pool(mask, centred) / inputs.count
+    by_name = {
         "max": at(last),
         "min": columns.slice(1, 0, 1),
         "mean": median + shift,
-        "var": batch.pool(present, centred * centred) / batch.count - shift * shift,
-        "mode": at(_start_of_longest_run(batch, columns)),
+        "var": inputs.pool(mask, centred * centred) / inputs.count - shift * shift,
+        "mode": at(_start_of_longest_run(inputs, columns)),
         "median": median,
     }
-    return graph.op("Concat", *(found[STATISTICS[index]] for index in used), axis=1)
+    return graph.op("Concat", *(by_name[STATISTICS[index]] for index in used), axis=1)
 
 
-def _start_of_longest_run(batch: Batch, columns: Value) -> Value:
-    """[B, N, D] sorted along N -> int32 [B, 1, D]. The first run, and so the smallest value, wins a tie."""
-    # ONNX has no cummax. So runs are numbered, and each one's start goes into a table whose steps are their lengths.
-    places = batch.places(batch.width)
-    is_start = (columns > columns.op("Gather", (places - 1).op("Max", [0]), axis=1)).cast(np.int32)
-    # Every other place writes 0 to slot 0, the first run's start, so the order of the writes doesn't matter.
+def _start_of_longest_run(inputs: GraphInputs, columns: Value) -> Value:
+    """Returns the mode's index [B, 1, D] in columns [B, N, D] sorted along N. The smallest value wins a tie."""
+    # ONNX has no cummax, so runs of equal values are numbered, and each run's start is scattered to its number's slot.
+    indices = inputs.indices(inputs.width)
+    is_start = (columns > columns.op("Gather", (indices - 1).op("Max", [0]), axis=1)).cast(np.int32)
+    # A row that starts no run writes 0 to slot 0, the first run's start, so the order of the writes doesn't matter.
     slots = is_start.op("CumSum", 1) * is_start
     # Unwritten slots hold the length, which ends the last real run and leaves the padding's run empty.
-    blank = batch.lengths.cast(np.int32).op("Expand", batch.graph.shape(1, batch.width + 1, batch.dim))
-    table = blank.op("ScatterElements", slots, is_start * places.cast(np.int32).reshape(1, -1, 1), axis=1)
-    starts, ends = table.slice(1, 0, batch.width), table.slice(1, 1, batch.width + 1)
-    runs = ends - starts
-    # ArgMax would be shorter, but TensorRT turns it into a TopK, whose choice among equals it doesn't promise.
-    is_shorter = (runs < runs.reduce("Max", 1)).cast(np.int32)
-    return (starts + is_shorter * batch.width.cast(np.int32)).reduce("Min", 1)
+    blank = inputs.lengths.cast(np.int32).op("Expand", inputs.graph.shape(1, inputs.width + 1, inputs.dim))
+    table = blank.op("ScatterElements", slots, is_start * indices.cast(np.int32).reshape(1, -1, 1), axis=1)
+    starts, ends = table.slice(1, 0, inputs.width), table.slice(1, 1, inputs.width + 1)
+    run_lengths = ends - starts
+    # ArgMax would be shorter, but TensorRT turns it into a TopK, which may break ties in any order.
+    is_shorter = (run_lengths < run_lengths.reduce("Max", 1)).cast(np.int32)
+    return (starts + is_shorter * inputs.width.cast(np.int32)).reduce("Min", 1)

@@ -1,4 +1,4 @@
-"""Builds the TensorRT plan."""
+"""Builds a TensorRT plan from the ONNX graph. `plugin` can replace the graph's statistics by the Triton-lang kernel."""
 
 from __future__ import annotations
 
@@ -13,19 +13,22 @@ from polygraphy.logger import G_LOGGER
 
 from conan_engine.backends import tensorrt as backend
 from conan_engine.backends.labels import Label, PlanLabel, seal_plan
-from conan_engine.backends.tensorrt import IS_RTX, LIBRARY, LOG, Gpu, trt
+from conan_engine.backends.tensorrt import IS_RTX, LIBRARY, LOGGER, Gpu, trt
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.errors import InputError, UnavailableError, needs_extra
 from conan_engine.files import PathLike, atomic, check_writable
 from conan_engine.folding import fold
 from conan_export.onnx.graph import Statistics, build_model
 from conan_export.onnx.statistics import standard_statistics
-from conan_export.onnx.verification import Report, VerificationError, verify
+from conan_export.onnx.verification import VerificationError, verify
 from conan_export.profile import Profile
+from conan_export.result import ExportResult
 from conan_kernels.cuda import LARGEST_TILE
 
+__all__ = ["build_plan", "export_plan"]
+
 _PROFILE_WARNING = "not self-consistent"
-_TAG_SIZE = 4  # the bytes with which every timing cache begins
+_MAGIC_SIZE = 4  # the bytes with which every timing cache begins
 
 
 def export_plan(
@@ -37,8 +40,8 @@ def export_plan(
     plugin: bool = False,
     check_row_norm: bool = True,
     timing_cache: PathLike | None = None,
-) -> Report:
-    """With a GPU, the plan appears only after it has agreed with the reference. Without one it is unverified.
+) -> ExportResult:
+    """Writes a plan. With a GPU, it appears only after it has agreed with the `cpu` backend; without, it is unverified.
 
     `plugin` takes the statistics from the Triton-lang kernel. `timing_cache` is read if it exists, and then updated.
     """
@@ -52,55 +55,57 @@ def export_plan(
     model = build_model(folded, precision, statistics=statistics, for_tensorrt=True)
     check_writable(path)
     # The build takes minutes in native code. Within `atomic`, SIGTERM would have to wait for it.
-    plan, error = seal_plan(build_plan(model, name, profile.shapes(dim), timing_cache)), None
+    plan = seal_plan(build_plan(model, name, profile.shapes(dim), timing_cache))
+    error = None
     with atomic(path) as draft:
         draft.write_bytes(plan)
         if gpu is not None:
             corners = (profile.max_batch, profile.max_rows), profile.typical
             error = verify(backend.load(draft, precision, check_row_norm), checkpoint, *corners)
-    return Report(Path(path), checkpoint.fingerprint, precision, error)
+    return ExportResult(Path(path), checkpoint.fingerprint, precision, error, verified=gpu is not None)
 
 
 def build_plan(model: ModelProto, name: str, shapes: dict[str, Any], timing_cache: PathLike | None = None) -> bytes:
-    """A strongly typed plan with TF32 off. `shapes` gives each input's smallest, typical and largest shape."""
+    """Returns a strongly typed plan with TF32 off. `shapes` gives each input's smallest, typical and largest shape."""
     profile = polygraphy_trt.Profile()
-    for port, corners in shapes.items():
-        profile.add(port, *corners)
+    for input_name, corners in shapes.items():
+        profile.add(input_name, *corners)
     cache = None if timing_cache is None else os.fspath(timing_cache)
     # The builder gets our logger, as Polygraphy's shows each warning once per process, and on stdout.
-    with LOG.listening() as problems, G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1):
-        builder = trt.Builder(LOG)
+    with LOGGER.capture() as messages, G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1):
+        builder = trt.Builder(LOGGER)
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-        parser = trt.OnnxParser(network, LOG)
+        parser = trt.OnnxParser(network, LOGGER)
         if not parser.parse(model.SerializeToString()):
             raise VerificationError(f"{LIBRARY} can't read the graph: {parser.get_error(0).desc()}")
         network.name = name
         if cache is not None:
-            _require_timing_cache(builder, Path(cache))
-        problems.clear()
+            _check_timing_cache(builder, Path(cache))
+        messages.clear()
         try:
             config = polygraphy_trt.CreateConfig(tf32=False, profiles=[profile], load_timing_cache=cache)
             plan = bytes(polygraphy_trt.engine_bytes_from_network((builder, network, parser), config, cache))
         except PolygraphyException as error:
-            raise VerificationError(f"{LIBRARY} can't build the plan: {'; '.join(problems) or error}") from None
+            raise VerificationError(f"{LIBRARY} can't build the plan: {'; '.join(messages) or error}") from None
     # Such a plan builds, and then fails on part of its profile.
-    if warning := next((line for line in problems if _PROFILE_WARNING in line), None):
+    if warning := next((line for line in messages if _PROFILE_WARNING in line), None):
         raise VerificationError(f"the plan doesn't cover its profile: {warning}")
     return plan
 
 
-def _require_timing_cache(builder: Any, path: Path) -> None:
-    """Polygraphy would overwrite any other file."""
+def _check_timing_cache(builder: Any, path: Path) -> None:
+    """Refuses a file that isn't a timing cache, which Polygraphy would overwrite."""
     if IS_RTX:
         raise InputError("TensorRT-RTX times nothing as it builds, so it has no timing cache")
     if not path.resolve().parent.is_dir():
         raise InputError(f"can't write {path}: its folder doesn't exist")
-    tag = bytes(builder.create_builder_config().create_timing_cache(b"").serialize())[:_TAG_SIZE]
-    if path.exists() and path.read_bytes()[:_TAG_SIZE] not in (tag, b""):
+    magic = bytes(builder.create_builder_config().create_timing_cache(b"").serialize())[:_MAGIC_SIZE]
+    if path.exists() and path.read_bytes()[:_MAGIC_SIZE] not in (magic, b""):
         raise InputError(f"{path} is not a timing cache of {LIBRARY}: name another file")
 
 
 def _plugin(dim: int, profile: Profile, gpu: Gpu | None) -> Statistics:
+    """Returns the plugin's statistics, or raises if the plugin can't be built here for this profile."""
     if profile.max_rows > LARGEST_TILE:
         raise InputError(f"with the plugin, a template has at most {LARGEST_TILE:,} rows, not {profile.max_rows:,}")
     if gpu is None or not hasattr(trt, "QuickPluginCreationRequest"):

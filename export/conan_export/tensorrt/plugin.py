@@ -8,23 +8,23 @@ from functools import cache
 
 import tensorrt.plugin as trtp
 
-from conan_export.onnx.batch import Batch
 from conan_export.onnx.graph import Statistics
+from conan_export.onnx.inputs import GraphInputs
 from conan_export.onnx.nodes import Value
 from conan_kernels import STATISTICS
 from conan_kernels.cuda.aot import compile_statistics
 
 NAMESPACE = "conan"
 
-_WARP = 32
+_WARP_SIZE = 32
 
 
 @cache
-def plugin_statistics(dim: int, longest: int, capability: int) -> Statistics:
-    """Registers the kernel with TensorRT, and returns what puts its node into a graph."""
-    kernel = compile_statistics(dim, longest, capability)
+def plugin_statistics(dim: int, max_rows: int, capability: int) -> Statistics:
+    """Registers the kernel with TensorRT, and returns a function that adds its node to a graph."""
+    kernel = compile_statistics(dim, max_rows, capability)
     # Sizes go in the name and not in attributes: TensorRT 10 reads an integer attribute in a way that NumPy deprecates.
-    name = f"statistics_d{dim}_n{longest}_sm{capability}"
+    name = f"statistics_d{dim}_n{max_rows}_sm{capability}"
 
     def describe(embeddings: trtp.TensorDesc, lengths: trtp.TensorDesc) -> trtp.TensorDesc:
         return trtp.from_shape_expr((embeddings.shape_expr[0], len(STATISTICS), dim), embeddings.dtype)
@@ -32,18 +32,18 @@ def plugin_statistics(dim: int, longest: int, capability: int) -> Statistics:
     def launch(
         embeddings: trtp.TensorDesc, lengths: trtp.TensorDesc, outputs: tuple[trtp.TensorDesc], tactic: int
     ) -> tuple[str, str, trtp.KernelLaunchParams, trtp.SymExprs]:
-        """TensorRT passes the inputs, then the scalars returned here, then the outputs."""
+        """Returns the kernel, its grid and its scalars, which TensorRT passes between the inputs and the outputs."""
         batch, width, _ = embeddings.shape_expr
         grid = trtp.KernelLaunchParams(
-            grid_x=batch, grid_y=kernel.programs, block_x=_WARP * kernel.warps, shared_mem=kernel.shared_bytes
+            grid_x=batch, grid_y=kernel.programs, block_x=_WARP_SIZE * kernel.warps, shared_mem=kernel.shared_bytes
         )
         return kernel.name, kernel.ptx, grid, trtp.SymIntExprs.from_tuple((trtp.SymInt32(width),))
 
     trtp.register(f"{NAMESPACE}::{name}")(describe)
     trtp.aot_impl(f"{NAMESPACE}::{name}")(launch)
 
-    def statistics(batch: Batch, used: Sequence[int]) -> Value:
-        six = batch.embeddings.op(name, batch.given_lengths, domain=NAMESPACE, plugin_namespace=NAMESPACE, aot=True)
-        return six if len(used) == len(STATISTICS) else six.op("Gather", used, axis=1)
+    def statistics(inputs: GraphInputs, used: Sequence[int]) -> Value:
+        values = inputs.embeddings.op(name, inputs.raw_lengths, domain=NAMESPACE, plugin_namespace=NAMESPACE, aot=True)
+        return values if len(used) == len(STATISTICS) else values.op("Gather", used, axis=1)
 
     return statistics

@@ -1,4 +1,4 @@
-"""An exported TensorRT plan, on the first visible GPU."""
+"""Runs an exported TensorRT plan on the first visible GPU."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ trt: Any = import_module("tensorrt_rtx" if IS_RTX else "tensorrt")
 LIBRARY = f"{'TensorRT-RTX' if IS_RTX else 'TensorRT'} {trt.__version__}"
 
 
-class Log(trt.ILogger):  # type: ignore[misc]
-    """TensorRT reports through one logger for the whole process, and what went wrong is told nowhere else."""
+class Logger(trt.ILogger):  # type: ignore[misc]
+    """The process's one TensorRT logger. It can capture messages, as TensorRT reports failures nowhere else."""
 
     def __init__(self) -> None:
         trt.ILogger.__init__(self)
@@ -47,8 +47,8 @@ class Log(trt.ILogger):  # type: ignore[misc]
             lines.append(" ".join(message.split()))
 
     @contextmanager
-    def listening(self) -> Iterator[list[str]]:
-        """The warnings and errors of the block."""
+    def capture(self) -> Iterator[list[str]]:
+        """Yields a list that collects the warnings and errors logged within the block."""
         with self._lock:
             self._lines = []
             try:
@@ -57,11 +57,13 @@ class Log(trt.ILogger):  # type: ignore[misc]
                 self._lines = None
 
 
-LOG = Log()
+LOGGER = Logger()
 
 
 @dataclass(frozen=True)
 class Gpu:
+    """A GPU model. A plan runs only on the model for which it was built."""
+
     name: str
     capability: int  # 90 for sm_90
 
@@ -70,11 +72,12 @@ class Gpu:
 
 
 def first_gpu() -> Gpu | None:
+    """Returns the first visible GPU, or None if there is none."""
     try:
-        (failure,) = driver.cuInit(0)
+        (status,) = driver.cuInit(0)
     except RuntimeError:  # no driver is installed
         return None
-    if failure != driver.CUresult.CUDA_SUCCESS:
+    if status != driver.CUresult.CUDA_SUCCESS:
         return None
     _, device = driver.cuDeviceGet(0)
     _, name = driver.cuDeviceGetName(256, device)
@@ -88,14 +91,12 @@ def first_gpu() -> Gpu | None:
     return Gpu(name.partition(b"\0")[0].decode(), 10 * major + minor)
 
 
-def load(path: Path, precision: str | None, check_row_norm: bool) -> ExportedBackend:
-    return _open(path, path.read_bytes(), precision, check_row_norm)
-
-
-def _open(path: Path, plan: bytes, precision: str | None, check_row_norm: bool) -> ExportedBackend:
-    found = PlanLabel.find(path, plan)
-    found.label.require(path, precision, check_row_norm)
-    _require_host(path, found, first_gpu())
+def load(path: Path, precision: str | None, check_row_norm: bool, plan: bytes | None = None) -> ExportedBackend:
+    """Checks and opens a plan. An unpickled backend passes the file's contents as `plan`, as the file may be gone."""
+    plan = plan or path.read_bytes()
+    built = PlanLabel.find(path, plan)
+    built.label.check_settings(path, precision, check_row_norm)
+    _check_host(path, built, first_gpu())
     # An execution context serves one call at a time, and CUDA's current device belongs to a thread.
     thread, process = ThreadPoolExecutor(1, "conan-tensorrt"), os.getpid()
     runner = thread.submit(_activate, path, plan).result()
@@ -106,11 +107,11 @@ def _open(path: Path, plan: bytes, precision: str | None, check_row_norm: bool) 
         return thread.submit(_infer, runner, inputs).result()
 
     weakref.finalize(infer, runner.deactivate)
-    limits = found.max_batch, found.max_rows, found.max_batch * found.max_rows
-    return ExportedBackend(found.label, infer, *limits, partial(_open, path, plan, precision, check_row_norm))
+    limits = built.max_batch, built.max_rows, built.max_batch * built.max_rows
+    return ExportedBackend(built.label, infer, *limits, partial(load, path, precision, check_row_norm, plan))
 
 
-def _require_host(path: Path, built: PlanLabel, gpu: Gpu | None) -> None:
+def _check_host(path: Path, built: PlanLabel, gpu: Gpu | None) -> None:
     if built.library != LIBRARY:
         raise UnavailableError(f"{path} was built by {built.library}, but this is {LIBRARY}: export it again here")
     if gpu is None:
@@ -121,13 +122,13 @@ def _require_host(path: Path, built: PlanLabel, gpu: Gpu | None) -> None:
 
 def _activate(path: Path, plan: bytes) -> Any:
     # Polygraphy's own loader would allow a plan to run host code.
-    with LOG.listening() as problems:
-        engine = trt.Runtime(LOG).deserialize_cuda_engine(plan)
+    with LOGGER.capture() as messages:
+        engine = trt.Runtime(LOGGER).deserialize_cuda_engine(plan)
         if engine is None:
-            raise CheckpointError(f"{path}: {LIBRARY} can't load it: {'; '.join(problems)}")
+            raise CheckpointError(f"{path}: {LIBRARY} can't load it: {'; '.join(messages)}")
         context = engine.create_execution_context()
         if context is None:
-            raise UnavailableError(f"{path} can't start; a smaller profile needs less memory: {'; '.join(problems)}")
+            raise UnavailableError(f"{path} can't start; a smaller profile needs less memory: {'; '.join(messages)}")
     runner = TrtRunner(context)
     runner.activate()
     return runner

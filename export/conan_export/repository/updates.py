@@ -1,0 +1,62 @@
+"""Adds a model or a version to a repository, so that a server which watches it never sees a partial or unfit one."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from conan_engine.backends.labels import read_label
+from conan_engine.errors import InputError, Setting
+from conan_engine.files import atomic
+from conan_engine.protocol import MODEL_NAME
+from conan_export.repository.config import CONFIG_FILE, Layout, ModelConfig, version_folders
+
+
+@contextmanager
+def draft_model(repository: Path, layout: Layout) -> Iterator[Path]:
+    """Yields a draft of the model's folder, whose contents enter the repository only if the block succeeds."""
+    name = layout.name or MODEL_NAME
+    model, version = repository / name, str(layout.version or 1)
+    if not ((layout.name or layout.version) and any(repository.glob(f"*/{CONFIG_FILE}"))):
+        with atomic(repository) as draft:
+            yield draft / name
+    elif not model.exists():
+        with atomic(model) as draft:
+            yield draft
+    elif (model / version).exists():
+        raise InputError(f"{model} has a version {version}: choose another", Setting("version"))
+    else:
+        # The stack unwinds in reverse, so the version enters first and the config last.
+        with ExitStack() as stack:
+            config = stack.enter_context(atomic(model / CONFIG_FILE))
+            draft = config.with_name(name + ".draft") / name
+            yield draft
+            (draft / CONFIG_FILE).rename(config)
+            for path in (*draft.glob("warmup/*"), draft / version):
+                target = model / path.relative_to(draft)
+                target.parent.mkdir(exist_ok=True)
+                path.rename(stack.enter_context(atomic(target)))
+
+
+def check_compatible(model: Path, old: ModelConfig, new: ModelConfig, new_graph: Path | None) -> None:
+    """Refuses a new version that was exported with other options than the model in the folder `model`."""
+    before, after = _export_options(old), _export_options(new)
+    # A graph's options aren't in the config, so they are compared with those of the newest graph.
+    if new_graph and (graphs := [path for one in version_folders(model) for path in one.glob(new_graph.name)]):
+        labels = read_label(graphs[-1]), read_label(new_graph)
+        for options, label in zip((before, after), labels, strict=True):
+            options["precision"] = label.precision
+            options["check_row_norm"] = label.checks_row_norm and all(one.config.row_norm for one in labels)
+    for key, value in after.items():
+        if before.get(key) != value:
+            raise InputError(f"{model} differs in its {key}: export with the same options, or under another name")
+
+
+def _export_options(config: ModelConfig) -> dict[str, object]:
+    """Returns the parts of a config that all of a model's versions must share."""
+    keys = ("backend", "precision", "check_row_norm", "max_rows")
+    return {
+        "Triton backend": config.backend,
+        "dimension": [list(tensor.dims) for tensor in config.input],
+        "max_batch": config.max_batch_size if config.backend == "tensorrt" else None,
+        **{key: config.parameters[key].string_value for key in keys if key in config.parameters},
+    }
