@@ -19,10 +19,10 @@ import typer
 from conan_engine import AsyncClient, Client, Engine, OverloadedError
 from conan_engine.checkpoint import Checkpoint
 from conan_export.repository import Layout, write_repository
-from helpers.traffic import Traffic, make_calls
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from helpers.soak import serve_command
+from helpers.traffic import Traffic, make_calls
 
 
 def named(process, name):

@@ -25,6 +25,13 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*_paths, os.environ.get
 pytest_plugins = ["helpers.servers", "helpers.clients"]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"fleet", "spare", "pair"} & set(item.fixturenames):
+            item.add_marker("server")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs an NVIDIA GPU")

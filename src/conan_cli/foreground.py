@@ -1,4 +1,4 @@
-"""For commands that run a server: stopping in good order, and showing what the server says."""
+"""Signal handling and logging for the commands that run a server."""
 
 import logging
 import signal
@@ -11,7 +11,7 @@ _RETRY_SECONDS = 0.2
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """Ctrl-C, SIGTERM and SIGHUP end the block with `KeyboardInterrupt`. A repeat can't cut its cleaning short."""
+    """Makes Ctrl-C, SIGTERM and SIGHUP raise `KeyboardInterrupt` in the block. A second one can't abort the cleanup."""
     asked = False
 
     def interrupt(*_: object) -> None:

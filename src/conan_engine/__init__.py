@@ -1,4 +1,8 @@
-"""CoNAN fuses a set of face embeddings (a template) into one vector."""
+"""CoNAN fuses a set of face embeddings (a template) into one vector.
+
+`Engine` runs a model in this process on one of the `backends`, and `Client` calls one that `serving` runs inside
+Triton. `data` reads embeddings from files, for `training`, `evaluation` and `matching`; `baselines` has other methods.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -1,6 +1,4 @@
-"""Checks the form of what a caller passes as templates, lengths and roles. The backends judge the values."""
-
-from __future__ import annotations
+"""Checks the form of what a caller passes as templates, lengths and roles. The backends check the values."""
 
 import sys
 from collections.abc import Sequence
@@ -24,8 +22,8 @@ _NO_ROWS = np.empty((0, 0), np.float32)
 _MASKED = "has masked values: leave out those rows, or mark padding with lengths"
 
 
-class Checker:
-    """Reads the arguments of one call.
+class ArgumentChecker:
+    """Checks the arguments of one call, and converts them to arrays.
 
     A fault of the whole call always raises. A fault of one template raises if `strict`, and otherwise goes into
     `errors`, by the template's index. `refuse_gradients` is for callers whose result would cut the autograd graph.
@@ -38,13 +36,14 @@ class Checker:
         self.errors: dict[int, TemplateError] = {}
 
     def refuse(self, index: int, cause: Cause, detail: str = "") -> None:
+        """Raises the error of one template, or records it if the call isn't strict."""
         error = TemplateError(index, cause, detail)
         if self._strict:
             raise error from None
         self.errors.setdefault(index, error)
 
     def read_list(self, templates: Any, dim: int | None) -> tuple[list[Array], Integers, int, Any]:
-        """The templates as arrays, their lengths, their dimension and their GPU, if any."""
+        """Returns a list's templates as arrays, with their lengths, their dimension and their GPU, if any."""
         try:
             if isinstance(templates, str | bytes | dict):
                 raise TypeError
@@ -71,7 +70,7 @@ class Checker:
         return source, np.array(counts, np.int64), dim or 0, devices.pop() if devices else None
 
     def read_array(self, templates: Any, lengths: Any, dim: int | None) -> tuple[Array, Integers, int, Any]:
-        """As `read_list`, for one padded or packed array."""
+        """Returns what `read_list` does, for one padded or packed array."""
         source, mask = templates, None
         if type(source) is not np.ndarray or source.dtype.kind != "f":
             try:
@@ -94,7 +93,7 @@ class Checker:
         return source, counts, dim, None if type(source) is np.ndarray else source.device
 
     def read_roles(self, role: Role, count: int) -> NDArray[np.int32]:
-        """[B] codes, from one role for all or one for each."""
+        """Returns [B] role codes, from one role for all templates or one for each."""
         if type(role) in (str, int) and role in _ROLE_CODES:
             return np.array(_ROLE_CODES[role], np.int32).repeat(count)
         if isinstance(role, list | tuple):
@@ -158,7 +157,7 @@ class Checker:
         return counts
 
     def _as_floats(self, given: Any) -> tuple[Array, NDArray[np.bool_] | None]:
-        """A NumPy array or a CUDA tensor of floats, and its mask if any value is masked."""
+        """Returns a NumPy array or a CUDA tensor of floats, and its mask if any value is masked."""
         try:
             if getattr(given, "ndim", 0) == 1 and getattr(given, "dtype", None) == _OBJECT:
                 given = list(given)  # a pandas column of rows
@@ -197,7 +196,7 @@ class _NotFloatsError(Exception):
 
 
 def type_fault(dtype: object) -> str:
-    """Why rows of this type are refused, and for integers what to do, as a sentence without its subject."""
+    """Says why rows of this type are refused, and for integers what to do, as a sentence without its subject."""
     fault = f"is {dtype}, but rows must be float16, float32 or float64"
     if "int" not in str(dtype):
         return fault
@@ -207,7 +206,7 @@ def type_fault(dtype: object) -> str:
 
 
 def role_code(role: Any) -> int:
-    """0, 1, or 2 for anything else. True is no role: it could as well mean 'is a probe'."""
+    """Returns 0 for a probe, 1 for a gallery template, and 2 for anything else, including the ambiguous True."""
     if type(role) is str:
         return _ROLE_CODES.get(role, 2)
     role = role.item() if getattr(role, "ndim", None) == 0 and role is not np.ma.masked else role
@@ -215,12 +214,12 @@ def role_code(role: Any) -> int:
 
 
 def present(lengths: NDArray[np.integer], width: int) -> NDArray[np.bool_]:
-    """[B, width]: which positions of a padded batch hold a row."""
+    """Returns the [B, width] mask of the positions of a padded batch that hold a row."""
     return np.arange(width) < lengths.reshape(-1, 1)
 
 
 def is_one_array(templates: Any) -> bool:
-    """Whether the templates come as one padded or packed array. An array of objects is a list of templates."""
+    """Returns whether the templates come as one padded or packed array. An array of objects is a list of templates."""
     if not hasattr(type(templates), "shape"):
         return False
     return getattr(templates, "dtype", None) != _OBJECT or not templates.shape
@@ -236,7 +235,7 @@ def _is_tensor(value: object) -> bool:
 
 
 def _one_per_template(values: Any, name: str) -> NDArray[Any]:
-    """[B] from [B] or the wire's [B, 1]."""
+    """Returns a [B] array, from a sequence or from the signature's [B, 1]."""
     array: NDArray[Any] = values
     if type(array) is not np.ndarray:
         if _has_masked_values(values):

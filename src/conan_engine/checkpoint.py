@@ -21,6 +21,8 @@ FORMAT = "conan-engine/1"
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
+    """A config with its tensors, whose names, shapes and values have been checked."""
+
     config: Config
     tensors: dict[str, NDArray[np.float32]]
 
@@ -47,12 +49,14 @@ class Checkpoint:
         return int.from_bytes(digest.digest()[:8], "big") >> 1
 
     def save(self, path: PathLike) -> None:
+        """Writes the file atomically."""
         metadata = {"format": FORMAT, "config": self.config.to_json(), "fingerprint": str(self.fingerprint)}
         with atomic(path) as draft:
             draft.write_bytes(save({name: np.ascontiguousarray(t) for name, t in self.tensors.items()}, metadata))
 
     @classmethod
     def load(cls, path: PathLike) -> Checkpoint:
+        """Reads a file, and refuses one that is damaged, foreign or too new."""
         if not Path(path).is_file():
             raise CheckpointError(f"{path}: no such file")
         try:

@@ -20,7 +20,7 @@ _REQUIRED = ("dim", "heads", "hidden", "temperature", "summary")
 
 @dataclass(frozen=True)
 class Config:
-    """The defaults are the `paper` preset."""
+    """The hyperparameters of a network, as a checkpoint stores them. The defaults are the `paper` preset."""
 
     dim: int = 512
     heads: int = 4
@@ -62,6 +62,7 @@ class Config:
 
     @classmethod
     def from_json(cls, text: str) -> Config:
+        """Parses a checkpoint's config, and refuses missing and unknown keys."""
         try:
             settings = json.loads(text)
         except (ValueError, RecursionError) as error:
@@ -75,7 +76,7 @@ class Config:
         return cls(**settings)
 
     def to_json(self) -> str:
-        """The canonical form. Optional keys at their default are left out, so a new one changes no fingerprint."""
+        """Returns the canonical JSON. It omits optional keys at their default, so a new key changes no fingerprint."""
         settings = {
             field.name: getattr(self, field.name)
             for field in fields(self)
@@ -90,7 +91,7 @@ class Config:
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every tensor of the checkpoint."""
+        """The shape of each tensor of the checkpoint, by name."""
         dim = self.dim
         shapes: dict[str, tuple[int, ...]] = {
             "tokens": (2, dim),

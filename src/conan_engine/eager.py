@@ -10,7 +10,7 @@ Returned = TypeVar("Returned")
 
 
 def eager(function: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
-    """As `torch.compiler.disable`, but it never imports torch: a compiled caller has a graph break at the call."""
+    """Makes a call a graph break for `torch.compile`, as `torch.compiler.disable` does, without importing torch."""
     disabled: list[Callable[Parameters, Returned]] = []
 
     @wraps(function)

@@ -1,4 +1,4 @@
-"""CoNAN in this process."""
+"""Runs CoNAN in this process."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class Engine:
 
     @eager
     def aggregate(self, templates: Any, *, role: Role, lengths: Any = None, strict: bool = True) -> Result:
-        """One unit vector per template, and one weight per row.
+        """Returns one unit vector for each template, and one weight for each row.
 
         `templates` is a list of [N, D] arrays, a padded [B, N, D] array (with `lengths` unless all are N long), or a
         packed [sum(lengths), D] array with `lengths`. `role` is "probe" or "gallery": one for all, or one each.
@@ -65,7 +65,7 @@ class Engine:
         return self.run(read).result(read, self.fingerprint, self.config.row_norm, strict)
 
     def run(self, templates: Templates) -> Outputs:
-        """The backend's raw outputs. A template with bad values gets a status, and spoils no other."""
+        """Returns the backend's raw outputs. A template with bad values gets a status, and affects no other."""
         return self._backend.run(templates) if len(templates) else Outputs.empty(templates)
 
     def __deepcopy__(self, _: object) -> Engine:
@@ -78,10 +78,10 @@ class Engine:
 
 @eager
 def statistics(templates: Any, *, lengths: Any = None) -> Array:
-    """[B, 6, D] float32: max, min, mean, var, mode and median. CUDA tensors are computed on their GPU, and stay there.
+    """Returns each template's max, min, mean, variance, mode and median, as float32 [B, 6, D].
 
-    Takes templates as `Engine.aggregate` does, and refuses NaN, infinity and magnitudes above 1e6.
-    The result has no gradient, so rows that require one are refused too.
+    It takes templates as `Engine.aggregate` does, and refuses NaN, infinity and magnitudes above 1e6.
+    The result has no gradient, so rows that require one are refused too. CUDA tensors stay on their GPU.
     """
     read = Templates.read(templates, lengths, 0, None, refuse_gradients=True)
     if not read.longest:

@@ -102,6 +102,10 @@ class AccessError(ServerError):
     """The server refused the token, or a certificate wasn't trusted."""
 
 
+class SharedMemoryError(ServerError):
+    """The server can't use the client's shared memory. The client then sends the rows through the socket."""
+
+
 class ModelChangedError(Exception):
     """A server replaced its model during a piece of work. `restarts` catches it, so users never see it."""
 

@@ -21,7 +21,7 @@ _live_folders: dict[str, int] = {}
 
 @contextmanager
 def temporary_folder(parent: Path | None = None) -> Iterator[Path]:
-    """A hidden, private folder that is removed after the block, and also if SIGTERM or SIGHUP ends the process.
+    """Yields a hidden, private folder that is removed after the block, or when SIGTERM or SIGHUP ends the process.
 
     Such a signal then waits for a running native call to return. One that the program handles or ignores is left to it.
     """

@@ -1,4 +1,4 @@
-"""What a backend gives, and what the user gets."""
+"""A backend's raw outputs, and the result that the user gets."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ RowNorm = tuple[float, float] | None
 
 
 class Weights(Sequence[Array]):
-    """One array per template, each a view of `packed` [sum(lengths)], made when it is asked for."""
+    """The weights of each template, as views of `packed` [sum(lengths)] that are made on demand."""
 
     def __init__(self, packed: Array, offsets: Integers) -> None:
         self.packed, self.offsets = packed, offsets
@@ -30,10 +30,10 @@ class Weights(Sequence[Array]):
     @overload
     def __getitem__(self, index: slice) -> list[Array]: ...
     def __getitem__(self, index: int | slice) -> Array:
-        place = range(len(self))[index]
-        if isinstance(place, range):
-            return [self[i] for i in place]
-        return self.packed[self.offsets[place] : self.offsets[place + 1]]
+        selected = range(len(self))[index]
+        if isinstance(selected, range):
+            return [self[i] for i in selected]
+        return self.packed[self.offsets[selected] : self.offsets[selected + 1]]
 
     def __repr__(self) -> str:
         return f"<weights of {len(self)} templates>"
@@ -41,7 +41,7 @@ class Weights(Sequence[Array]):
 
 @dataclass(eq=False, slots=True)
 class Result:
-    """NumPy arrays, or CUDA tensors where the `cuda` backend was given CUDA tensors."""
+    """The vectors and weights of a call: NumPy arrays, or CUDA tensors if the `cuda` backend was given those."""
 
     vectors: Array  # [B, D] float32, unit length; zeros for a refused template
     weights: Weights
@@ -52,7 +52,7 @@ class Result:
 
 @dataclass(eq=False, slots=True)
 class Outputs:
-    """A refused template has a `status` other than 0, and nothing of use in `vectors` and `weights`."""
+    """What a backend computes. A refused template has a nonzero `status`, and arbitrary values elsewhere."""
 
     vectors: Array  # [B, D]
     weights: Array  # [sum(lengths)], at `Templates.offsets`
@@ -75,7 +75,7 @@ class Outputs:
         self.weights[np.repeat(is_refused, templates.lengths)] = 0
 
     def result(self, templates: Templates, fingerprint: int, row_norm: RowNorm = None, strict: bool = True) -> Result:
-        """The user's result. If `strict`, the first refusal is raised. `row_norm` is the model's, for the message."""
+        """Returns the user's result, or raises the first refusal if `strict`. `row_norm` is for the message."""
         result = Result(self.vectors, Weights(self.weights, templates.offsets), fingerprint, self.status)
         if np.count_nonzero(self.status):
             for index in np.flatnonzero(self.status).tolist():
@@ -109,7 +109,7 @@ def _row_norm_detail(rows: Array, row_norm: RowNorm) -> str:
 
 
 def _with_malformed(result: Result, malformed: Malformed) -> Result:
-    """The result of the whole call, from that of its well-formed templates."""
+    """Returns the result of the whole call, given that of its well-formed templates."""
     kept, lengths = malformed.kept, malformed.lengths
 
     def zeros(*shape: int) -> Array:

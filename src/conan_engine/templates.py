@@ -1,6 +1,6 @@
 """The templates of one call: checked once for shape, then read in chunks in the layout that a backend wants.
 
-Values are judged by the backends, which see them anyway. Rows become float32 here, and are never rounded again.
+Values are checked by the backends, which read them anyway. Rows become float32 here, and are never rounded again.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from conan_engine.arguments import Array, Checker, Integers, Role, is_one_array, present
+from conan_engine.arguments import ArgumentChecker, Array, Integers, Role, is_one_array, present
 from conan_engine.errors import Cause, InputError, TemplateError
 from conan_kernels.status import MIN_NORM
 
@@ -31,8 +31,9 @@ class Malformed:
 
 @dataclass(eq=False)
 class Templates:
-    """`source` is a list of [N, D] arrays, one padded [B, N, D] array, or one packed [sum(lengths), D] array.
+    """A batch of templates whose form has been checked.
 
+    `source` is a list of [N, D] arrays, one padded [B, N, D] array, or one packed [sum(lengths), D] array.
     Its arrays are NumPy arrays, or else all tensors on the GPU `device`.
     """
 
@@ -44,7 +45,7 @@ class Templates:
     malformed: Malformed | None = None
     longest: int = field(init=False)
     offsets: Integers = field(init=False)
-    """[B + 1]: where each template starts, were they packed. Weights are laid out so."""
+    """[B + 1]: where each template starts when the rows are packed. The weights have this layout."""
 
     def __post_init__(self) -> None:
         lengths = self.lengths
@@ -72,27 +73,28 @@ class Templates:
 
         Unless `strict`, a malformed template doesn't raise. It is left out, and noted in `malformed`.
         """
-        checker = Checker(strict, refuse_gradients)
+        checker = ArgumentChecker(strict, refuse_gradients)
         if is_one_array(templates):
             source, counts, dim, device = checker.read_array(templates, lengths, dim)
         elif lengths is None:
             source, counts, dim, device = checker.read_list(templates, dim)
         else:
             raise InputError("lengths goes with one padded or packed array, not with a list of templates")
-        read = cls(source, counts, checker.read_roles(role, len(counts)), dim, device)
-        if read.longest > max_rows:
+        checked = cls(source, counts, checker.read_roles(role, len(counts)), dim, device)
+        if checked.longest > max_rows:
             for index in np.flatnonzero(counts > max_rows).tolist():
                 checker.refuse(index, Cause.TOO_LONG, f"{counts[index]:,} rows, and the limit is {max_rows:,}")
         if not checker.errors:
-            return read
-        kept = np.delete(np.arange(len(read)), list(checker.errors))
-        others = [read[index] for index in kept.tolist()]
-        return cls(others, counts[kept], read.roles[kept], dim, device, Malformed(checker.errors, counts, kept))
+            return checked
+        kept = np.delete(np.arange(len(checked)), list(checker.errors))
+        others = [checked[index] for index in kept.tolist()]
+        return cls(others, counts[kept], checked.roles[kept], dim, device, Malformed(checker.errors, counts, kept))
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def on_host(self) -> Templates:
+        """Returns the templates as NumPy arrays, copying them from the GPU if they are there."""
         if self.device is None:
             return self
         listed = isinstance(self.source, list)
@@ -100,20 +102,20 @@ class Templates:
         return replace(self, source=source, device=None)
 
     def with_zero_rows(self) -> Integers:
-        """The indices of the host templates that have an all-zero row."""
+        """Returns the indices of the host templates that have an all-zero row."""
         source = self.source[0] if isinstance(self.source, list) and len(self.source) == 1 else self.source
         if isinstance(source, list):
             first_values = np.concatenate([rows[:, 0] for rows in source])
         else:
             first_values = source[:, 0] if source.ndim == 2 else source[..., 0][present(self.lengths, source.shape[1])]
-        rows: Integers = (np.abs(first_values) <= MIN_NORM).nonzero()[0]  # the first value settles most rows
+        rows: Integers = (np.abs(first_values) <= MIN_NORM).nonzero()[0]  # the first value rules out most rows
         if not len(rows):
             return rows
-        doubtful = np.unique(np.searchsorted(self.offsets, rows, "right") - 1)
-        return np.array([index for index in doubtful if zero_rows(self[index]).any()], np.int64)
+        candidates = np.unique(np.searchsorted(self.offsets, rows, "right") - 1)
+        return np.array([index for index in candidates if zero_rows(self[index]).any()], np.int64)
 
     def chunks(self, max_rows: int, max_templates: int) -> Iterator[tuple[int, Templates]]:
-        """Consecutive runs within both budgets, each with its first index. A longer template comes alone."""
+        """Yields the runs of `chunk_bounds` as batches, each with the index of its first template."""
         if 0 < len(self) <= max_templates and len(self) * self.longest <= max_rows:
             yield 0, self
             return
@@ -121,12 +123,12 @@ class Templates:
             yield first, self if stop - first == len(self) else self._slice(first, stop)
 
     def ragged(self, empty: Callable[..., NDArray[np.float32]] = np.empty) -> tuple[NDArray[np.float32], Integers]:
-        """Host rows as one contiguous float32 [R, D], and each template's start in it.
+        """Returns the host rows as one contiguous float32 [R, D], and each template's start in it.
 
         The caller's memory is used where it fits that form. Otherwise the rows are packed into `empty(shape, dtype)`.
         """
         source = self.source[0] if isinstance(self.source, list) and len(self.source) == 1 else self.source
-        if not isinstance(source, list) and source.dtype == np.float32 and _is_plain(source):
+        if not isinstance(source, list) and source.dtype == np.float32 and _is_contiguous(source):
             if source.ndim == 2:
                 return source, self.offsets[:-1]
             count, width, dim = source.shape
@@ -147,7 +149,7 @@ class Templates:
         return out
 
     def padded(self, indices: Integers, width: int, out: NDArray[np.float32] | None = None) -> NDArray[np.float32]:
-        """The host templates at `indices` as float32 [len(indices), width, D], with zeros past their lengths."""
+        """Returns the host templates at `indices` as float32 [len(indices), width, D], padded with zeros."""
         out = np.empty((len(indices), width, self.dim), np.float32) if out is None else out
         source = self.source
         with np.errstate(over="ignore", invalid="ignore"):  # what overflows float32 is refused by its magnitude
@@ -157,20 +159,20 @@ class Templates:
                     slot[: len(rows)], slot[len(rows) :] = rows, 0
                 return out
             lengths = self.lengths[indices, None]
-            places = np.minimum(np.arange(width), lengths - 1)
-            if source.dtype == np.float32 and _is_plain(source):
+            row_indices = np.minimum(np.arange(width), lengths - 1)
+            if source.dtype == np.float32 and _is_contiguous(source):
                 starts = self.offsets[indices] if source.ndim == 2 else indices * source.shape[1]
                 # The default mode would go through a buffer.
-                source.reshape(-1, self.dim).take(starts[:, None] + places, 0, out, mode="clip")
+                source.reshape(-1, self.dim).take(starts[:, None] + row_indices, 0, out, mode="clip")
             elif source.ndim == 2:
-                out[:] = source[self.offsets[indices, None] + places]
+                out[:] = source[self.offsets[indices, None] + row_indices]
             else:
-                out[:] = source[indices[:, None], places]
+                out[:] = source[indices[:, None], row_indices]
         out[~present(lengths, width)] = 0
         return out
 
     def __getitem__(self, index: int) -> Array:
-        """One template's [N, D] rows, in their own type."""
+        """Returns one template's [N, D] rows, in their own type."""
         if isinstance(self.source, list) or self.source.ndim == 3:
             return self.source[index][: self.lengths[index]]
         return self.source[self.offsets[index] : self.offsets[index + 1]]
@@ -195,14 +197,14 @@ def chunk_bounds(offsets: Integers, max_rows: int, max_templates: int = sys.maxs
 
 
 def zero_rows(rows: NDArray[Any]) -> NDArray[np.bool_]:
-    """[N]: which of the rows [N, D] are all zero, or so near it that they have no direction."""
-    is_zero: NDArray[np.bool_] = np.abs(rows[:, 0]) <= MIN_NORM  # the first value settles most rows
-    doubtful = rows[is_zero]
+    """Returns the [N] mask of the rows [N, D] that are all zero, or so near it that they have no direction."""
+    is_zero: NDArray[np.bool_] = np.abs(rows[:, 0]) <= MIN_NORM  # the first value rules out most rows
+    candidates = rows[is_zero]
     with np.errstate(over="ignore", invalid="ignore"):
-        is_zero[is_zero.copy()] = np.square(doubtful.astype(np.float64)).sum(1) <= MIN_NORM**2
+        is_zero[is_zero.copy()] = np.square(candidates.astype(np.float64)).sum(1) <= MIN_NORM**2
     return is_zero
 
 
-def _is_plain(rows: NDArray[Any]) -> bool:
+def _is_contiguous(rows: NDArray[Any]) -> bool:
     flags = rows.flags
     return flags.c_contiguous and flags.aligned

@@ -33,6 +33,7 @@ from helpers.servers import (
     metric,
     serving,
     skip_draining,
+    triton_of,
 )
 from helpers.support import assert_matches_oracle, command, faces, random_checkpoint
 
@@ -117,7 +118,7 @@ def test_a_port_in_use(model_file):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         message = mistake(model_file(**SMALL)[0], "--grpc-port", port)
-    assert f"the gRPC port 127.0.0.1:{port} is in use: choose another with --grpc-port" in message
+    assert f"the gRPC port 127.0.0.1:{port} is in use (see --grpc-port)" in message
 
 
 def test_mistakes_get_one_line(model_file, tmp_path):
@@ -157,7 +158,7 @@ def test_a_server_with_wrong_answers_is_never_ready(model_file, tmp_path, corrup
     with (tmp_path / "out/conan/1/model.py").open("a") as code:
         print(f"OTHER = {str(model_file(**SMALL, seed=1)[0])!r}", corruption, sep="\n", file=code)
     before = psutil.Process().children()
-    with pytest.raises(UnavailableError, match="known request"), serve(tmp_path / "out"):
+    with pytest.raises(UnavailableError, match="self-test"), serve(tmp_path / "out"):
         pytest.fail("it was served")
     assert psutil.Process().children() == before
 
@@ -196,7 +197,7 @@ def test_the_cuda_backend_has_one_instance_on_each_gpu(model_file, precision):
         (templates, roles), answers = cases.case("1, 2 and 3 rows", 128), cases.expected(checkpoint, "1, 2 and 3 rows")
         crowd = client.aggregate(templates * 500, role=roles * 500)  # enough to go through the model's own queue
         cases.assert_answers(crowd, answers * 500, cases.VECTOR_BOUNDS[precision])
-        stubs = [one for one in Footprint(server.process.pid).processes if one.name().startswith("triton_python")]
+        stubs = [one for one in Footprint(triton_of(server).ppid()).processes if one.name().startswith("triton_python")]
         assert len(stubs) == torch.cuda.device_count()
 
 

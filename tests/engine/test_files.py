@@ -8,7 +8,6 @@ import pytest
 
 from conan_engine import InputError
 from conan_engine.files import atomic
-from conan_export.serving.health import Access
 
 
 def test_a_replaced_file_keeps_its_permissions(tmp_path):
@@ -29,8 +28,8 @@ def test_a_pipe_is_never_replaced(tmp_path):
 def test_a_ready_file_is_private_whatever_it_replaces(tmp_path):
     (path := tmp_path / "ready").touch()
     path.chmod(0o666)
-    Access(token="a secret").save(path)
-    assert stat.S_IMODE(path.stat().st_mode) == 0o600 and Access.load(path).token == "a secret"
+    write_ready_file(path, {"token": "a secret"})
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600 and read_ready_file(path) == {"token": "a secret"}
 
 
 WRITER = """

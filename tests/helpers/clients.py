@@ -98,7 +98,7 @@ def several_requests(seed=0):
     return some_templates(2, 700, 30, 1100, 3, 1500, 400, 2300, seed=seed)
 
 
-class Wire:
+class Relay:
     """A TCP relay to a real server. While `is_cut` it hangs up, and while `is_deaf` it passes nothing on."""
 
     def __init__(self, run, url, tls):
@@ -151,12 +151,12 @@ class Wire:
 
 @pytest.fixture
 def wire():
-    """wire(url, tls=None) gives a `Wire`. With an `SSLContext` it ends TLS, as a proxy before a server would."""
+    """wire(url, tls=None) gives a `Relay`. With an `SSLContext` it ends TLS, as a proxy before a server would."""
     with background_loop() as run:
         made = []
 
         def make(url, tls=None):
-            made.append(Wire(run, url, tls))
+            made.append(Relay(run, url, tls))
             return made[-1]
 
         yield make

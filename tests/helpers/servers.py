@@ -24,7 +24,7 @@ from conan_engine import Client
 from conan_export.repository import write_repository
 from conan_export.repository.config import read_config, write_config
 from conan_export.serving import serve
-from conan_export.serving.process import Run
+from conan_export.serving.process import TritonProcess
 from conan_export.serving.server import Server
 from helpers.cases import STRICT
 from helpers.support import random_checkpoint
@@ -127,7 +127,7 @@ def metric(url, name, **labels):
 
 
 def triton_of(server):
-    return psutil.Process(server.run.pid)
+    return psutil.Process(server.pid)
 
 
 def stubs_of(server):
@@ -168,7 +168,7 @@ def serving(model, scratch, *options, env=None):
 
 def skip_draining(monkeypatch):
     """Triton takes 2 s to stop in good order, even when idle."""
-    monkeypatch.setattr(Run, "stop", lambda run, drain, stop=Run.stop: stop(run, drain=False))
+    monkeypatch.setattr(TritonProcess, "stop", lambda run, drain, stop=TritonProcess.stop: stop(run, drain=False))
 
 
 def unused_port():

@@ -1,7 +1,5 @@
 """Reads and checks TLS files. Triton would report any fault in them as a port that is in use."""
 
-from __future__ import annotations
-
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -15,7 +13,7 @@ from conan_engine.errors import InputError
 
 
 def read_identity(certificate: Path, key: Path) -> tuple[str, str, str]:
-    """A server's chain and key as PEM, and a name for which the certificate holds."""
+    """Checks a server's certificate chain and key, and returns them as PEM, with a host name that they cover."""
     chain = _read_certificates(certificate)
     try:
         private = serialization.load_pem_private_key(key.read_bytes(), None)
@@ -44,7 +42,7 @@ def read_authorities(path: Path) -> str:
 
 
 def new_identity() -> tuple[str, str]:
-    """A self-signed client certificate that can sign no other, and its key, as PEM."""
+    """Returns a new self-signed client certificate that can sign no other, and its key, as PEM."""
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "conan-engine probe")])
     dates = now - timedelta(days=1), now + timedelta(days=36_500)

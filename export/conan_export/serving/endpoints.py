@@ -1,14 +1,13 @@
 """The address and the ports of a server."""
 
-from __future__ import annotations
-
 import errno
 import ipaddress
 import socket
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from conan_engine.errors import InputError, UnavailableError
+from conan_engine.errors import InputError, Setting, UnavailableError
 from conan_export.serving.install import server_on_path
 
 
@@ -28,15 +27,14 @@ class Endpoints:
         except ValueError:
             raise InputError(f"the host must be an IPv4 address such as 127.0.0.1, not {self.host!r}") from None
 
-    def claim(self) -> Endpoints:
-        """The same with every port chosen, after checking that the host is allowed and each port free."""
+    def claim(self) -> "Endpoints":
+        """Checks that the host is allowed and each port is free, and returns a copy with every port chosen."""
         if not self.address.is_loopback and not server_on_path():
             raise InputError(
-                "the server in NVIDIA's wheel has published remote-code-execution faults, so it listens on loopback "
-                f"only: to listen on {self.host}, run in NVIDIA's current tritonserver container"
+                "the server in NVIDIA's wheel has published remote-code-execution vulnerabilities, so it listens on "
+                f"loopback only: to listen on {self.host}, run in NVIDIA's current tritonserver container"
             )
-        asked = {"HTTP": self.http, "gRPC": self.grpc, "metrics": self.metrics}
-        ports = {name: port for name, port in asked.items() if port is not None}
+        ports = {name: port for name, port in self._ports().items() if port is not None}
         with ExitStack() as held:
             for name, port in sorted(ports.items(), key=lambda item: not item[1]):
                 try:
@@ -44,8 +42,35 @@ class Endpoints:
                 except (OSError, OverflowError) as error:
                     taken = isinstance(error, OSError) and error.errno == errno.EADDRINUSE
                     reason = "is in use" if taken else f"can't be opened ({error})"
-                    raise UnavailableError(
-                        f"the {name} port {self.host}:{port} {reason}: choose another with --{name.lower()}-port"
-                    ) from None
+                    message = f"the {name} port {self.host}:{port} {reason}"
+                    raise UnavailableError(message, Setting(name.lower())) from None
                 ports[name] = listener.getsockname()[1]
         return Endpoints(str(self.address), ports.get("HTTP"), ports["gRPC"], ports.get("metrics"))
+
+    def arguments(self) -> Iterator[str]:
+        """Yields the options that make Triton listen here."""
+        for name, port in self._ports().items():
+            yield f"--{name.lower()}-address={self.host}"
+            yield f"--{name.lower()}-port={port}" if port else f"--allow-{name.lower()}=false"
+
+    def urls(self) -> tuple[str, str | None, str | None]:
+        """Returns the URLs for gRPC, HTTP and metrics, as a client on this machine writes them."""
+        http = f"http://{self._local_host}:{self.http}" if self.http else None
+        metrics = f"http://{self._local_host}:{self.metrics}/metrics" if self.metrics else None
+        return f"{self._local_host}:{self.grpc}", http, metrics
+
+    def are_open(self) -> bool:
+        """Returns whether every port accepts connections."""
+        try:
+            for port in filter(None, self._ports().values()):
+                socket.create_connection((self._local_host, port), timeout=1).close()
+        except OSError:
+            return False
+        return True
+
+    @property
+    def _local_host(self) -> str:
+        return "127.0.0.1" if self.address.is_unspecified else self.host
+
+    def _ports(self) -> dict[str, int | None]:
+        return {"gRPC": self.grpc, "HTTP": self.http, "metrics": self.metrics}

@@ -1,6 +1,4 @@
-"""One run of the Triton program, under its guard."""
-
-from __future__ import annotations
+"""One run of the Triton program, under its watchdog, and the reading of its log."""
 
 import json
 import logging
@@ -10,139 +8,130 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from conan_engine.files import PathLike
-from conan_export.serving import guard
+from conan_export.serving import watchdog
 
-_NO_PYTHON = r"((?:error while loading shared libraries|Fatal Python error): .*)"  # after which Triton waits forever
-_COMPLAINTS = (
-    _NO_PYTHON,
+_PYTHON_FAILED = r"((?:error while loading shared libraries|Fatal Python error): .*)"
+_ERROR_PATTERNS = (
+    _PYTHON_FAILED,
     r"failed to load '.*?' version \d+: (?:[A-Za-z ]+: )?(?:TritonModelException: )?(.*)",
     r'^E\d{4} .*?\] "?(.*)',
 )
+"""What to quote from the log of a server that didn't start, from the most specific to the least."""
 _logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Launch:
-    command: Sequence[str] = field(repr=False)
-    environment: Mapping[str, str] = field(repr=False)
-    prefix: str  # of its files in /dev/shm
-    grace: float  # seconds from SIGTERM to SIGKILL
-    last_service: str  # Triton starts gRPC, HTTP and metrics in that order, and all after the models
-    token: str | None = field(default=None, repr=False)
+class TritonProcess:
+    """Starts Triton. `prefix` begins the names of its files in /dev/shm, and it gets `grace` seconds to stop."""
 
-
-class Run:
-    """`on_line` gets each line of the log, from a thread."""
-
-    def __init__(self, launch: Launch, on_line: Callable[[str], None]) -> None:
+    def __init__(
+        self, command: Sequence[str], environment: Mapping[str, str], prefix: str, grace: float, token: str | None
+    ) -> None:
         self.pid: int | None = None  # Triton's own
-        self._launch, self._on_line = launch, on_line
-        self._startup: deque[str] = deque(maxlen=1000)
-        self._listening = False
-        self._settled = threading.Event()
-        self.guard = _start_guard(launch.grace, launch.prefix, [], launch.command, launch.environment)
+        self.log: deque[str] = deque(maxlen=1000)
+        self._prefix, self._token = prefix, token
+        self._is_serving, self._token_is_visible = False, True
+        self._times_seen_dead: dict[int, int] = {}  # by process id
+        self._watchdog = _start_watchdog(grace, prefix, [], command, environment)
         self._reader = threading.Thread(target=self._read_log, name="triton log", daemon=True)
         self._reader.start()
 
-    def await_start(self, timeout: float, cancel: threading.Event) -> str | None:
-        """None once the server listens, or else why it doesn't."""
-        # The log, not the health endpoint: on a port that was taken meanwhile, another server would answer.
-        deadline = time.monotonic() + timeout
-        while not self._settled.wait(0.1):
-            if cancel.is_set() or time.monotonic() > deadline:
-                return "it was stopped" if cancel.is_set() else f"its models were still loading after {timeout:g} s"
-        return None if self._listening else self._complaint()
+    def mark_serving(self) -> None:
+        """Records that Triton answers. From now on its warnings are logged, and stopping it can drain requests."""
+        self._is_serving = True
+        self._hide_token()
+
+    def startup_error(self) -> str | None:
+        """Returns why Triton can't start, or None while it still may."""
+        has_ended, lines = not self._reader.is_alive(), list(self.log)
+        # Triton waits forever for a Python that failed to start, which only its log shows.
+        for pattern in _ERROR_PATTERNS if has_ended else [_PYTHON_FAILED]:
+            if found := next(filter(None, (re.search(pattern, line) for line in lines)), None):
+                return found[1].partition("\\n")[0].rstrip('"')  # without the traceback
+        if not has_ended:
+            return None
+        return lines[-1] if lines else f"it ended with code {self._watchdog.wait()}"
+
+    def find_crash(self) -> str | None:
+        """Returns what has died, if Triton or a model's process has. It is meant to be called at short intervals."""
+        if (code := self._watchdog.poll()) is not None:
+            return f"Triton ended with code {code}"
+        # It takes several sightings, as the process of a version that is being unloaded is dead for a moment too.
+        self._times_seen_dead = {pid: self._times_seen_dead.get(pid, 0) + 1 for pid in self._dead_children()}
+        if max(self._times_seen_dead.values(), default=0) > 3:
+            return "a model's process died, or ended itself as hung"
+        return None
 
     def stop(self, *, drain: bool) -> None:
-        """The guard completes the cleaning even if this is interrupted."""
-        _dismiss(self.guard, "." if drain and self._listening else "!")
-        if self.guard.returncode < 0 and self.pid:  # the guard was killed, so its work is left
+        """Stops Triton, and removes its shared memory. The watchdog completes this even if the call is interrupted."""
+        _stop_watchdog(self._watchdog, "." if drain and self._is_serving else "!")
+        if self._watchdog.returncode < 0 and self.pid:  # the watchdog was killed, so its work is left
             with suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
             self.pid = None
-            guard.remove(self._launch.prefix, [])
+            watchdog.remove(self._prefix, [])
         self._reader.join(5)
 
-    def dead_children(self) -> set[int]:
-        """The model processes that have ended without Triton taking notice."""
+    def _dead_children(self) -> set[int]:
+        """Returns the ids of the model processes that have ended without Triton noticing."""
         found = set()
         for pid in filter(str.isdecimal, os.listdir("/proc")):  # noqa: PTH208  # as text, which is cheaper
             with suppress(OSError, ValueError):
-                status = _status(pid)
+                status = _proc_stat(pid)
                 # With threads left it is still ending, which takes seconds on a GPU, and Triton can't yet reap it.
                 if status[0] == "Z" and int(status[1]) == self.pid and int(status[17]) <= 1:
                     found.add(int(pid))
         return found
 
     def _read_log(self) -> None:
-        assert self.guard.stdout is not None
-        token = self._launch.token
-        is_exposed = bool(token)
-        with self.guard.stdout as lines:
+        assert self._watchdog.stdout is not None
+        with self._watchdog.stdout as lines:
             for line in map(str.rstrip, lines):
-                if self.pid is None and line.startswith(guard.STARTED):
-                    self.pid = int(line.removeprefix(guard.STARTED))
+                if self.pid is None and line.startswith(watchdog.STARTED):
+                    self.pid = int(line.removeprefix(watchdog.STARTED))
                     continue
-                if token and is_exposed and re.match(r"[IWE]\d{4} ", line):  # it has read its arguments by now
-                    is_exposed = False
-                    self._hide(token)
-                is_last = f"Started {self._launch.last_service}" in line
-                self._note(line.replace(token, "[token]") if token else line, is_last)
-        self._settled.set()
+                if re.match(r"[IWE]\d{4} ", line):  # Triton has read its arguments by its first log line
+                    self._hide_token()
+                line = line.replace(self._token, "[token]") if self._token else line
+                is_warning = self._is_serving and not re.match(r"I\d{4} |Signal \(15\)", line)
+                _logger.log(logging.WARNING if is_warning else logging.DEBUG, "%s", line)
+                self.log.append(line)
 
-    def _note(self, line: str, is_last: bool) -> None:
-        is_news = self._listening and not re.match(r"I\d{4} |Signal \(15\)", line)
-        _logger.log(logging.WARNING if is_news else logging.DEBUG, "%s", line)
-        self._on_line(line)
-        if not self._listening:
-            self._startup.append(line)
-            self._listening = is_last
-            if is_last or re.search(_NO_PYTHON, line):
-                self._settled.set()
-
-    def _hide(self, token: str) -> None:
-        """Triton takes a token only as an argument. A process list reads arguments from the process's memory."""
+    def _hide_token(self) -> None:
+        """Overwrites the token in Triton's arguments, which a process list reads from the process's memory."""
+        if not (self._token and self._token_is_visible):
+            return
+        self._token_is_visible = False
         try:
-            start, stop = map(int, _status(self.pid)[45:47])
+            start, stop = map(int, _proc_stat(self.pid)[45:47])
             with Path(f"/proc/{self.pid}/mem").open("r+b", buffering=0) as memory:
                 arguments = os.pread(memory.fileno(), stop - start, start)
-                place = arguments.index(f":token={token}\0".encode()) + len(":token=")
-                os.pwrite(memory.fileno(), b"*" * len(token), start + place)
+                offset = arguments.index(f":token={self._token}\0".encode()) + len(":token=")
+                os.pwrite(memory.fileno(), b"*" * len(self._token), start + offset)
         except (OSError, ValueError):
             _logger.warning("the token can't be removed from Triton's arguments, so this machine's users can read it")
-
-    def _complaint(self) -> str:
-        """The most telling line of the log, without its traceback."""
-        lines = list(self._startup)
-        for pattern in _COMPLAINTS:
-            if found := next(filter(None, (re.search(pattern, line) for line in lines)), None):
-                return found[1].partition("\\n")[0].rstrip('"')
-        return lines[-1] if lines else f"it ended with code {self.guard.wait()}"
 
 
 @contextmanager
 def removing(folders: Sequence[PathLike]) -> Iterator[None]:
     """Removes the folders when the block ends, or when this process dies."""
-    with _start_guard(0, "", [os.fspath(folder) for folder in folders], [], os.environ) as process:
+    with _start_watchdog(0, "", [os.fspath(folder) for folder in folders], [], os.environ) as process:
         try:
             yield
         finally:
-            _dismiss(process, ".")
+            _stop_watchdog(process, ".")
 
 
-def _start_guard(
+def _start_watchdog(
     grace: float, prefix: str, folders: list[str], command: Sequence[str], environment: Mapping[str, str]
 ) -> subprocess.Popen[str]:
     process = subprocess.Popen(
-        [sys.executable, "-I", "-S", guard.__file__],
+        [sys.executable, "-I", "-S", watchdog.__file__],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -154,16 +143,16 @@ def _start_guard(
     return process
 
 
-def _dismiss(process: subprocess.Popen[str], word: str) -> None:
+def _stop_watchdog(process: subprocess.Popen[str], message: str) -> None:
     assert process.stdin is not None
     with suppress(BrokenPipeError, ValueError), process.stdin as pipe:
-        pipe.write(word)  # closing alone won't do if this process has forked
+        pipe.write(message)  # closing alone won't do if this process has forked
     try:
         process.wait()
-    finally:  # one Ctrl-C just now mustn't let this process end before the guard does
+    finally:  # one Ctrl-C just now mustn't let this process end before the watchdog does
         process.wait()
 
 
-def _status(pid: object) -> list[str]:
-    """The fields of /proc/PID/stat from the third on."""
+def _proc_stat(pid: object) -> list[str]:
+    """Returns the fields of /proc/PID/stat from the third on."""
     return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()

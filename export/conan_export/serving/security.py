@@ -1,21 +1,22 @@
-"""Who may do what: TLS, mutual TLS and a token for gRPC, and the parts of Triton that no client may use."""
-
-from __future__ import annotations
+"""Access control: TLS, mutual TLS and a token for gRPC, and the parts of Triton that no client may use."""
 
 import re
 import secrets
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from conan_engine.errors import InputError, needs_extra
+from conan_engine.errors import InputError, Setting, needs_extra
 from conan_engine.files import PathLike
 from conan_export.serving.endpoints import Endpoints
-from conan_export.serving.health import Access
 
 
 @dataclass(frozen=True)
 class Security:
-    """The files are PEM. `client_ca` asks for mutual TLS. `plain_metrics` keeps that port open, without protection."""
+    """How a server protects gRPC.
+
+    The files are PEM, and `client_ca` asks for mutual TLS. `plain_metrics` keeps the metrics port open, unprotected.
+    """
 
     certificate: PathLike | None = None
     key: PathLike | None = None
@@ -34,7 +35,7 @@ class Security:
         return self.certificate is not None or self.token is not None
 
     def allowed(self, endpoints: Endpoints, shared_memory: bool) -> Endpoints:
-        """The same, with each port closed that can't be protected as asked."""
+        """Returns the endpoints with each port closed that can't be protected, and refuses one that was asked for."""
         if shared_memory and not endpoints.address.is_loopback:
             raise InputError("shared memory is for loopback only, as it opens this machine's /dev/shm to clients")
         if not self.is_on:
@@ -42,11 +43,11 @@ class Security:
         if endpoints.http:
             raise InputError("TLS and the token protect gRPC only, so the HTTP port stays closed: leave it out")
         if endpoints.metrics and not self.plain_metrics:
-            raise InputError("the metrics port has no TLS or token: to open it all the same, add --plain-metrics")
+            raise InputError("the metrics port has no TLS or token, so it stays closed", Setting("plain_metrics", True))
         return replace(endpoints, http=None, metrics=endpoints.metrics if self.plain_metrics else None)
 
-    def prepare(self, folder: Path, shared_memory: bool) -> tuple[list[str], Access]:
-        """Triton's arguments, and the credentials with which this machine checks it. `folder` must be private."""
+    def prepare(self, folder: Path, shared_memory: bool) -> tuple[list[str], dict[str, Any]]:
+        """Returns Triton's options, and the `Client` arguments of the health checks. It writes keys into `folder`."""
         closed = "model-repository,trace,logging" + ("" if shared_memory else ",shared-memory")
         # Triton closes an API only by asking for a header. No header can hold a line break, so not even a user who
         # reads the process list can send this one.
@@ -55,21 +56,21 @@ class Security:
         if self.token:
             guarded = "inference,metadata,model-config,statistics" + (",shared-memory" if shared_memory else "")
             arguments.append(f"--grpc-restricted-protocol={guarded}:token={self.token}")
+        credentials: dict[str, Any] = {"token": self.token}
         if self.certificate is None or self.key is None:
-            return arguments, Access(token=self.token)
+            return arguments, credentials
 
         with needs_extra("serve"):
             from conan_export.serving import certificates
         chain, key, name = certificates.read_identity(Path(self.certificate), Path(self.key))
-        # A client identity for the checks, which this run of the server alone trusts.
-        own_certificate, own_key = certificates.new_identity()
+        # The health checks get a client identity of their own, which only this run of the server trusts.
+        own_chain, own_key = certificates.new_identity()
         trusted = certificates.read_authorities(Path(self.client_ca)) if self.client_ca is not None else ""
-        # Copies, so that a restart has the files that were checked.
-        for option, text in {"server-cert": chain, "server-key": key, "root-cert": trusted + own_certificate}.items():
-            (folder / option).write_text(text, encoding="ascii")
-            arguments.append(f"--grpc-{option}={folder / option}")
+        # Triton gets copies, so that a restart has the files that were checked.
+        server_files = {"server-cert": chain, "server-key": key, "root-cert": trusted + own_chain}
+        client_files = {"tls_ca": chain, "tls_cert": own_chain, "tls_key": own_key}
+        for file, text in (server_files | client_files).items():
+            (folder / file).write_text(text, encoding="ascii")
+        arguments += [f"--grpc-{option}={folder / option}" for option in server_files]
         arguments.append("--grpc-use-ssl=true" if self.client_ca is None else "--grpc-use-ssl-mutual=true")
-        access = Access(
-            tls=True, ca=chain, certificate=own_certificate, key=own_key, server_name=name, token=self.token
-        )
-        return arguments, access
+        return arguments, credentials | {"tls_server_name": name} | {file: folder / file for file in client_files}

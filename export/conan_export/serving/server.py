@@ -1,42 +1,41 @@
 """A Triton server as a child of this process."""
 
-from __future__ import annotations
-
 import math
 import re
 import secrets
 import tempfile
 import threading
-from collections import deque
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
-from subprocess import Popen
+from typing import Any, NoReturn
 
-from conan_engine.errors import InputError, UnavailableError
+from conan_engine.client.health import HealthCheck
+from conan_engine.errors import DeadlineError, InputError, UnavailableError, UnreachableError
 from conan_engine.files import PathLike
 from conan_engine.protocol import MODEL_NAME
 from conan_engine.serving.model import HANG_SECONDS, HANG_VARIABLE
 from conan_export.serving.endpoints import Endpoints
-from conan_export.serving.health import Access
 from conan_export.serving.install import find_server
-from conan_export.serving.process import Launch, Run, removing
+from conan_export.serving.process import TritonProcess, removing
 from conan_export.serving.security import Security
 
-__all__ = ["Endpoints", "Server", "Timeouts", "run_server"]
+_POLL_SECONDS = 0.05
+_QUERY_SECONDS = 5
 
 
 @dataclass(frozen=True)
 class Timeouts:
-    """In seconds."""
+    """A server's time limits, in seconds."""
 
     start: float = 600  # for the models to load, which may compile kernels
     hang: float = HANG_SECONDS  # for a model to finish a batch
     drain: int = 5  # for requests, and also idle HTTP connections, when the server stops
-    connection: int | None = None  # after which a gRPC client is asked to connect anew, so that load spreads
+    connection: int | None = None  # after which a gRPC client is asked to reconnect, so that load spreads
 
     def __post_init__(self) -> None:
         for name, seconds in vars(self).items():
@@ -45,49 +44,98 @@ class Timeouts:
 
 
 class Server:
-    """A server, which keeps its ports through restarts. `run_server` makes one. A closed port's URL is None."""
+    """A Triton server that keeps its ports through restarts. `run_server` makes one. A closed port's URL is None."""
 
-    run: Run
+    _process: TritonProcess
 
     def __init__(
-        self, launch: Launch, endpoints: Endpoints, access: Access, timeouts: Timeouts, paths: tuple[str, str]
+        self,
+        launch: Callable[[], TritonProcess],
+        name: str,
+        endpoints: Endpoints,
+        client: dict[str, Any],
+        timeouts: Timeouts,
     ) -> None:
-        host = "127.0.0.1" if endpoints.address.is_unspecified else endpoints.host
-        self.grpc_url = f"{host}:{endpoints.grpc}"
-        self.http_url = f"http://{host}:{endpoints.http}" if endpoints.http else None
-        self.metrics_url = f"http://{host}:{endpoints.metrics}/metrics" if endpoints.metrics else None
-        self.model = MODEL_NAME
-        self.fingerprint: int | None = None  # known once the model has answered
+        self.grpc_url, self.http_url, self.metrics_url = endpoints.urls()
+        self.model: str = client["model"]
         self.timeouts = timeouts
         self.restarts = 0
-        self.failure: Future[str] = Future()  # why its supervisor gave up
-        self.log: deque[str] = deque(maxlen=1000)
-        self.loads: SimpleQueue[bool] = SimpleQueue()  # whether each load of `model` succeeded
-        self._launch, self._access, self._paths = launch, access, paths
+        self._launch, self._name, self._endpoints, self._client = launch, name, endpoints, client
+        self._failure: Future[str] = Future()
 
     @property
-    def process(self) -> Popen[str]:
-        """The guard, whose child is Triton."""
-        return self.run.guard
+    def fingerprint(self) -> int:
+        """The fingerprint of the model that is served now, which this asks the server for."""
+        with HealthCheck(self.client_arguments(), 60).connect(retry_for=60) as client:
+            return client.aggregate([], role="gallery").fingerprint
 
     @property
-    def access(self) -> Access:
-        return replace(self._access, url=self.grpc_url, model=self.model)
+    def pid(self) -> int | None:
+        return self._process.pid
+
+    @property
+    def log(self) -> list[str]:
+        """The latest lines of Triton's log."""
+        return list(self._process.log)
+
+    def client_arguments(self) -> dict[str, Any]:
+        """Returns the arguments with which a `Client` on this machine calls the model. They include the token."""
+        return {"url": self.grpc_url, **self._client}
 
     def start(self, cancel: threading.Event) -> None:
-        """Returns once Triton listens. Setting `cancel` ends the wait."""
-        self.run = Run(self._launch, self._note)
-        try:
-            if complaint := self.run.await_start(self.timeouts.start, cancel):
-                raise UnavailableError(f"the Triton server didn't start: {complaint.replace(*self._paths)}")
-        except BaseException:
-            self.run.stop(drain=False)
-            raise
+        """Starts Triton, and returns once it answers. Setting `cancel` ends the wait."""
+        self._process = self._launch()
 
-    def _note(self, line: str) -> None:
-        self.log.append(line)
-        if found := re.search(rf"(successfully loaded|failed to load) '{re.escape(self.model)}'\"?$", line):
-            self.loads.put(found[1] == "successfully loaded")
+        def has_started() -> bool:
+            if error := self._process.startup_error():
+                raise UnavailableError(f"the Triton server didn't start: {error}")
+            # Triton opens its ports once its models have loaded. If a port was taken meanwhile, the name is another's.
+            return self._endpoints.are_open() and self._query("ServerMetadata").get("name") == self._name
+
+        try:
+            if not _poll(has_started, self.timeouts.start, cancel):
+                raise UnavailableError(f"the Triton server's models didn't load within {self.timeouts.start:g} s")
+        except BaseException:
+            self.stop(drain=False)
+            raise
+        self._process.mark_serving()
+
+    def restart(self, cancel: threading.Event) -> None:
+        """Starts Triton again, after `stop`."""
+        self.start(cancel)
+        self.restarts += 1
+
+    def stop(self, *, drain: bool) -> None:
+        """Stops Triton. With `drain`, the requests that it has accepted get time to finish."""
+        self._process.stop(drain=drain)
+
+    def find_crash(self) -> str | None:
+        return self._process.find_crash()
+
+    def await_parameter(self, key: str, value: str, seconds: float, cancel: threading.Event) -> bool:
+        """Returns whether, within `seconds`, the server loads a config for the model that has this parameter."""
+
+        def has_loaded() -> bool:
+            parameters = self._query("ModelConfig").get("config", {}).get("parameters", {})
+            return bool(parameters.get(key) == {"string_value": value})
+
+        return _poll(has_loaded, seconds, cancel)
+
+    def give_up(self, reason: str) -> None:
+        """Records that the server can't be restored, which ends `wait`."""
+        self._failure.set_result(reason)
+
+    def wait(self, timeout: float | None = None) -> NoReturn:
+        """Blocks while the server works or can be restarted, and then raises the reason why it can't."""
+        raise UnavailableError(self._failure.result(timeout))
+
+    def _query(self, method: str) -> dict[str, Any]:
+        """Returns the reply of Triton's API, which is empty while Triton doesn't answer."""
+        try:
+            with HealthCheck(self.client_arguments(), _QUERY_SECONDS).connect() as client:
+                return client.query(method)[0]
+        except (UnreachableError, DeadlineError):
+            return {}
 
 
 @contextmanager
@@ -95,6 +143,7 @@ def run_server(
     repository: PathLike,
     endpoints: Endpoints | None = None,
     *,
+    model: str = MODEL_NAME,
     security: Security | None = None,
     shared_memory: bool = False,
     timeouts: Timeouts | None = None,
@@ -102,30 +151,29 @@ def run_server(
     scratch: PathLike | None = None,
     cancel: threading.Event | None = None,
 ) -> Iterator[Server]:
-    """Runs every model of a repository, whatever it computes, until the block ends or this process dies.
+    """Runs every model of a repository, unchecked and unsupervised, until the block ends or this process dies.
 
-    `shared_memory` lets clients register regions, and `poll` has Triton load what changes in the repository. The folder
-    `scratch` is removed with the server.
+    `model` is the one that health checks call. `shared_memory` lets clients register regions, and `poll` has Triton
+    load what changes in the repository. The folder `scratch` is removed with the server.
     """
     security, timeouts = security or Security(), timeouts or Timeouts()
     endpoints = security.allowed(endpoints or Endpoints(), shared_memory).claim()
     installation, repository = find_server(), Path(repository).absolute()
-    if odd := [one.parent.name for one in repository.glob("*/config.pbtxt") if not _is_plain(one.parent.name)]:
+    if odd := [one.parent.name for one in repository.glob("*/config.pbtxt") if not _is_shell_safe(one.parent.name)]:
         raise InputError(f"a model's name may hold only letters, digits, '.', '_' and '-', unlike {odd[0]!r}")
-    prefix = f"conan-{secrets.token_hex(6)}-"
+    name = f"conan-{secrets.token_hex(6)}"
     # Older servers put paths into a shell command without quoting them, so Triton is given only links of plain name.
-    with (
-        tempfile.TemporaryDirectory(prefix=prefix, dir=None if _is_plain(tempfile.gettempdir()) else "/tmp") as links,
-        removing([links, *([scratch] if scratch else [])]),
-    ):
-        protection, access = security.prepare(Path(links), shared_memory)
+    parent = None if _is_shell_safe(tempfile.gettempdir()) else "/tmp"
+    with tempfile.TemporaryDirectory(prefix=f"{name}-", dir=parent) as links, removing([links, scratch or links]):
+        protection, credentials = security.prepare(Path(links), shared_memory)
         command = [
             str(installation.program),
+            f"--id={name}",
             *(["--model-control-mode=poll", "--repository-poll-secs=1"] if poll else ["--model-control-mode=none"]),
             "--disable-auto-complete-config",
             f"--exit-timeout-secs={math.ceil(timeouts.drain)}",
-            f"--backend-config=python,shm-region-prefix-name={prefix}",
-            *_listening(endpoints),
+            f"--backend-config=python,shm-region-prefix-name={name}-",
+            *endpoints.arguments(),
             *([f"--grpc-max-connection-age={timeouts.connection * 1000}"] if timeouts.connection else []),
             *protection,
             *installation.arguments(shared_memory),
@@ -134,21 +182,33 @@ def run_server(
             Path(links, option).symlink_to(target)
             command.append(f"--{option}={links}/{option}")
         environment = {**installation.environment, HANG_VARIABLE: str(timeouts.hang)}
-        last = "Metrics Service" if endpoints.metrics else "HTTPService" if endpoints.http else "GRPCInferenceService"
-        launch = Launch(command, environment, prefix, timeouts.drain + 5, last, security.token)
-        server = Server(launch, endpoints, access, timeouts, (f"{links}/model-repository", str(repository)))
-        server.start(cancel or threading.Event())
+        launch = partial(TritonProcess, command, environment, f"{name}-", timeouts.drain + 5, security.token)
+        server = Server(launch, name, endpoints, {"model": model, **credentials}, timeouts)
+        with renaming(f"{links}/model-repository", repository):
+            server.start(cancel or threading.Event())
         try:
             yield server
         finally:
-            server.run.stop(drain=True)
+            server.stop(drain=True)
 
 
-def _is_plain(text: str) -> bool:
+@contextmanager
+def renaming(private: PathLike, public: PathLike) -> Iterator[None]:
+    """Makes the block's errors name the folder that the user knows, instead of the private copy that Triton ran."""
+    try:
+        yield
+    except UnavailableError as error:
+        raise UnavailableError(error.message.replace(str(private), str(public)), *error.settings) from None
+
+
+def _poll(condition: Callable[[], bool], seconds: float, cancel: threading.Event) -> bool:
+    """Returns whether the condition came to hold in time, and before `cancel` was set."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if cancel.wait(_POLL_SECONDS) or time.monotonic() > deadline:
+            return False
+    return True
+
+
+def _is_shell_safe(text: str) -> bool:
     return bool(re.fullmatch(r"[\w./-]+", text))
-
-
-def _listening(endpoints: Endpoints) -> Iterator[str]:
-    for name, port in {"http": endpoints.http, "grpc": endpoints.grpc, "metrics": endpoints.metrics}.items():
-        yield f"--{name}-address={endpoints.host}"
-        yield f"--{name}-port={port}" if port else f"--allow-{name}=false"

@@ -1,20 +1,18 @@
-"""New versions of a served model. Triton runs a private copy of the repository, which gets only those that work.
+"""Reloads a served model. Triton runs a private copy of the repository, which gets only the versions that work.
 
 Left to poll the repository itself, Triton would load half-copied files, try a broken version again every second, unload
 the model on a typo in its config, and fail to restart while the newest version is broken.
 """
-
-from __future__ import annotations
 
 import itertools
 import logging
 import os
 import shutil
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from queue import Empty
 
 from conan_engine.backends.labels import check_export
 from conan_engine.checkpoint import Checkpoint
@@ -28,41 +26,33 @@ from conan_export.repository.config import (
     version_folders,
     write_config,
 )
-from conan_export.serving.server import Server
+from conan_export.serving.server import Server, renaming
 
 Trial = Callable[[Path, threading.Event], int]
-"""Serves a model's folder apart, and gives its fingerprint if it works. The event cancels it."""
+"""Serves a model's folder in a second Triton, and returns its fingerprint if it works. The event cancels it."""
 
-_LOOK_SECONDS = 1
-_logger = logging.getLogger("conan_export.serving")
+_POLL_SECONDS = 1
+_COPY_PARAMETER = "staged_copy"
+"""A parameter that numbers each copy in its config, so that Triton's API shows which one has loaded."""
+_logger = logging.getLogger(__name__)
 
 
-class Stage:
-    """`live` is a repository of links to copies of `source`'s models. `name` is the one that is kept up to date."""
+class StagedRepository:
+    """The repository `live`, of links to copies of the models in `source`. The model `name` is kept up to date."""
 
     def __init__(self, source: Path, name: str, scratch: Path) -> None:
         self.source, self.name, self.live = source, name, scratch / "live"
         self._scratch, self._numbers = scratch, itertools.count()
-        self._tried = self._look()
+        self._tried = self._snapshot()
         self.live.mkdir()
         for config in source.glob(f"[!.]*/{CONFIG_FILE}"):
             self._publish(self._copy(config.parent))
 
-    @contextmanager
-    def following(self, server: Server, trial: Trial) -> Iterator[None]:
-        stopping = threading.Event()
-        follower = threading.Thread(target=self._follow, args=[server, trial, stopping], name="versions", daemon=True)
-        follower.start()
-        try:
-            yield
-        finally:
-            stopping.set()
-            follower.join()
-
-    def _follow(self, server: Server, trial: Trial, stopping: threading.Event) -> None:
+    def watch(self, server: Server, trial: Trial, stopping: threading.Event) -> None:
+        """Has the server load each change of the model that passes its trial, until `stopping` is set."""
         seen = self._tried
-        while not stopping.wait(_LOOK_SECONDS):
-            before, seen = seen, self._look()
+        while not stopping.wait(_POLL_SECONDS):
+            before, seen = seen, self._snapshot()
             if seen == self._tried or seen != before:  # what still changes is being copied
                 continue
             self._tried = seen
@@ -77,24 +67,23 @@ class Stage:
         old = (self.live / self.name).readlink()
         unused = new = self._copy(self.source / self.name)
         try:
-            fingerprint = trial(new, stopping)
-            while not server.loads.empty():
-                server.loads.get()
+            started = time.monotonic()
+            with renaming(new.parent, self.source):
+                fingerprint = trial(new, stopping)
+            # Triton's API doesn't report a failed reload, so the trial's duration bounds the wait for a good one.
+            seconds = min(30 + 5 * (time.monotonic() - started), server.timeouts.start)
             self._publish(new)
-            if not _await_load(server, stopping):
+            if not server.await_parameter(_COPY_PARAMETER, new.parent.name, seconds, stopping):
                 self._publish(old)
                 raise UnavailableError("the new one worked in its trial, but didn't load beside the old")
-            unused, server.fingerprint = old, fingerprint
-        except ConanError as error:
-            raise UnavailableError(str(error).replace(str(new.parent), str(self.source))) from None
+            unused = old
         finally:
             shutil.rmtree(unused.parent)
-        _logger.info(
-            "now serving version %s of %s, fingerprint %s", version_folders(new)[-1].name, self.name, fingerprint
-        )
+        version = version_folders(new)[-1].name
+        _logger.info("now serving version %s of %s, fingerprint %s", version, self.name, fingerprint)
 
-    def _look(self) -> object:
-        """Differs whenever a file that would be served does."""
+    def _snapshot(self) -> object:
+        """Returns a value that changes whenever a file that would be served does."""
         try:
             found = {path: path.stat() for path in _files(self.source / self.name)}
         except (ConanError, OSError) as error:
@@ -102,7 +91,7 @@ class Stage:
         return {path: (stat.st_ino, stat.st_size, stat.st_mtime_ns) for path, stat in found.items()}
 
     def _copy(self, folder: Path) -> Path:
-        """The model's copy, in a repository of its own."""
+        """Copies a model into a new, numbered repository, and returns its folder there."""
         copy = self._scratch / str(next(self._numbers)) / folder.name
         try:
             for version in _served(folder):  # an ensemble's is empty
@@ -113,7 +102,8 @@ class Stage:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, target)
                 target.chmod(path.stat().st_mode | 0o600)
-            _describe_newest_rows(copy)
+            if folder.name == self.name or newest_checkpoint(copy):
+                _update_config(copy)
             for graph in (version / name for version in version_folders(copy) for name in NATIVE_FILES.values()):
                 if graph.is_file() and folder.name == self.name:  # Triton's own backends would run a damaged one
                     check_export(folder / graph.relative_to(copy), graph.read_bytes())
@@ -123,24 +113,25 @@ class Stage:
         return copy
 
     def _publish(self, copy: Path) -> None:
+        """Points the live repository at a copy, atomically."""
         (link := self._scratch / "link").symlink_to(copy)
         link.replace(self.live / copy.name)
 
 
 def newest_checkpoint(folder: Path) -> Path | None:
-    """That of the version which answers, if it has one."""
+    """Returns the checkpoint of the version that answers requests, if that version has one."""
     policy = read_config(folder).version_policy.specific.versions
     versions = [version for version in version_folders(folder) if not policy or int(version.name) in policy]
     return versions[-1] / CHECKPOINT_FILE if versions and (versions[-1] / CHECKPOINT_FILE).is_file() else None
 
 
 def _served(folder: Path) -> list[Path]:
-    """The versions that Triton may load."""
+    """Returns the version folders that Triton may load."""
     return version_folders(folder)[0 if read_config(folder).HasField("version_policy") else -1 :]
 
 
 def _files(folder: Path) -> Iterator[Path]:
-    """All but hidden files, and the older versions that Triton wouldn't load."""
+    """Yields a model's files, except hidden ones and those of older versions that Triton wouldn't load."""
     older = set(version_folders(folder)) - set(_served(folder))
     for parent, folders, files in os.walk(folder, followlinks=True):
         folders[:] = [
@@ -149,19 +140,11 @@ def _files(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in files if name[0] != ".")
 
 
-def _describe_newest_rows(folder: Path) -> None:
-    """A version that was added by hand may expect other rows than the config tells clients and probes."""
+def _update_config(folder: Path) -> None:
+    """Numbers a copy in its config, and describes the newest checkpoint's rows, as it may have been added by hand."""
+    config = read_config(folder)
+    config.parameters[_COPY_PARAMETER].string_value = folder.parent.name
     if path := newest_checkpoint(folder):
         with suppress(ConanError):  # Triton reports a damaged checkpoint
-            config = read_config(folder)
             describe_rows(config, Checkpoint.load(path).config)
-            write_config(config, folder)
-
-
-def _await_load(server: Server, stopping: threading.Event) -> bool:
-    for _ in range(round(server.timeouts.start / 0.1)):
-        with suppress(Empty):
-            return server.loads.get(timeout=0.1)
-        if stopping.is_set():
-            break
-    return False
+    write_config(config, folder)

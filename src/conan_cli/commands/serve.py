@@ -10,23 +10,18 @@ import typer
 
 from conan_cli.commands.probe import READY_VARIABLE
 from conan_cli.foreground import interruptible, server_messages
+from conan_cli.options.backends import backend_help, precision_help
 from conan_cli.options.client import TOKEN_VARIABLE, read_token
-from conan_cli.options.groups import with_groups
+from conan_cli.options.groups import panel, with_groups
 from conan_cli.options.layout import LayoutOptions
 from conan_cli.options.output import AsJson
-from conan_engine.errors import UnavailableError, needs_extra
+from conan_engine.errors import needs_extra
+
+_security, _supervision = panel("Security"), panel("Supervision")
 
 
 def _port(default: int) -> Any:
     return typer.Option(min=0, max=65535, help=f"{default} by default; 0 picks a free one.", show_default=False)
-
-
-def _security(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Security")
-
-
-def _supervision(text: str, **options: Any) -> Any:
-    return typer.Option(help=text, rich_help_panel="Supervision", **options)
 
 
 @with_groups
@@ -34,8 +29,8 @@ def serve(
     model: Annotated[
         Path, typer.Argument(metavar="MODEL_OR_REPOSITORY", help="A checkpoint, or an exported repository.")
     ],
-    backend: Annotated[str | None, typer.Option(help="auto (the default), cpu, cuda, onnx or tensorrt.")] = None,
-    precision: Annotated[str | None, typer.Option(help="fp32 (the default), fp16 or int8.")] = None,
+    backend: Annotated[str | None, typer.Option(help=backend_help())] = None,
+    precision: Annotated[str | None, typer.Option(help=precision_help())] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     http_port: Annotated[int | None, _port(8000)] = None,
     grpc_port: Annotated[int, _port(8001)] = 8001,
@@ -60,16 +55,15 @@ def serve(
     try:
         with interruptible(), server_messages(), ExitStack() as stack:
             with needs_extra("serve"):
+                from conan_engine.client.health import write_ready_file
                 from conan_export import serving
-                from conan_export.serving.security import Security
-                from conan_export.serving.server import Endpoints, Timeouts
 
-            security = Security(tls_cert, tls_key, tls_client_ca, read_token(token_file), plain_metrics)
+            security = serving.Security(tls_cert, tls_key, tls_client_ca, read_token(token_file), plain_metrics)
             if http_port is None and not security.is_on:
                 http_port = 8000
             if metrics_port is None and (plain_metrics or not security.is_on):
                 metrics_port = 8002
-            endpoints = Endpoints(host, http_port, grpc_port, metrics_port)
+            endpoints = serving.Endpoints(host, http_port, grpc_port, metrics_port)
             running = serving.serve(
                 model,
                 backend=backend,
@@ -80,18 +74,18 @@ def serve(
                 endpoints=endpoints,
                 security=security,
                 shared_memory=shared_memory,
-                timeouts=Timeouts(hang=hang_timeout, drain=drain_timeout, connection=connection_age),
+                timeouts=serving.Timeouts(hang=hang_timeout, drain=drain_timeout, connection=connection_age),
             )
             server = stack.enter_context(running)
             if not endpoints.address.is_loopback and not tls_cert:
                 print(f"warning: embeddings reach {host} unencrypted: see --tls-cert", file=sys.stderr)
             if ready_file:
-                server.access.save(ready_file)
+                write_ready_file(ready_file, server.client_arguments())
                 stack.callback(ready_file.unlink, missing_ok=True)
             urls = {"grpc": server.grpc_url, "http": server.http_url, "metrics": server.metrics_url}
             facts = {"model": server.model, "fingerprint": str(server.fingerprint), **urls}
             line = ", ".join(f"{name} {'closed' if value is None else value}" for name, value in facts.items())
             print(json.dumps(facts) if as_json else f"ready: {line}", flush=True)
-            raise UnavailableError(server.failure.result())
+            server.wait()
     except KeyboardInterrupt:
         print("stopped", file=sys.stderr)

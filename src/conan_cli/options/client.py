@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
+from conan_cli.options.groups import panel
 from conan_engine.errors import InputError
 
 if TYPE_CHECKING:
@@ -16,37 +15,36 @@ TOKEN_VARIABLE = "CONAN_TOKEN"
 URL_HELP = "host:port for gRPC, or grpcs://, http:// or https://host:port. Commas separate several servers."
 
 _TOKEN_FILE_BYTES = 4096
-
-
-def _option(text: str, metavar: str = "FILE") -> Any:
-    return typer.Option(help=text, metavar=metavar, rich_help_panel="With a server", show_default=False)
+_option = panel("With a server", metavar="FILE", show_default=False)
 
 
 @dataclass(frozen=True)
 class ClientOptions:
+    """How a command authenticates a server, and itself."""
+
     tls_ca: Annotated[Path | None, _option("Use TLS, and trust the authorities in this PEM file.")] = None
     tls_cert: Annotated[Path | None, _option("This client's certificate, for mutual TLS.")] = None
     tls_key: Annotated[Path | None, _option("Its private key.")] = None
     tls_server_name: Annotated[
-        str | None, _option("The name in the server's certificate, if not its host.", "NAME")
+        str | None, _option("The name in the server's certificate, if not its host.", metavar="NAME")
     ] = None
     token_file: Annotated[Path | None, _option(f"Holds the token. Without it, {TOKEN_VARIABLE} is used if set.")] = None
 
     def keywords(self) -> dict[str, Any]:
-        """For `Client` or `AsyncClient`. Only what was given is there."""
+        """Returns the options that were given, as arguments of `Client`."""
         given: dict[str, Any] = {"tls_ca": self.tls_ca, "tls_cert": self.tls_cert, "tls_key": self.tls_key}
         given |= {"tls_server_name": self.tls_server_name, "token": read_token(self.token_file)}
         return {name: value for name, value in given.items() if value}
 
     def client(self, url: str, **options: Any) -> "Client":
-        """`options` go to `Client`."""
+        """Returns a client with these credentials and the further `options`."""
         from conan_engine import Client
 
         return Client(url, **self.keywords(), **options)
 
 
 def read_token(path: Path | None) -> str | None:
-    """From the file, or else from the environment. An argument would show in process lists."""
+    """Reads the token from the file, or else from the environment. An argument would show in process lists."""
     if path is None:
         return os.environ.get(TOKEN_VARIABLE, "").strip() or None
     try:

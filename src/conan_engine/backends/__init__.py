@@ -44,11 +44,10 @@ EXPORTS = {suffix: name for name, spec in BACKENDS.items() for suffix in spec.su
 
 
 class Backend(Protocol):
-    """A backend's module has `load(path, precision, check_row_norm) -> Backend`; `precision` None is the default.
+    """A loaded model. It pickles as the model and its settings, and is built again where it is unpickled.
 
-    A backend pickles as its model and its settings, and is built anew where it is unpickled.
-
-    `cpu` and `cuda` also have `statistics(templates) -> ([B, 6, D], status [B])`.
+    A backend's module has `load(path, precision, check_row_norm) -> Backend`, where a `precision` of None means the
+    default. `cpu` and `cuda` also have `statistics(templates) -> ([B, 6, D], status [B])`.
     """
 
     config: Config
@@ -57,8 +56,7 @@ class Backend(Protocol):
     max_rows: int
 
     def run(self, templates: Templates) -> Outputs:
-        """Takes one template or any number, in bounded memory, from any thread. Bad values get a status."""
-        ...
+        """Computes one template or any number, in bounded memory, from any thread. Bad values get a status."""
 
 
 def check_backend(name: str, precision: str | None = None) -> None:
@@ -78,15 +76,16 @@ def precisions_of(name: str) -> tuple[str, ...]:
 
 @cache
 def backend_module(name: str) -> ModuleType:
+    """Imports a backend. If a dependency is missing, the error names the extra to install."""
     with needs_extra(BACKENDS[name].extra):
         return import_module(f"{__name__}.{name}")
 
 
 def cuda_obstacle() -> str | None:
-    """Why the `cuda` backend can't run here, and what to do about it; None if it can."""
+    """Returns why the `cuda` backend can't run here and what to do about it, or None if it can run."""
     # The driver's device files come first, so that a machine with no GPU never pays for importing torch.
     if not any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg")):
-        return "no NVIDIA GPU is visible: install its driver, or give the container one with --gpus"
+        return "no NVIDIA GPU is visible: install its driver, or give the container access to one"
     if not (find_spec("torch") and find_spec("triton")):
         return "torch or Triton-lang is missing: install conan-engine with its 'gpu' extra"
     torch = import_module("torch")

@@ -1,7 +1,12 @@
-"""The clients of a served model.
+"""The clients of a served model: `Client` for threads, and `AsyncClient` for asyncio.
 
-`core` and what it imports hold all the logic, as coroutines that do no I/O of their own. `Client` runs them on threads
-and `AsyncClient` on asyncio, each with its `Runtime`; `grpc` and `http` only carry requests.
+The logic is written once, as coroutines that do no I/O of their own, and each client runs it with its own `runtime`.
+
+- `call` splits a call into requests, and assembles the result. `stream` batches an endless iterable into calls.
+- `core` pipelines the requests and retries them (`retry`) over the servers (`replica`).
+- `grpc` and `http` implement `transport`. A new protocol is another `Transport`, chosen in `replica`.
+- `shared_memory` passes large requests to a local server through a `region`.
+- `health` checks a server with a self-test, for `probe` and for the supervisor.
 """
 
 from conan_engine.client.asynchronous import AsyncClient

@@ -1,19 +1,19 @@
-"""The arguments of both clients."""
-
-from __future__ import annotations
+"""The constructor that both clients share."""
 
 from collections.abc import Callable, Iterable
 from typing import ClassVar
 
 from conan_engine.client.core import Core
-from conan_engine.client.retry import Patience
+from conan_engine.client.retry import RetryPolicy
 from conan_engine.client.runtime import Runtime
-from conan_engine.client.settings import Tls, read_targets, seconds
+from conan_engine.client.settings import Tls, parse_targets, seconds
 from conan_engine.files import PathLike
 from conan_engine.protocol import MODEL_NAME
 
 
 class BaseClient:
+    """Checks a client's arguments, and sets up its `Core`."""
+
     _runtime: ClassVar[Callable[[], Runtime]]
 
     def __init__(
@@ -30,7 +30,7 @@ class BaseClient:
         tls_server_name: str | None = None,
         shared_memory: bool = True,
     ) -> None:
-        """Nothing is connected until the first call.
+        """Creates a client, which connects at its first call.
 
         `url` is "host:port" or "grpcs://host:port" for gRPC, or "http(s)://host:port". Several, in a list or between
         commas, share the load. `timeout` is in seconds, for each request. `retry_for` is for how many seconds a request
@@ -38,11 +38,11 @@ class BaseClient:
         answered. The `tls_` files are PEM; with any of these options "host:port" uses TLS. `shared_memory` is used with
         a server on loopback that allows it.
         """
-        targets = read_targets(url, model, Tls(tls_ca, tls_cert, tls_key, tls_server_name), token)
+        targets = parse_targets(url, model, Tls(tls_ca, tls_cert, tls_key, tls_server_name), token)
         retry_for = None if retry_for is None else seconds("retry_for", retry_for, may_be_zero=True)
-        patience = Patience(seconds("the timeout", timeout), retry_for)
+        policy = RetryPolicy(seconds("the timeout", timeout), retry_for)
         self.url, self.model = ",".join(target.url for target in targets), model
-        self._core = Core(targets, type(self)._runtime(), patience, shared_memory)
+        self._core = Core(targets, type(self)._runtime(), policy, shared_memory)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {self.model!r} at {self.url}>"

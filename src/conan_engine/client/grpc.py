@@ -1,9 +1,9 @@
 """Triton's gRPC protocol, on its protobuf messages directly: tritonclient's wrapper copies each tensor three times."""
 
-from __future__ import annotations
-
 import asyncio
+from collections.abc import Sequence
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +15,20 @@ from tritonclient.grpc import service_pb2
 from conan_engine.client.settings import Target, Tls
 from conan_engine.client.transport import (
     CONNECT_SECONDS,
-    Place,
-    Request,
-    Shape,
-    failure,
-    input_layout,
-    misfit,
+    Header,
+    malformed_response,
     read_outputs,
-    silence,
+    request_error,
+    timeout_error,
 )
 from conan_engine.errors import AccessError, OverloadedError, ServerError, UnreachableError
 from conan_engine.protocol import STRICT, Tensors
 
 _TOKEN_HEADER = "triton-grpc-protocol-token"
 _METHODS = (
-    "ModelConfig",
-    "ModelInfer",
-    "ModelStatistics",
-    "SystemSharedMemoryStatus",
-    "SystemSharedMemoryRegister",
-    "SystemSharedMemoryUnregister",
+    "ServerMetadata",
+    *(f"Model{name}" for name in ("Config", "Infer", "Ready", "Statistics")),
+    *(f"SystemSharedMemory{name}" for name in ("Status", "Register", "Unregister")),
 )
 _OPTIONS = (
     ("grpc.max_send_message_length", -1),
@@ -47,7 +41,7 @@ _OPTIONS = (
     ("grpc.min_reconnect_backoff_ms", CONNECT_SECONDS * 1000),  # in spite of its name, the time allowed to connect
     ("grpc.dns_min_time_between_resolutions_ms", 1000),  # a restarted server may have a new address
 )
-_KINDS: dict[str, type[ServerError]] = {
+_ERROR_OF_STATUS: dict[str, type[ServerError]] = {
     "UNAVAILABLE": UnreachableError,
     "CANCELLED": UnreachableError,  # by a server that is stopping
     "RESOURCE_EXHAUSTED": OverloadedError,
@@ -57,6 +51,8 @@ _KINDS: dict[str, type[ServerError]] = {
 
 
 class GrpcTransport:
+    """A `Transport` on a gRPC channel: a blocking one for threads, or else one of `grpc.aio`."""
+
     def __init__(self, target: Target, *, blocking: bool) -> None:
         self._target, self._blocking = target, blocking
         self._metadata = ((_TOKEN_HEADER, target.token),) if target.token else None
@@ -68,35 +64,19 @@ class GrpcTransport:
             self._channel = library.insecure_channel(address, _OPTIONS)
         self._methods = {one: self._channel.unary_unary(f"/inference.GRPCInferenceService/{one}") for one in _METHODS}
 
-    async def config(self, timeout: float) -> dict[str, Any]:
-        reply = await self._ask("ModelConfig", timeout, name=self._target.model)
-        return dict(MessageToDict(reply.config, preserving_proto_field_name=True))
+    async def infer(self, header: Header, buffers: Sequence[Any], timeout: float) -> Tensors:
+        reply = await self._send("ModelInfer", encode(self._target.model, header, buffers), timeout)
+        names = [output.name for output in reply.outputs]
+        return read_outputs(zip(names, reply.raw_output_contents, strict=True), header)
 
-    async def infer(self, request: Request, timeout: float) -> Tensors:
-        reply = await self._send("ModelInfer", encode(self._target.model, request), timeout)
-        names = [one.name for one in reply.outputs]
-        return read_outputs(zip(names, reply.raw_output_contents, strict=True), request.shape)
-
-    async def statistics(self, timeout: float) -> list[dict[str, Any]]:
-        reply = await self._ask("ModelStatistics", timeout, name=self._target.model)
-        return [MessageToDict(one, preserving_proto_field_name=True) for one in reply.model_stats]
-
-    async def regions(self, timeout: float) -> list[str]:
-        return list((await self._ask("SystemSharedMemoryStatus", timeout)).regions)
-
-    async def register(self, name: str, size: int, timeout: float) -> None:
-        await self._ask("SystemSharedMemoryRegister", timeout, name=name, key=f"/{name}", byte_size=size)
-
-    async def unregister(self, name: str, timeout: float) -> None:
-        await self._ask("SystemSharedMemoryUnregister", timeout, name=name)
+    async def query(self, method: str, timeout: float, **fields: Any) -> dict[str, Any]:
+        request = getattr(service_pb2, f"{method}Request")(**fields).SerializeToString()
+        return MessageToDict(await self._send(method, request, timeout), preserving_proto_field_name=True)
 
     async def close(self) -> None:
         closing = self._channel.close()
         if not self._blocking:
             await closing
-
-    async def _ask(self, method: str, timeout: float, **fields: Any) -> Any:
-        return await self._send(method, getattr(service_pb2, f"{method}Request")(**fields).SerializeToString(), timeout)
 
     async def _send(self, method: str, message: bytes, timeout: float) -> Any:
         try:
@@ -111,11 +91,11 @@ class GrpcTransport:
                 raise
             code, text = "CANCELLED", "the connection is closed"
         except DecodeError:
-            raise misfit() from None
-        # Raised out here, as gRPC's own error holds the request and the token.
+            raise malformed_response() from None
+        # Raised outside the handler, as gRPC's own error holds the request and the token.
         if code == "DEADLINE_EXCEEDED":
-            raise silence(self._target, timeout)
-        raise failure(self._target, text, _KINDS.get(code, ServerError))
+            raise timeout_error(self._target, timeout)
+        raise request_error(self._target, text, _ERROR_OF_STATUS.get(code, ServerError))
 
 
 def _credentials(tls: Tls) -> Any:
@@ -123,23 +103,20 @@ def _credentials(tls: Tls) -> Any:
     return grpc.ssl_channel_credentials(*(Path(file).read_bytes() if file else None for file in files))
 
 
-def encode(model: str, request: Request) -> bytes:
-    """A `ModelInferRequest`. Protobuf allows fields to be appended, so the tensors needn't pass through its classes."""
-    parts: list[Any] = []
-    for part in zip(_preambles(model, request.shape, request.place, request.strict), request.buffers, strict=True):
-        parts += part
-    return b"".join(parts)
+def encode(model: str, header: Header, buffers: Sequence[Any]) -> bytes:
+    """Serialises a `ModelInferRequest`. Protobuf lets fields be appended, so the tensors are copied only once."""
+    return b"".join(chain.from_iterable(zip(_preambles(model, header), buffers, strict=True)))
 
 
 @lru_cache(maxsize=1024)
-def _preambles(model: str, shape: Shape, place: Place | None, strict: bool) -> list[bytes]:
-    """What precedes each input's bytes: its field's key and length, and before the first, the rest of the message."""
+def _preambles(model: str, header: Header) -> list[bytes]:
+    """Returns the field key and length that precede each input's bytes. The first has the rest of the message too."""
     message, preambles = service_pb2.ModelInferRequest(model_name=model), []
-    if not strict:
+    if not header.strict:
         message.parameters[STRICT].bool_param = False
-    key = message.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | 2
-    for port, dims, size, shared in input_layout(shape, place):
-        tensor = message.inputs.add(name=port.name, datatype=port.datatype, shape=dims)
+    key = message.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | 2  # 2 is the wire type of length-delimited fields
+    for spec, shape, size, shared in header.inputs():
+        tensor = message.inputs.add(name=spec.name, datatype=spec.datatype, shape=shape)
         for name, value in shared.items():
             setattr(tensor.parameters[name], "string_param" if isinstance(value, str) else "int64_param", value)
         if not shared:

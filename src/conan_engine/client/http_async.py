@@ -1,14 +1,12 @@
 """HTTP for asyncio, on aiohttp."""
 
-from __future__ import annotations
-
 import io
 
 import aiohttp
 
 from conan_engine.client.http import HttpTransport, Reply
 from conan_engine.client.settings import Target
-from conan_engine.client.transport import CONNECT_SECONDS, failure, silence
+from conan_engine.client.transport import CONNECT_SECONDS, request_error, timeout_error
 from conan_engine.errors import UnreachableError
 
 _WRITTEN_AT_ONCE = 1 << 20
@@ -26,7 +24,7 @@ class AsyncHttp(HttpTransport):
 
     async def exchange(self, path: str, body: bytes | None, headers: dict[str, str], timeout: float) -> Reply:
         if self._session.closed:
-            raise failure(self._target, "the connection is closed", UnreachableError)
+            raise request_error(self._target, "the connection is closed", UnreachableError)
         try:
             async with self._session.request(
                 "GET" if body is None else "POST",
@@ -41,9 +39,9 @@ class AsyncHttp(HttpTransport):
         except aiohttp.ClientError as error:
             text = f"{error} {error.__cause__ or ''}"
         except TimeoutError:
-            raise silence(self._target, timeout) from None
-        # Raised out here, as aiohttp's own error may hold the token.
-        raise failure(self._target, text, UnreachableError)
+            raise timeout_error(self._target, timeout) from None
+        # Raised outside the handler, as aiohttp's own error may hold the token.
+        raise request_error(self._target, text, UnreachableError)
 
     async def close(self) -> None:
         await self._session.close()

@@ -1,7 +1,5 @@
 """HTTP for threads, on urllib3: tritonclient's HTTP client isn't thread-safe."""
 
-from __future__ import annotations
-
 from urllib.parse import quote, urlsplit
 
 import urllib3
@@ -9,7 +7,7 @@ from urllib3.exceptions import ConnectTimeoutError, HTTPError, ReadTimeoutError
 
 from conan_engine.client.http import HttpTransport, Reply
 from conan_engine.client.settings import Target
-from conan_engine.client.transport import CONNECT_SECONDS, failure, silence
+from conan_engine.client.transport import CONNECT_SECONDS, request_error, timeout_error
 from conan_engine.errors import UnreachableError
 
 _KEPT_CONNECTIONS = 256
@@ -24,18 +22,18 @@ class BlockingHttp(HttpTransport):
 
     async def exchange(self, path: str, body: bytes | None, headers: dict[str, str], timeout: float) -> Reply:
         # urllib3 also sends under the time allowed to connect, so only a request without a body can have less.
-        waits = urllib3.Timeout(connect=timeout if body else min(timeout, CONNECT_SECONDS), read=timeout)
+        waits = urllib3.Timeout(total=timeout, connect=timeout if body else CONNECT_SECONDS)
         method = "GET" if body is None else "POST"
         try:
             reply = self._pool.urlopen(method, self._root + path, body, headers, redirect=False, timeout=waits)
             return Reply(reply.status, reply.headers, reply.data)
         except HTTPError as error:
             # A timeout while sending comes as a broken connection.
-            is_silent = not isinstance(error, ConnectTimeoutError) and any(
+            timed_out = not isinstance(error, ConnectTimeoutError) and any(
                 isinstance(one, ReadTimeoutError | TimeoutError) for one in (error, *error.args)
             )
             text = str(error.__cause__ or error)
-        raise silence(self._target, timeout) if is_silent else failure(self._target, text, UnreachableError)
+        raise timeout_error(self._target, timeout) if timed_out else request_error(self._target, text, UnreachableError)
 
     async def close(self) -> None:
         self._pool.close()

@@ -1,6 +1,4 @@
-"""One server as a client knows it, and the choice among several."""
-
-from __future__ import annotations
+"""One server as a client knows it, and load balancing over several."""
 
 import threading
 import time
@@ -8,49 +6,54 @@ from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
-from conan_engine.client.call import Call, ModelChangedError
-from conan_engine.client.runtime import Runtime
+from conan_engine.client.call import Call
 from conan_engine.client.settings import Target
-from conan_engine.client.sharing import Sharing
+from conan_engine.client.shared_memory import SharedMemorySender
 from conan_engine.client.transport import Transport
-from conan_engine.errors import Cause, OverloadedError, ServerError, TemplateError
+from conan_engine.errors import Cause, ModelChangedError, OverloadedError, ServerError, TemplateError
 from conan_engine.protocol import Group, Limits, Tensors
 
 
 class Replica:
-    def __init__(self, target: Target, runtime: Runtime, shared_memory: bool) -> None:
+    """The connection to one server, with its cached limits and its recent load and failures."""
+
+    def __init__(self, target: Target, is_blocking: bool, shared_memory: bool) -> None:
         self.limits: Limits | None = None
-        self.fingerprint: int | None = None  # of its latest answer
-        self.running: set[object] = set()
-        self.last_used = self.rests_until = 0.0
-        self._target, self._runtime, self._connecting = target, runtime, threading.Lock()
-        self._sharing = Sharing() if shared_memory and target.is_loopback else None
+        self.fingerprint: int | None = None  # of its latest response
+        self.in_flight: set[object] = set()
+        self.last_used = self.cooldown_until = 0.0
+        self._target, self._is_blocking, self._connecting = target, is_blocking, threading.Lock()
+        self._shared_memory = SharedMemorySender() if shared_memory and target.is_loopback else None
         self._connected: Transport | None = None
 
     @cached_property
     def _transport(self) -> Transport:
         with self._connecting:
-            self._connected = self._connected or self._runtime.connect(self._target)
+            self._connected = self._connected or _connect(self._target, self._is_blocking)
         return self._connected
 
-    async def describe(self, timeout: float) -> Limits:
-        """Reads the limits anew."""
-        limits = self.limits = Limits.from_config(await self._transport.config(timeout))
+    async def query(self, method: str, timeout: float) -> dict[str, Any]:
+        """Asks Triton's API about the server or the model."""
+        fields = {"name": self._target.model} if method.startswith("Model") else {}
+        return await self._transport.query(method, timeout, **fields)
+
+    async def fetch_limits(self, timeout: float) -> Limits:
+        """Reads the limits from the server, and caches them."""
+        limits = self.limits = Limits.from_config((await self.query("ModelConfig", timeout)).get("config", {}))
         return limits
 
-    async def statistics(self, timeout: float) -> list[dict[str, Any]]:
-        return await self._transport.statistics(timeout)
-
     async def infer(self, call: Call, group: Group, timeout: float) -> Tensors:
-        remembered = self.limits
-        if remembered is not call.limits and (remembered or await self.describe(timeout)) != call.limits:
+        """Sends one request. Raises `ModelChangedError` if this server's limits aren't those of the call."""
+        cached = self.limits
+        if cached is not call.limits and (cached or await self.fetch_limits(timeout)) != call.limits:
             raise ModelChangedError
         self.last_used = time.monotonic()
         try:
-            answer = await self._sharing.infer(self._transport, call, group, timeout) if self._sharing else None
-            answer = answer or await self._transport.infer(call.request(group), timeout)
+            sender = self._shared_memory
+            answer = await sender.infer(self._transport, call, group, timeout) if sender else None
+            answer = answer or await self._transport.infer(*call.request(group), timeout)
         except (ServerError, TemplateError) as error:
-            if remembered and may_be_stale(error) and await self.describe(timeout) != call.limits:
+            if cached and may_be_stale(error) and await self.fetch_limits(timeout) != call.limits:
                 raise ModelChangedError from None
             raise
         fingerprint = answer["fingerprint"].item(0)
@@ -59,40 +62,60 @@ class Replica:
         self.fingerprint = fingerprint
         return answer
 
-    def note_failure(self, error: ServerError, seconds: float) -> None:
-        """Puts it behind the others, for longer the more time its failure cost."""
+    def record_failure(self, error: ServerError, seconds: float) -> None:
+        """Starts a cooldown in which other servers are preferred. It lasts longer after a slow failure."""
         if not isinstance(error, OverloadedError):
-            self.limits, self.rests_until = None, time.monotonic() + max(1, 5 * seconds)
-            if self._sharing:
-                self._sharing.forget_refusal()
+            self.limits, self.cooldown_until = None, time.monotonic() + max(1, 5 * seconds)
+            if self._shared_memory:
+                self._shared_memory.forget_refusal()
 
-    def is_like(self, other: Replica) -> bool:
-        """Whether, for all that is known, they serve the same model."""
+    def serves_same_model(self, other: "Replica") -> bool:
+        """Returns whether nothing that is known tells the two servers' models apart."""
         same_limits = self.limits is None or other.limits is None or self.limits == other.limits
         return same_limits and self.fingerprint in (None, other.fingerprint)
 
     async def close(self) -> None:
         if self._connected:
             try:
-                if self._sharing:
-                    await self._sharing.close(self._connected)
+                if self._shared_memory:
+                    await self._shared_memory.close(self._connected)
             finally:
                 await self._connected.close()
 
 
+def _connect(target: Target, is_blocking: bool) -> Transport:
+    """Opens the target's transport. Each protocol's library is imported only by the programs that use it."""
+    if target.protocol == "grpc":
+        from conan_engine.client.grpc import GrpcTransport
+
+        return GrpcTransport(target, blocking=is_blocking)
+    if is_blocking:
+        from conan_engine.client.http_blocking import BlockingHttp
+
+        return BlockingHttp(target)
+    from conan_engine.client.http_async import AsyncHttp
+
+    return AsyncHttp(target)
+
+
 def may_be_stale(error: Exception) -> bool:
-    """Whether the cause could be that a model with other limits has taken the place of the one remembered."""
+    """Returns whether an error could mean that the server now has a model with other limits than those cached."""
     if isinstance(error, TemplateError):
         return error.cause in (Cause.DIMENSION, Cause.TOO_LONG)
     return type(error) is ServerError
 
 
-def choose(replicas: list[Replica], tried: Collection[object] = (), home: Replica | None = None) -> Replica | None:
-    """The least busy one that isn't resting or `tried`. While any that is like `home` is up, only those count."""
+def choose_replica(
+    replicas: list[Replica], tried: Collection[object] = (), pinned: Replica | None = None
+) -> Replica | None:
+    """Returns the least busy replica that isn't in `tried`, preferring those that aren't cooling down.
+
+    While a replica with the same model as `pinned` is up, only such replicas are considered.
+    """
     if len(replicas) == 1:
         return None if tried else replicas[0]
     now = time.monotonic()
-    alike = [one for one in replicas if home is None or one.is_like(home)]
-    allowed = alike if any(one.rests_until <= now for one in alike) else replicas
+    alike = [one for one in replicas if pinned is None or one.serves_same_model(pinned)]
+    allowed = alike if any(one.cooldown_until <= now for one in alike) else replicas
     untried = (one for one in allowed if one not in tried)
-    return min(untried, key=lambda one: (max(one.rests_until, now), len(one.running), one.last_used), default=None)
+    return min(untried, key=lambda one: (max(one.cooldown_until, now), len(one.in_flight), one.last_used), default=None)

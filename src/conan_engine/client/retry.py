@@ -1,6 +1,4 @@
-"""When a failed request is tried again, and when it is given up."""
-
-from __future__ import annotations
+"""Retries of a failed request, with exponential backoff and jitter."""
 
 import random
 from dataclasses import dataclass
@@ -16,31 +14,33 @@ _jitter = random.SystemRandom()  # processes that were seeded alike mustn't all 
 
 
 @dataclass(frozen=True)
-class Patience:
+class RetryPolicy:
+    """A client's time limits, in seconds."""
+
     timeout: float  # for each try
     retry_for: float | None  # from a request's first failure
 
 
-class Retry:
-    """The failures of one request. A round tries each server once, and pauses between rounds grow."""
+class RetryState:
+    """Tracks the failures of one request. A round tries each server once, and the pauses between rounds double."""
 
-    def __init__(self, patience: Patience, had_contact: bool, now: float) -> None:
-        default = min(DEFAULT_SECONDS if had_contact else FIRST_CONTACT_SECONDS, patience.timeout)
-        self._end = now + (default if patience.retry_for is None else patience.retry_for)
+    def __init__(self, policy: RetryPolicy, had_contact: bool, now: float) -> None:
+        default = min(DEFAULT_SECONDS if had_contact else FIRST_CONTACT_SECONDS, policy.timeout)
+        self._end = now + (default if policy.retry_for is None else policy.retry_for)
         self._had_contact, self._pause = had_contact, _FIRST_PAUSE
-        self._given_up: set[object] = set()
+        self._excluded: set[object] = set()
         self.tried: set[object] = set()
 
-    def note(self, server: object, error: ServerError) -> None:
+    def record_failure(self, server: object, error: ServerError) -> None:
         self.tried.add(server)
         # A server that timed out may still be at work on the request, and a model that was never there is a typo.
         if isinstance(error, DeadlineError) or (isinstance(error, UnknownModelError) and not self._had_contact):
-            self._given_up.add(server)
+            self._excluded.add(server)
 
     def next_round(self, now: float) -> float | None:
-        """The seconds to wait before it, or None if there is to be none."""
-        if now >= self._end or self.tried == self._given_up:
+        """Starts another round, and returns the seconds to wait before it. Returns None to give up."""
+        if now >= self._end or self.tried == self._excluded:
             return None
         pause, self._pause = self._pause * _jitter.uniform(0.5, 1), min(2 * self._pause, _LONGEST_PAUSE)
-        self.tried = set(self._given_up)
+        self.tried = set(self._excluded)
         return min(pause, self._end - now)

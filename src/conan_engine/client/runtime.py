@@ -1,46 +1,90 @@
-"""All that differs between threads and asyncio. The client's logic awaits nothing else, bar its transports."""
+"""Everything that differs between threads and asyncio. The client's logic awaits only this and its transports."""
 
-from __future__ import annotations
-
+import asyncio
+import os
+import threading
+import time
 from collections.abc import Callable, Coroutine
-from typing import Any, Protocol, TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
-from conan_engine.client.settings import Target
-from conan_engine.client.transport import Transport
+from conan_engine.errors import InputError
 
 T = TypeVar("T")
-Work = Callable[[], Coroutine[Any, Any, T]]
+Work = Callable[[], Coroutine[Any, Any, Any]]
+Task = Future[Any] | asyncio.Task[Any]
 
 
-class Event(Protocol):
-    def set(self) -> None: ...
-    def clear(self) -> None: ...
-    def wait(self) -> Any: ...
+def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Runs a coroutine without an event loop. On threads everything blocks, so it finishes in its first step."""
+    try:
+        coroutine.send(None)
+    except StopIteration as stop:
+        return stop.value  # type: ignore[no-any-return]
+    raise AssertionError("a blocking client awaited an event loop")
 
 
-class Task(Protocol):
-    def cancel(self) -> bool: ...
+class ThreadRuntime:
+    """Runs concurrent work on threads. Its coroutines block, and never suspend."""
 
+    is_blocking = True
+    event = threading.Event
 
-class Runtime(Protocol):
-    def connect(self, target: Target) -> Transport: ...
+    def __init__(self) -> None:
+        # Each call bounds its own tasks. A bound here could deadlock, as a stream's tasks wait for others.
+        self._pool = ThreadPoolExecutor(1 << 20, "conan client")
 
     def owner(self) -> object:
-        """The process or event loop in which this runs. Connections made in one are of no use in another."""
-        ...
+        """Identifies the process or event loop. Connections that were made in one are of no use in another."""
+        return os.getpid()
 
-    def start(self, work: Work[Any], *, endless: bool = False) -> Task:
-        """Runs `work` beside the caller. If it is `endless`, the process may exit without it."""
-        ...
+    def start(self, work: Work, *, daemon: bool = False) -> Task:
+        """Runs `work` concurrently. The process doesn't wait for a `daemon` task when it exits."""
+        if daemon:
+            threading.Thread(target=lambda: run_blocking(work()), name="conan stream", daemon=True).start()
+            return Future()  # a thread can't be cancelled
+        try:
+            return self._pool.submit(lambda: run_blocking(work()))
+        except RuntimeError as error:
+            raise InputError(f"the client is closed, or can't start a thread: {error}") from None
 
-    async def finish(self, task: Any) -> Any:
-        """The result of a task."""
-        ...
+    async def result(self, task: Any) -> Any:
+        return task.result()
 
-    async def sleep(self, seconds: float) -> None: ...
+    async def wait(self, event: Any) -> None:
+        event.wait()
 
-    def event(self) -> Event: ...
+    async def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
 
-    async def wait(self, event: Event) -> None: ...
+    def close(self) -> None:
+        self._pool.shutdown(wait=False)
 
-    def close(self) -> None: ...
+
+class AsyncioRuntime:
+    """Has the methods of `ThreadRuntime`, for the tasks of one event loop."""
+
+    is_blocking = False
+    event = asyncio.Event
+    sleep = staticmethod(asyncio.sleep)
+
+    def owner(self) -> object:
+        return os.getpid(), asyncio.get_running_loop()
+
+    def start(self, work: Work, *, daemon: bool = False) -> Task:
+        task = asyncio.create_task(work())
+        # Of a call's failed requests only one is awaited, and asyncio would log the others.
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return task
+
+    async def result(self, task: Any) -> Any:
+        return await task
+
+    async def wait(self, event: Any) -> None:
+        await event.wait()
+
+    def close(self) -> None:
+        pass
+
+
+Runtime = ThreadRuntime | AsyncioRuntime

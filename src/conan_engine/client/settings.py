@@ -5,6 +5,7 @@ from __future__ import annotations
 import ipaddress
 import math
 import re
+import socket
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from numbers import Real
@@ -31,9 +32,10 @@ class Tls:
     server_name: str | None = None
 
     def context(self) -> SSLContext:
+        """Loads the files, and so checks them."""
         import ssl
 
-        if "" in (self.ca, self.cert, self.key, self.server_name):  # an unset variable, as a rule
+        if "" in (self.ca, self.cert, self.key, self.server_name):  # usually an unset shell variable
             raise InputError("a TLS option is empty")
         if self.key and not self.cert:
             raise InputError("a TLS key needs its certificate")
@@ -62,7 +64,8 @@ class Target:
     token: str | None = field(repr=False)
 
 
-def read_targets(urls: str | Iterable[str], model: str, tls: Tls, token: str | None) -> list[Target]:
+def parse_targets(urls: str | Iterable[str], model: str, tls: Tls, token: str | None) -> list[Target]:
+    """Checks a client's arguments, and returns one target for each distinct URL."""
     if not (isinstance(model, str) and model and model.isprintable()):
         raise InputError(f"the model must be a name, not {model!r}")
     if token is not None and not (isinstance(token, str) and re.fullmatch(r"[!-~]([ -~]*[!-~])?", token)):
@@ -76,6 +79,7 @@ def read_targets(urls: str | Iterable[str], model: str, tls: Tls, token: str | N
 
 
 def seconds(name: str, value: Any, *, may_be_zero: bool = False) -> float:
+    """Checks that the argument `name` is a usable number of seconds."""
     number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
     if not (0 < number < math.inf or (may_be_zero and number == 0)):
         raise InputError(f"{name} must be a {'' if may_be_zero else 'positive '}number of seconds, not {value!r}")
@@ -96,7 +100,7 @@ def _target(url: str, model: str, tls: Tls, token: str | None) -> Target:
         raise InputError(_BAD_URL)
     if wants_tls and not is_secure:
         raise InputError(f"TLS options were given, but {url} is in clear text: use {protocol}s://")
-    if token and not is_secure and not _is_loopback(host):
+    if token and not is_secure and not (_is_loopback(host) or _is_own_address(host)):
         raise InputError(f"a token is never sent in clear text beyond loopback: use {protocol}s://{parts.netloc}")
     return Target(url, protocol, parts.netloc, _is_loopback(host), model, tls if is_secure else None, token)
 
@@ -106,3 +110,13 @@ def _is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def _is_own_address(host: str) -> bool:
+    """Returns whether `host` is an IPv4 address of this machine, traffic to which also goes over loopback."""
+    try:
+        with socket.socket(type=socket.SOCK_DGRAM) as route:
+            route.connect((str(ipaddress.IPv4Address(host)), 9))  # for UDP this only looks up the route
+            return bool(route.getsockname()[0] == host)
+    except (OSError, ValueError):
+        return False

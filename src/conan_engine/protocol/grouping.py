@@ -21,6 +21,7 @@ class Group:
     width: int
 
     def inputs(self, templates: Templates) -> dict[str, NDArray[Any]]:
+        """Returns the input tensors of the group's request."""
         return {
             "embeddings": templates.padded(self.indices, self.width),
             "lengths": templates.lengths[self.indices, None].astype(np.int32),
@@ -28,7 +29,7 @@ class Group:
         }
 
     def collect(self, answer: Tensors, templates: Templates, outputs: Outputs) -> None:
-        """Puts the answer to `inputs` in the caller's order."""
+        """Copies the response to `inputs` into the call's outputs, in the caller's order."""
         if len(self.indices) == len(templates) and len(outputs.weights) == answer["weights"].size:
             # The whole call, with no padding: a lone template, usually, for which the indexing below is the main cost.
             outputs.vectors[:], outputs.status[:] = answer["vectors"], answer["status"][:, 0]
@@ -37,13 +38,14 @@ class Group:
         outputs.vectors[self.indices] = answer["vectors"]
         outputs.status[self.indices] = answer["status"][:, 0]
         mask = present(templates.lengths[self.indices], self.width)
-        places = templates.offsets[self.indices, None] + np.arange(self.width)
-        outputs.weights[places[mask]] = answer["weights"][mask]
+        row_indices = templates.offsets[self.indices, None] + np.arange(self.width)
+        outputs.weights[row_indices[mask]] = answer["weights"][mask]
 
 
 def groups(lengths: Integers, max_templates: int, max_rows: int, widths: Sequence[int] = ()) -> Iterator[Group]:
-    """Groups of like length, each within `max_templates`, and `max_rows` with padding (a longer template goes alone).
+    """Yields groups of similar length, of at most `max_templates` templates and `max_rows` rows with their padding.
 
+    A template that is longer than `max_rows` is a group by itself.
     With `widths` (ascending, covering every length) a group has one of those sizes, so that a server which batches
     only equal shapes can join it with other requests. Otherwise it is as wide as its longest template, and at most a
     fifth of it is padding, beyond the first few rows.
@@ -53,13 +55,13 @@ def groups(lengths: Integers, max_templates: int, max_rows: int, widths: Sequenc
     first = 0
     while first < len(order):
         shortest = int(ascending[first])
-        reach = widths[int(np.searchsorted(widths, shortest))] if len(widths) else shortest + max(shortest // 4, 3)
-        room = min(max_templates, max(max_rows // reach, 1))
-        stop = min(int(np.searchsorted(ascending, reach, "right")), first + room)
-        yield Group(np.sort(order[first:stop]), reach if len(widths) else int(ascending[stop - 1]))
+        max_width = widths[int(np.searchsorted(widths, shortest))] if len(widths) else shortest + max(shortest // 4, 3)
+        capacity = min(max_templates, max(max_rows // max_width, 1))
+        stop = min(int(np.searchsorted(ascending, max_width, "right")), first + capacity)
+        yield Group(np.sort(order[first:stop]), max_width if len(widths) else int(ascending[stop - 1]))
         first = stop
 
 
 def fixed_widths(max_rows: int) -> tuple[int, ...]:
-    """8, 16, 32 and so on, then `max_rows`: the sizes sent to a server that batches only equal shapes."""
+    """Returns 8, 16, 32 and so on, then `max_rows`: the sizes sent to a server that batches only equal shapes."""
     return (*(1 << power for power in range(3, (max_rows - 1).bit_length())), max_rows)

@@ -1,21 +1,21 @@
 """What a served model takes, as its Triton config says."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from conan_engine.errors import ServerError
 from conan_engine.protocol.grouping import fixed_widths
-from conan_engine.protocol.signature import PADDED
+from conan_engine.protocol.signature import PADDED, Signature
 
 MAX_SERVED_ROWS = 65_536
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The sizes and the kind of rows that a served model accepts."""
+
     dim: int
     max_batch: int  # templates in a request
     max_rows: int  # rows in a template
@@ -24,11 +24,11 @@ class Limits:
     row_sketch: str | None = field(default=None, repr=False)  # the checkpoint's, for checking a whole file
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> Limits:
-        """`config` is the JSON form of a `config.pbtxt`."""
+    def from_config(cls, config: Mapping[str, Any], signature: Signature = PADDED) -> Self:
+        """Reads the JSON form of a `config.pbtxt`, whose model must have the tensors of `signature`."""
         try:
-            ports = {port["name"]: port for port in (*config["input"], *config["output"])}
-            embeddings, *_ = [ports[port.name] for port in (*PADDED.inputs, *PADDED.outputs)]
+            tensors = {tensor["name"]: tensor for tensor in (*config["input"], *config["output"])}
+            embeddings, *_ = [tensors[spec.name] for spec in signature.inputs + signature.outputs]
             settings = {key: value.get("string_value") for key, value in config.get("parameters", {}).items()}
             low, _, high = (settings.get("row_norm") or "").partition(",")
             limits = cls(

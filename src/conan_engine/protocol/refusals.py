@@ -9,12 +9,12 @@ STRICT = "strict"
 
 
 def refusal_text(error: TemplateError) -> str:
-    """The message of a refused request: the cause's name, for programs, and then the sentence, for people."""
+    """Returns the message of a refused request: the cause's name for programs, and then a sentence for people."""
     return f"{error.cause.name}: {error}"
 
 
 def read_refusal(text: str) -> TemplateError | None:
-    """The inverse of `refusal_text`, or None for any other message. A server may have put a prefix before it."""
+    """Parses what `refusal_text` wrote, after any prefix that a server added. Returns None for another message."""
     found = re.search(rf"\b({'|'.join(cause.name for cause in Cause if cause)}): template (\d+) ", text)
     if not found:
         return None

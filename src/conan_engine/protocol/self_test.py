@@ -1,6 +1,4 @@
-"""A fixed request, for warming a model and for checking a server by real inference."""
-
-from __future__ import annotations
+"""The self-test: a fixed request that warms up a model, and checks a server by real inference."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +13,7 @@ _ROLES = ("gallery", "gallery", "probe", "gallery")
 
 
 def self_test_rows(length: int, dim: int, row_norm: tuple[float, float] | None) -> Rows:
-    """[length, dim]: rows of one norm, inside `row_norm`, that share a direction and so don't cancel."""
+    """Returns [length, dim] rows of one norm, inside `row_norm`, that share a direction and so don't cancel."""
     rng = np.random.default_rng(length)
     rows = 3 * np.sign(rng.normal(size=dim)) + rng.uniform(-2.5, 2.5, (length, dim))
     low, high = row_norm or (0.5, 2.0)
@@ -26,12 +24,12 @@ def self_test_rows(length: int, dim: int, row_norm: tuple[float, float] | None) 
 def self_test_request(
     dim: int, row_norm: tuple[float, float] | None, max_rows: int = 8
 ) -> tuple[list[Rows], list[str]]:
-    """Templates of several lengths, and their roles."""
+    """Returns the self-test's templates, which have several lengths, and their roles."""
     return [self_test_rows(min(length, max_rows), dim, row_norm) for length in _LENGTHS], list(_ROLES)
 
 
 def check_self_test(templates: list[Rows], roles: list[str], result: Result) -> None:
-    """Holds an answer to what is true of every checkpoint, which tensors corrupted in either direction can't meet.
+    """Checks a result for what holds with any checkpoint, and fails if the inputs or the outputs were corrupted.
 
     Weights are a distribution, vectors have unit length, and a gallery vector points along its rows' weighted sum.
     """
@@ -41,4 +39,4 @@ def check_self_test(templates: list[Rows], roles: list[str], result: Result) -> 
         if role == "gallery":
             errors.append(np.linalg.norm(vector * np.linalg.norm(pooled) - pooled) / np.linalg.norm(rows[0]))
         if not np.abs(errors).max() < 1e-4:
-            raise UnavailableError("the server gave a wrong answer to a known request, so it can't be trusted")
+            raise UnavailableError("the server gave a wrong answer to the self-test, so it can't be trusted")

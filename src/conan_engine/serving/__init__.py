@@ -1,1 +1,6 @@
-"""Both sides of a Triton server: `server` and `supervisor` run one, and `instance` is what runs inside it."""
+"""The model that runs inside a Triton server, on its python backend. `conan_export.serving` launches the server.
+
+Triton calls `instance.Instance`, which every exported repository's `model.py` imports. That converts requests with
+`messages`, holds them in `request_queue` under load, has `model` compute them, and counts them in `metrics`.
+`instance`, `messages` and `metrics` can be imported only inside Triton.
+"""

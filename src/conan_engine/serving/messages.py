@@ -1,4 +1,4 @@
-"""Triton's requests and responses as NumPy arrays. It can be imported only inside the python backend.
+"""Converts between NumPy arrays and Triton's requests and responses.
 
 Everything goes through DLPack. Under NumPy 2, `as_numpy()` and `Tensor(name, array)` silently give wrong data on
 servers built for NumPy 1, while DLPack is right on old and new servers alike.
@@ -12,16 +12,15 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
-from conan_engine.errors import InputError, TemplateError
+from conan_engine.errors import InputError, OverloadedError, TemplateError
 from conan_engine.protocol import STRICT, Tensors, refusal_text
-from conan_engine.serving.backlog import QueueFullError
 
 _USED = b"used_dltensor"  # a capsule keeps a pointer to its name, so this must outlive them all
 _rename = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_SetName", ctypes.pythonapi))
 
 
 class _Exporter:
-    """Triton's own `__dlpack__` rejects NumPy's keywords, which costs an exception and a second try per tensor."""
+    """Offers a tensor to NumPy. Triton's own `__dlpack__` rejects NumPy's keywords, which costs a second try."""
 
     __slots__ = ("tensor",)
 
@@ -33,23 +32,27 @@ class _Exporter:
 
 
 def read_request(request: Any) -> Tensors:
-    """Read-only views of the server's memory, valid until `execute` returns. STRICT is among them if it is false."""
-    tensors = {tensor.name(): np.from_dlpack(_Exporter(tensor)) for tensor in request.inputs()}
+    """Returns the inputs by name, as read-only views of the server's memory."""
+    return {tensor.name(): np.from_dlpack(_Exporter(tensor)) for tensor in request.inputs()}
+
+
+def is_strict(request: Any) -> bool:
+    """Returns whether a bad template fails the whole request, as it does unless the client asked for statuses."""
     try:
-        if f'"{STRICT}"' in (parameters := request.parameters()) and json.loads(parameters).get(STRICT) is False:
-            tensors[STRICT] = np.array(False)
+        parameters = request.parameters()
+        return f'"{STRICT}"' not in parameters or json.loads(parameters).get(STRICT) is not False
     except ValueError:  # Triton passes on any bytes, and an exception here would fail the whole batch
-        pass
-    return tensors
+        return True
 
 
 def write_response(answer: Tensors | Exception) -> Any:
+    """Returns Triton's response for a request's outputs or its error."""
     if not isinstance(answer, Exception):
         return pb_utils.InferenceResponse([_tensor(name, array) for name, array in answer.items()])
     if isinstance(answer, InputError):
         text = refusal_text(answer) if isinstance(answer, TemplateError) else str(answer)
         error = pb_utils.TritonError(text, pb_utils.TritonError.INVALID_ARG)
-    elif isinstance(answer, QueueFullError):
+    elif isinstance(answer, OverloadedError):
         error = pb_utils.TritonError(str(answer), pb_utils.TritonError.UNAVAILABLE)
     else:
         # Its message could hold the server's paths.

@@ -1,9 +1,7 @@
-"""The model's Prometheus metrics. It can be imported only inside the python backend.
+"""The model's Prometheus metrics.
 
-Each update of a metric is a round trip to Triton's process, so requests are only noted, and a thread sends the sums.
+Each update of a metric is a round trip to Triton's process, so requests are only recorded, and a thread sends the sums.
 """
-
-from __future__ import annotations
 
 import os
 import threading
@@ -14,10 +12,9 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from conan_engine.errors import Cause, InputError, TemplateError
-from conan_engine.protocol import Tensors
-from conan_engine.serving.backlog import Answer, Backlog, QueueFullError
-from conan_engine.serving.model import is_strict
+from conan_engine.errors import Cause, InputError, OverloadedError, TemplateError
+from conan_engine.serving.model import Answer, Request
+from conan_engine.serving.request_queue import RequestQueue
 
 _PERIOD_SECONDS = 1
 _BOUNDS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 1024, 4096, 16_384, 65_536, np.inf)
@@ -33,9 +30,11 @@ _FAMILIES = {
 }
 
 
-class Meter:
-    def __init__(self, args: Mapping[str, str], backlog: Backlog) -> None:
-        self._backlog, self._waited = backlog, 0.0
+class Metrics:
+    """Counts the templates, rows and refusals of one instance, and publishes them once a second."""
+
+    def __init__(self, args: Mapping[str, str], queue: RequestQueue) -> None:
+        self._queue, self._waited = queue, 0.0
         self._lengths: deque[bytes] = deque()
         self._causes: deque[str] = deque()
         # With a label of its own, as Triton frees a series when the first of the processes that share it ends.
@@ -55,15 +54,15 @@ class Meter:
         self._thread = threading.Thread(target=self._publish_until_closed, name="metrics", daemon=True)
         self._thread.start()
 
-    def note(self, request: Tensors, answer: Answer) -> None:
+    def record(self, request: Request, answer: Answer) -> None:
         if isinstance(answer, Exception):
             self._causes.append(_cause(answer))
-        elif not is_strict(request):
+        elif not request.strict:
             status = answer["status"]
             self._causes.extend(Cause(code).name for code in status[status != 0].tolist())
-            self._lengths.append(request["lengths"][status == 0].tobytes())
+            self._lengths.append(request.lengths[status == 0].tobytes())
         else:
-            self._lengths.append(request["lengths"].tobytes())
+            self._lengths.append(request.lengths.tobytes())
 
     def close(self) -> None:
         self._closed.set()
@@ -72,7 +71,7 @@ class Meter:
     def _publish_until_closed(self) -> None:
         while not self._closed.wait(_PERIOD_SECONDS):
             lengths = np.sort(np.frombuffer(b"".join(_drained(self._lengths)), np.int32))
-            waited, self._waited = self._waited, self._backlog.waited
+            waited, self._waited = self._waited, self._queue.waited
             for metric, amount in (
                 *zip(self._sizes, np.searchsorted(lengths, _BOUNDS, "right"), strict=True),
                 *((self._refusals[cause], count) for cause, count in Counter(_drained(self._causes)).items()),
@@ -82,16 +81,16 @@ class Meter:
             ):
                 if amount:
                     metric.increment(float(amount))
-            self._queued.set(len(self._backlog))
+            self._queued.set(len(self._queue))
 
 
-def _drained(notes: deque[Any]) -> Sequence[Any]:
-    return [notes.popleft() for _ in range(len(notes))]
+def _drained(records: deque[Any]) -> Sequence[Any]:
+    return [records.popleft() for _ in range(len(records))]
 
 
 def _cause(error: Exception) -> str:
     if isinstance(error, TemplateError):
         return error.cause.name
-    if isinstance(error, QueueFullError):
+    if isinstance(error, OverloadedError):
         return "OVERLOADED"
     return "MALFORMED" if isinstance(error, InputError) else "FAILED"

@@ -1,39 +1,49 @@
-"""What the python-backend model does with a batch of requests, each of which is answered or refused by itself."""
-
-from __future__ import annotations
+"""Computes a batch of requests. Each request is answered or refused by itself, whatever the others hold."""
 
 import json
 import logging
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
-from conan_engine.arguments import ROLES, present
+from conan_engine.arguments import present
 from conan_engine.backends import cuda_is_usable
 from conan_engine.engine import Engine
 from conan_engine.errors import CheckpointError, InputError, TemplateError
-from conan_engine.protocol import STRICT, Tensors, self_test_request
+from conan_engine.protocol import Tensors, self_test_request
 from conan_engine.result import Outputs
 from conan_engine.templates import Templates
 
 CHECKPOINT_FILE = "model.safetensors"
-MAX_QUEUE = 256
-"""The requests that may wait for an instance, unless the config's parameter `max_queue` says otherwise."""
 HANG_SECONDS, HANG_VARIABLE = 30.0, "CONAN_HANG_SECONDS"
 """A model that finishes no batch for this long is hung."""
 
-_ROLE_CODES = frozenset(range(len(ROLES)))
+Answer = Tensors | Exception
+"""A request's outputs, or the error to send instead."""
+
+
+class Request(NamedTuple):
+    """The input tensors of one request, and its `strict` parameter."""
+
+    embeddings: NDArray[np.float32]
+    lengths: NDArray[np.int32]
+    role: NDArray[np.int32]
+    strict: bool = True
 
 
 class ServedModel:
+    """An engine behind the padded signature."""
+
     def __init__(self, engine: Engine, max_rows: int) -> None:
         self.engine, self.max_rows = engine, min(max_rows, engine.max_rows)
         self._fingerprint = np.array([[engine.fingerprint]], np.int64)
 
     @classmethod
-    def load(cls, args: Mapping[str, str]) -> ServedModel:
+    def load(cls, args: Mapping[str, str]) -> Self:
         """Loads and warms one instance. `args` is what Triton passes to `initialize`."""
         config = json.loads(args["model_config"])
         settings = {key: value["string_value"] for key, value in config["parameters"].items()}
@@ -50,30 +60,23 @@ class ServedModel:
         engine.run(Templates.read(templates[:1], None, roles[:1], dim))
         return cls(engine, int(settings["max_rows"]))
 
-    def answer(self, requests: Sequence[Tensors]) -> list[Tensors | Exception]:
-        """For each request its outputs, or the error to send in their place. The good ones run as one batch."""
+    def answer(self, requests: Sequence[Request]) -> list[Answer]:
+        """Returns an answer for each request. The well-formed requests run as one batch."""
         checked = [self._check(request) for request in requests]
         good = [(request, one) for request, one in zip(requests, checked, strict=True) if isinstance(one, Templates)]
         answers = iter(self._run(good) if good else ())
         return [next(answers) if isinstance(one, Templates) else one for one in checked]
 
-    def _check(self, request: Tensors) -> Templates | InputError:
-        rows, lengths, roles = request["embeddings"], request["lengths"].ravel(), request["role"].ravel()
-        counts, (batch, width, dim) = lengths.tolist(), rows.shape
-        if not batch:
+    def _check(self, request: Request) -> Templates | InputError:
+        rows, lengths, roles, strict = request
+        if not len(rows):
             return InputError("the request holds no templates")
-        # On a few templates, lists are several times quicker than the full check, which is left to name the fault.
-        fits = batch == len(counts) == len(roles) and min(counts) > 0 and max(counts) <= min(width, self.max_rows)
-        if fits and dim == self.engine.config.dim and _ROLE_CODES.issuperset(roles.tolist()):
-            return Templates(rows, lengths.astype(np.int64), roles.copy(), dim)
         try:
-            return Templates.read(
-                rows, lengths, roles, self.engine.config.dim, self.max_rows, strict=is_strict(request)
-            )
+            return Templates.read(rows, lengths, roles, self.engine.config.dim, self.max_rows, strict=strict)
         except InputError as error:
             return error.with_traceback(None)  # its frames would keep views of the server's memory alive
 
-    def _run(self, requests: list[tuple[Tensors, Templates]]) -> list[Tensors | Exception]:
+    def _run(self, requests: list[tuple[Request, Templates]]) -> list[Answer]:
         try:
             outputs = self.engine.run(requests[0][1] if len(requests) == 1 else _joined([one for _, one in requests]))
         except Exception as error:
@@ -89,11 +92,12 @@ class ServedModel:
             first, first_row = stop, stop_row
         return answers
 
-    def _tensors(self, request: Tensors, templates: Templates, outputs: Outputs) -> Tensors | Exception:
-        (batch, width, _), lengths, engine = request["embeddings"].shape, templates.lengths, self.engine
+    def _tensors(self, request: Request, templates: Templates, outputs: Outputs) -> Answer:
+        """Lays out one request's share of the outputs as the signature has them."""
+        (batch, width, _), lengths, engine = request.embeddings.shape, templates.lengths, self.engine
         if templates.malformed or np.count_nonzero(outputs.status):
             try:
-                result = outputs.result(templates, engine.fingerprint, engine.config.row_norm, is_strict(request))
+                result = outputs.result(templates, engine.fingerprint, engine.config.row_norm, request.strict)
             except TemplateError as error:
                 return error.with_traceback(None)
             outputs = Outputs(result.vectors, result.weights.packed, result.status)
@@ -108,19 +112,14 @@ class ServedModel:
 
 
 def select_device(args: Mapping[str, str]) -> None:
-    """Makes the instance's GPU, if it uses one, that of the calling thread."""
+    """Makes the instance's GPU, if it uses one, the current device of the calling thread."""
     backend = json.loads(args["model_config"])["parameters"]["backend"]["string_value"]
     if args["model_instance_kind"] == "GPU" and backend != "cpu" and cuda_is_usable():
         import_module("torch").cuda.set_device(int(args["model_instance_device_id"]))
 
 
 def _joined(requests: list[Templates]) -> Templates:
-    """Views, so that the backend makes the only copy, in chunks of bounded size and without the padding."""
+    """Joins requests as views, so that the backend makes the only copy, in bounded chunks and without the padding."""
     views = [rows[:length] for one in requests for rows, length in zip(one.source, one.lengths.tolist(), strict=True)]
     lengths, roles = np.concatenate([one.lengths for one in requests]), np.concatenate([one.roles for one in requests])
     return Templates(views, lengths, roles, requests[0].dim)
-
-
-def is_strict(request: Tensors) -> bool:
-    """Whether a bad template fails the whole request, which it does unless the client asked for statuses."""
-    return bool(request.get(STRICT, True))

@@ -199,7 +199,7 @@ def test_requests_hold_each_template_once_within_the_limits(lengths, max_batch, 
     for group in call.groups:
         assert len(group.indices) <= max_batch and (ragged or group.width in limits.widths)
         assert call.size(group) <= REQUEST_BYTES or len(group.indices) == 1
-        message = service_pb2.ModelInferRequest.FromString(grpc.encode("conan", call.request(group)))
+        message = service_pb2.ModelInferRequest.FromString(grpc.encode("conan", *call.request(group)))
         sent = np.frombuffer(message.raw_input_contents[0], np.float32).reshape(message.inputs[0].shape)
         for rows, index, length in zip(
             sent, group.indices, np.frombuffer(message.raw_input_contents[1], np.int32), strict=True

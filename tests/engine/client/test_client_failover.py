@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from conan_engine import DeadlineError, InputError, OverloadedError, ServerError, TemplateError, UnreachableError
-from conan_engine.client.retry import Patience, Retry
-from conan_engine.client.settings import Tls, read_targets
-from conan_engine.client.transport import failure
+from conan_engine.client.retry import RetryPolicy, RetryState
+from conan_engine.client.settings import Tls, parse_targets
+from conan_engine.client.transport import request_error
 from conan_engine.errors import UnknownModelError
 from helpers.clients import several_requests, some_templates
 from helpers.servers import CRASH, HELD, eventually, unused_port
@@ -112,7 +112,7 @@ def test_a_timeout_is_not_retried_on_the_same_server(fleet, protocol, connect, w
     line.is_deaf = True
     with pytest.raises(DeadlineError, match=r"0\.5 s"):
         client.aggregate([rows], role="probe")
-    assert line.sent.count(rows.tobytes()) <= 1
+    assert eventually(lambda: line.sent.count(rows.tobytes())) == 1
 
 
 def test_calls_and_the_requests_of_one_call_are_spread(fleet, connect, wire):
@@ -154,10 +154,13 @@ def test_servers_of_different_checkpoints_never_share_a_result(fleet, spare, con
             replica.limits = fleet.client("grpc", "d128").limits
     checkpoints = {one.checkpoints["d128"].fingerprint: one.checkpoints["d128"] for one in (fleet, spare)}
     seen, templates = set(), several_requests()
-    while seen != set(checkpoints):
+    for _ in range(20):
         result = client.aggregate(templates, role="probe")
         assert_matches_oracle(result, checkpoints[result.fingerprint], templates, "probe")
         seen.add(result.fingerprint)
+        if seen == set(checkpoints):
+            break
+    assert seen == set(checkpoints)
 
 
 def test_a_server_that_returns_with_another_checkpoint_starts_the_call_again(fleet, spare, protocol, connect, wire):
@@ -217,7 +220,7 @@ if not os.fork():
     client.close()
     sys.exit()
 os.wait()
-print(client.aggregate(large, role="probe").vectors.shape, client._core.replicas[0]._sharing._region.is_intact())
+print(client.aggregate(large, role="probe").vectors.shape, client._core.replicas[0]._shared_memory._region.is_intact())
 client.close()
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
@@ -225,9 +228,9 @@ client.close()
 
 
 def pauses(retry_for, had_contact, error):
-    retry, found = Retry(Patience(60, retry_for), had_contact, 0), []
+    retry, found = RetryState(RetryPolicy(60, retry_for), had_contact, 0), []
     while True:
-        retry.note("server", error)
+        retry.record_failure("server", error)
         if (pause := retry.next_round(sum(found) + 1e-9 * len(found))) is None:
             return found
         found.append(pause)
@@ -265,5 +268,5 @@ def test_the_default_budget(had_contact, error, seconds):
     ],
 )
 def test_the_text_of_a_failure_outweighs_its_status(text, status, meant):
-    (target,) = read_targets("localhost:1", "conan", Tls(), None)
-    assert type(failure(target, text, status)) is meant
+    (target,) = parse_targets("localhost:1", "conan", Tls(), None)
+    assert type(request_error(target, text, status)) is meant

@@ -7,8 +7,8 @@ import pytest
 
 from conan_cli.options.client import ClientOptions, read_token
 from conan_engine import AccessError, Client, InputError, ServerError
-from conan_engine.client.settings import Tls, read_targets
-from conan_engine.client.transport import failure
+from conan_engine.client.settings import Tls, parse_targets
+from conan_engine.client.transport import request_error
 from conan_export.serving import serve
 from conan_export.serving.security import Security
 from helpers.clients import several_requests, some_templates
@@ -82,8 +82,8 @@ def test_a_proxy_gets_the_token_as_a_bearer(secure, proxy):
 
 
 def test_a_token_that_a_server_echoes_is_hidden():
-    (target,) = read_targets("localhost:1", "conan", Tls(), TOKEN)
-    assert str(failure(target, f"who is {TOKEN}?", AccessError)).endswith("who is ***?")
+    (target,) = parse_targets("localhost:1", "conan", Tls(), TOKEN)
+    assert str(request_error(target, f"who is {TOKEN}?", AccessError)).endswith("who is ***?")
 
 
 @pytest.mark.parametrize(

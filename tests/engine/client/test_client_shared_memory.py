@@ -37,11 +37,11 @@ def held_open(process, name):
     return None
 
 
-def keepers(pid=None):
+def cleaners(pid=None):
     found = []
     for child in psutil.Process(pid).children():
         try:
-            found += [child] if any(part.endswith("keeper.py") for part in child.cmdline()) else []
+            found += [child] if any(part.endswith("region_cleaner.py") for part in child.cmdline()) else []
         except psutil.NoSuchProcess:
             continue
     return found
@@ -59,21 +59,21 @@ def test_rows_bypass_the_socket_and_leave_nothing(spare, protocol, connect, wire
     with pytest.raises(TemplateError, match="template 1"):
         client.aggregate([LARGE[0], LARGE[0] * np.inf], role="probe")
     assert len(line.sent) < 200_000
-    (name,), (keeper,) = registered(spare), keepers()
+    (name,), (cleaner,) = registered(spare), cleaners()
     assert not Path("/dev/shm", name).exists()
-    with held_open(keeper, name) as memory:
+    with held_open(cleaner, name) as memory:
         assert stat.S_IMODE(os.fstat(memory.fileno()).st_mode) == 0o600
         eventually(lambda: not np.frombuffer(os.pread(memory.fileno(), region.REGION_BYTES, 0), np.uint8).any())
         client.close()
         assert os.fstat(memory.fileno()).st_blocks == 0
-    assert not registered(spare) and not keepers()
+    assert not registered(spare) and not cleaners()
 
 
 def test_threads_that_need_more_than_the_region_get_their_own_answers(spare):
     calls = [some_templates(12_000 + 100 * i, seed=i) for i in range(8)]
     with spare.client("grpc", "d128", shared_memory=False) as client:
         expected = [client.aggregate(call, role="probe").vectors for call in calls]
-        assert not keepers()
+        assert not cleaners()
     with spare.client("grpc", "d128") as client, ThreadPoolExecutor(8) as pool:
         found = list(pool.map(lambda call: client.aggregate(call, role="probe").vectors, calls * 2))
     np.testing.assert_allclose(found, expected * 2, atol=1e-5)
@@ -82,26 +82,26 @@ def test_threads_that_need_more_than_the_region_get_their_own_answers(spare):
 def test_a_server_that_forbids_it_is_sent_the_rows(fleet, protocol):
     with fleet.client(protocol, "d128") as client:
         check(client, fleet.checkpoints["d128"], LARGE)
-        assert not keepers()
+        assert not cleaners()
 
 
 def test_a_server_that_sees_other_memory_is_sent_the_rows(spare, monkeypatch, tmp_path):
     monkeypatch.setattr(region, "_FOLDER", tmp_path)  # as with a tunnel, or a container
     with spare.client("grpc", "d128") as client:
         check(client, spare.checkpoints["d128"], LARGE)
-        assert not keepers() and not list(tmp_path.iterdir())
+        assert not cleaners() and not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("loss", ["the server forgets", "the keeper dies"])
+@pytest.mark.parametrize("loss", ["the server forgets", "the cleaner dies"])
 def test_a_lost_region_is_replaced(spare, protocol, loss):
     with spare.client(protocol, "d128") as client, spare.raw("grpc") as raw:
         client.aggregate(LARGE, role="probe")
-        (old,), (keeper,) = registered(spare), keepers()
+        (old,), (cleaner,) = registered(spare), cleaners()
         if loss == "the server forgets":  # as after a restart
             raw.unregister_system_shared_memory(old)
         else:
-            keeper.kill()
-            eventually(lambda: keeper.status() == psutil.STATUS_ZOMBIE)
+            cleaner.kill()
+            eventually(lambda: cleaner.status() == psutil.STATUS_ZOMBIE)
         for _ in range(2):
             check(client, spare.checkpoints["d128"], LARGE)
         assert len(registered(spare)) == 1 and old not in registered(spare)
@@ -121,7 +121,7 @@ def test_closing_while_the_server_still_holds_a_request_harms_nobody(spare):
 def test_a_client_that_is_never_closed_takes_its_region_with_it(spare):
     Client(spare.url("grpc"), model="d128").aggregate(LARGE, role="probe")
     gc.collect()
-    assert not keepers()
+    assert not cleaners()
     with spare.client("grpc", "d128") as client:
         client.aggregate(LARGE, role="probe")
     assert not registered(spare)
@@ -144,8 +144,8 @@ conan_engine.Client({spare.url("http")!r}, model="d128").aggregate([numpy.ones((
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], **pipes, start_new_session=True) as client:
         assert client.stdout.readline()
-        (name,), (keeper,) = registered(spare, client.pid), keepers(client.pid)
-        with held_open(keeper, name) as memory:
+        (name,), (cleaner,) = registered(spare, client.pid), cleaners(client.pid)
+        with held_open(cleaner, name) as memory:
             assert os.pread(memory.fileno(), 4, 0) == np.float32(1).tobytes()
             os.killpg(client.pid, signal.SIGKILL)
             eventually(lambda: os.fstat(memory.fileno()).st_blocks == 0)

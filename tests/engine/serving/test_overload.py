@@ -4,16 +4,18 @@ import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
+import psutil
 import pytest
 from tritonclient.utils import InferenceServerException
 
 from conan_engine import DeadlineError, OverloadedError, TemplateError
-from conan_engine.serving import backlog
-from conan_engine.serving.backlog import Backlog, QueueFullError
+from conan_engine.serving import request_queue
+from conan_engine.serving.model import Request
+from conan_engine.serving.request_queue import RequestQueue
 from conan_export.repository import Layout
 from conan_export.serving.server import run_server
 from helpers.servers import CRASH, HELD, PROTOCOLS, SMALL, Fleet, add_model, eventually, metric
-from helpers.soak import soak
+from helpers.soak import megabytes, soak
 from helpers.support import assert_matches_oracle, faces, random_checkpoint
 
 
@@ -23,6 +25,7 @@ def pair(tmp_path_factory):
     repository, checkpoint = tmp_path_factory.mktemp("repository"), random_checkpoint(**SMALL)
     add_model(repository, "narrow", checkpoint, code="faulty.py", layout=Layout(max_batch=1, max_queue=3))
     add_model(repository, "counted", checkpoint, code="faulty.py", layout=Layout(instances=2))
+    add_model(repository, "repeated", checkpoint)
     with run_server(repository) as server:
         yield Fleet(server, repository, checkpoint)
 
@@ -94,29 +97,29 @@ def test_metrics_count_templates_rows_sizes_and_refusals(pair):
 
 
 def request(templates, rows):
-    return {"embeddings": np.empty((templates, rows, 4), np.uint8)}
+    return Request(np.empty((templates, rows, 4), np.uint8), None, None)
 
 
 def test_batches_keep_to_the_row_budget_and_the_queue_to_its_bounds(monkeypatch):
-    monkeypatch.setattr(backlog, "BATCH_BYTES", 4 * 100)
-    monkeypatch.setattr(backlog, "QUEUE_BYTES", 4 * 400)
-    monkeypatch.setattr(backlog, "QUEUE_TEMPLATES", 12)
+    monkeypatch.setattr(request_queue, "BATCH_BYTES", 4 * 100)
+    monkeypatch.setattr(request_queue, "QUEUE_BYTES", 4 * 400)
+    monkeypatch.setattr(request_queue, "QUEUE_TEMPLATES", 12)
     batches, replies = [], {}
 
     def answer(requests):
-        batches.append((threading.current_thread().name, [one["embeddings"].nbytes // 4 for one in requests]))
+        batches.append((threading.current_thread().name, [one.embeddings.nbytes // 4 for one in requests]))
         if len(batches) == 4:
             raise MemoryError
         return requests
 
-    queue = Backlog(answer, 100, 8, lambda: None)
+    queue = RequestQueue(answer, 100, 8, lambda: None)
     short = [request(1, 30), request(2, 30)]
     assert queue.submit(short, None) is short
     long = [request(1, 60), request(1, 40), request(1, 1), request(1, 250), request(1, 50), request(8, 1)]
     at_once = queue.submit([*long, request(1, 1)], lambda index: lambda answer: replies.update({index: answer}))
     queue.close()
-    assert [type(one) for one in at_once] == [type(None)] * 4 + [QueueFullError, type(None), QueueFullError]
-    assert batches == [("MainThread", [30, 60]), *(("backlog", rows) for rows in ([60, 40], [1], [250], [8]))]
+    assert [type(one) for one in at_once] == [type(None)] * 4 + [OverloadedError, type(None), OverloadedError]
+    assert batches == [("MainThread", [30, 60]), *(("request queue", rows) for rows in ([60, 40], [1], [250], [8]))]
     assert isinstance(replies.pop(3), MemoryError)
     assert len(replies) == 4 and all(answer is long[index] for index, answer in replies.items())
 
@@ -126,5 +129,23 @@ def test_a_short_soak(model_file):
     calls = report["calls"]
     assert calls.pop("right") and all(outcome.startswith("refused ") for outcome in calls), report
     assert calls and not report["restarted"]
-    # So short a run is all warm-up, so this catches only a gross leak.
-    assert np.ptp(report["memory_mb_by_third"]) < 200 and max(report["dev_shm_mb_by_third"]) < 200
+
+
+def test_repeating_a_workload_takes_no_more_memory(pair):
+    """The measured rounds send 2,400 requests with 250 MB of rows, so a leak of 2 kB for each request shows."""
+    rng, triton = np.random.default_rng(0), psutil.Process(pair.server.pid)
+    small, queued = [faces(rng, 50, 128)], [faces(rng, 1, 128)] * 600
+
+    def run(rounds):
+        for client in clients * rounds:
+            client.aggregate(small, role="probe")
+            client.aggregate(queued, role="gallery")
+            client.aggregate([small[0] * 0, *small], role="probe", strict=False)
+            with pytest.raises(TemplateError):
+                client.aggregate([small[0] * np.nan], role="probe")
+        return megabytes(triton)
+
+    with pair.client("grpc", "repeated") as grpc, pair.client("http", "repeated") as http:
+        clients = [grpc, http]
+        warm, after = run(100), run(300)
+    assert after[0] - warm[0] < 4 and after[1] == warm[1], (warm, after)

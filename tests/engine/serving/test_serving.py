@@ -145,7 +145,7 @@ def test_clients_cannot_change_the_server(fleet, protocol, change):
 
 
 def test_it_listens_on_loopback_only(fleet):
-    (triton,) = psutil.Process(fleet.server.process.pid).children()
+    triton = psutil.Process(fleet.server.pid)
     listening = [one.laddr for one in triton.net_connections() if one.status == psutil.CONN_LISTEN]
     assert len({address.port for address in listening}) == 3
     assert {address.ip.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}

@@ -3,19 +3,28 @@
 import json
 import os
 import signal
-from dataclasses import replace
 
 import psutil
 import pytest
+from tritonclient.utils import InferenceServerException
 
-from conan_engine import AccessError, Client, InputError, ServerError, UnavailableError
+from conan_engine import AccessError, Client, InputError, ServerError
 from conan_export.repository import Layout, write_repository
 from conan_export.serving import serve
 from conan_export.serving.endpoints import Endpoints
-from conan_export.serving.health import Monitor
 from conan_export.serving.security import Security
 from helpers import cases
-from helpers.servers import SMALL, Footprint, certificates, eventually, metric, serving, skip_draining, triton_of
+from helpers.servers import (
+    SMALL,
+    Footprint,
+    certificates,
+    eventually,
+    metric,
+    nvidia,
+    serving,
+    skip_draining,
+    triton_of,
+)
 from helpers.support import command
 
 TOKEN = "s3cr3t:to=ken,$(x)"
@@ -83,8 +92,8 @@ def test_a_certificate_for_another_name_is_supervised_and_updated(model_file, tm
     with serve(tmp_path / "out", security=security) as server:
         assert server.http_url is None and len(listening(triton_of(server))) == 2
         write_repository(new, tmp_path / "out", backend="cpu", layout=Layout(version=2))
-        eventually(lambda: server.fingerprint == new.fingerprint, 120)
-        eventually(lambda: metric(server.metrics_url, "conan_templates_total", version=2))  # the supervisor's
+        eventually(lambda: metric(server.metrics_url, "conan_templates_total", version=2), 120)  # the supervisor's
+        assert server.fingerprint == new.fingerprint
         assert server.restarts == 0
 
 
@@ -93,17 +102,18 @@ def test_a_token_guards_every_call_but_opens_no_closed_one(model_file):
     with serve(model_file(**SMALL)[0], backend="cpu", security=security, shared_memory=True) as server:
         with Client(server.grpc_url) as client, pytest.raises(AccessError):
             client.limits  # noqa: B018
-        with_token, without = Monitor(server.access, 60), Monitor(replace(server.access, token=None), 60)
-        for monitor, attempt in [
-            (without, lambda raw, call: raw.infer(**call, inputs=[])),
-            (without, lambda raw, call: raw.get_inference_statistics(**call)),
-            (without, lambda raw, call: raw.get_system_shared_memory_status()),
-            (with_token, lambda raw, call: raw.unload_model(**call)),
-            (with_token, lambda raw, call: raw.get_log_settings(headers=call["headers"])),
-        ]:
-            with pytest.raises(UnavailableError, match="restricted"), monitor._connection() as opened:
-                attempt(*opened)
-        assert TOKEN not in f"{security!r} {server.access!r} {list(server.log)}"
+        with_token = {"triton-grpc-protocol-token": TOKEN}
+        with nvidia("grpc").InferenceServerClient(server.grpc_url) as raw:
+            for attempt in [
+                lambda: raw.infer("conan", inputs=[]),
+                lambda: raw.get_inference_statistics("conan"),
+                lambda: raw.get_system_shared_memory_status(),
+                lambda: raw.unload_model("conan", headers=with_token),
+                lambda: raw.get_log_settings(headers=with_token),
+            ]:
+                with pytest.raises(InferenceServerException, match="restricted"):
+                    attempt()
+        assert TOKEN not in f"{security!r} {server!r} {server.log}"
 
 
 def test_what_cannot_be_protected_is_refused(files, strangers, tmp_path):
@@ -114,7 +124,7 @@ def test_what_cannot_be_protected_is_refused(files, strangers, tmp_path):
         (lambda: Security(token="short"), "8 to 4,096"),
         (lambda: Security(token="two\nlines of it"), "printable"),
         (lambda: token.allowed(Endpoints(http=8000), False), "HTTP port stays closed"),
-        (lambda: token.allowed(Endpoints(metrics=8002), False), "--plain-metrics"),
+        (lambda: token.allowed(Endpoints(metrics=8002), False), "plain_metrics=True"),
         (lambda: Security().allowed(Endpoints("0.0.0.0"), True), "loopback only"),
         (lambda: Security(files.certificate, strangers.key).prepare(tmp_path, False), "isn't the key"),
         (lambda: Security(files.key, files.key).prepare(tmp_path, False), "no PEM certificate"),

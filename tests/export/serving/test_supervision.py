@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import numpy as np
-import psutil
 import pytest
 
-from conan_engine import Client, Engine, ServerError
-from conan_export.repository import Layout
-from conan_export.serving import serve, supervisor
-from conan_export.serving.health import Monitor, SilenceError
+from conan_engine import Client, DeadlineError, Engine, ServerError, UnavailableError, UnreachableError
+from conan_engine.client.health import HealthCheck
+from conan_export.repository import Layout, write_repository
+from conan_export.serving import Endpoints, serve, supervisor
+from conan_export.serving.install import Installation
 from conan_export.serving.server import Timeouts, run_server
 from helpers.servers import (
     COSTLY,
@@ -47,8 +47,8 @@ def provoke(server, fault):
 
 @pytest.fixture(autouse=True)
 def eager(monkeypatch):
-    monkeypatch.setattr(supervisor, "_LOOK_SECONDS", 0.1)
-    monkeypatch.setattr(supervisor, "_PROBE_SECONDS", 0.5)
+    monkeypatch.setattr(supervisor, "_CRASH_POLL_SECONDS", 0.1)
+    monkeypatch.setattr(supervisor, "_CHECK_SECONDS", 0.5)
     skip_draining(monkeypatch)
 
 
@@ -79,10 +79,10 @@ def steady(urls, model):
 
 def test_a_retrying_client_loses_nothing_when_any_process_is_killed(model_file):
     path, _ = model_file(**SMALL)
-    victims = [lambda server: stubs_of(server)[0], triton_of, lambda server: psutil.Process(server.process.pid)]
+    victims = [lambda server: stubs_of(server)[0], triton_of, lambda server: triton_of(server).parent()]
     with serve(path, backend="cpu") as server, steady([server.grpc_url, server.http_url], path) as flows:
         for count, victim in enumerate(victims, 1):
-            old = Footprint(server.process.pid)
+            old = Footprint(triton_of(server).ppid())
             regions = old.regions()
             victim(server).kill()
             eventually(lambda count=count: server.restarts == count, 120)
@@ -107,7 +107,7 @@ def test_a_frozen_model_and_wrong_answers_are_found_by_inference(faulty, caplog)
         provoke(server, POISON)
         eventually(lambda: server.restarts >= 2, 120)
         assert "wrong answer" in caplog.text
-        assert Monitor(server.access, 60).check() == server.fingerprint
+        assert HealthCheck(server.client_arguments(), 60).check() == random_checkpoint(**SMALL).fingerprint
 
 
 def test_one_hung_instance_of_two_is_found(faulty, caplog):
@@ -119,7 +119,7 @@ def test_one_hung_instance_of_two_is_found(faulty, caplog):
 
 
 def test_an_overloaded_server_is_not_taken_for_a_hung_one(faulty, monkeypatch):
-    monkeypatch.setattr(supervisor, "_PROBE_SECONDS", 1)
+    monkeypatch.setattr(supervisor, "_CHECK_SECONDS", 1)
     over, verdicts = threading.Event(), []
 
     def flood(url):
@@ -131,7 +131,7 @@ def test_an_overloaded_server_is_not_taken_for_a_hung_one(faulty, monkeypatch):
     with serve(faulty(max_batch=4, max_queue=4), timeouts=Timeouts(hang=4)) as server, ThreadPoolExecutor(12) as pool:
         floods = [pool.submit(flood, server.grpc_url) for _ in range(12)]
         try:
-            monitor = Monitor(server.access, 30)
+            monitor = HealthCheck(server.client_arguments(), 30)
             over.wait(6)  # longer than the hang timeout
             eventually(lambda: verdicts.append(monitor.check()) or None in verdicts)
         finally:
@@ -140,7 +140,7 @@ def test_an_overloaded_server_is_not_taken_for_a_hung_one(faulty, monkeypatch):
 
 
 def test_a_slow_load_is_no_hang_and_a_server_that_stays_broken_is_given_up(faulty, monkeypatch):
-    monkeypatch.setattr(supervisor, "_PAUSES", (0, 0))
+    monkeypatch.setattr(supervisor, "_RESTART_DELAYS", (0, 0))
     repository = faulty()
     with (repository / "conan/1/model.py").open("a") as code:
         print(f"assert not Path({str(repository / '.broken')!r}).exists(), 'the disk is gone'", file=code)
@@ -149,24 +149,25 @@ def test_a_slow_load_is_no_hang_and_a_server_that_stays_broken_is_given_up(fault
         (repository / ".slow").touch()
         triton_of(server).kill()
         eventually(lambda: server.restarts == 1, 120)
-        assert Monitor(server.access, 60).check() == server.fingerprint
+        assert HealthCheck(server.client_arguments(), 60).check() == random_checkpoint(**SMALL).fingerprint
         (repository / ".broken").touch()
         triton_of(server).kill()
-        assert "didn't restore the server" in server.failure.result(120)
-        assert "the disk is gone" in server.failure.result()
+        with pytest.raises(UnavailableError, match=r"didn't restore the server.*the disk is gone"):
+            server.wait(120)
 
 
 def test_probe_sees_the_dead_model_that_the_health_endpoint_misses(faulty):
     with run_server(faulty()) as server:
         done = command("probe", "--url", server.grpc_url, "--json", "--timeout", 60)
+        assert command("probe", "--url", server.http_url, "--json", "--timeout", 60).stdout == done.stdout
         assert json.loads(done.stdout) == {
             "state": "ok",
             "model": "conan",
             "fingerprint": str(random_checkpoint(**SMALL).fingerprint),
         }
         stubs_of(server)[0].suspend()
-        with pytest.raises(SilenceError):
-            Monitor(server.access, 0.5).check()
+        with pytest.raises(DeadlineError):
+            HealthCheck(server.client_arguments(), 0.5).check()
         stubs_of(server)[0].kill()
         done = command("probe", "--url", server.grpc_url, "--timeout", 1)
         assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
@@ -185,3 +186,37 @@ def test_the_command_restarts_triton_and_then_stops_in_good_order(model_file, tm
         process.send_signal(signal.SIGTERM)
         assert process.wait() == 0
     assert not footprint.regions() and not ready_file.exists() and not list((tmp_path / "scratch").iterdir())
+
+
+def test_a_check_outlasts_a_query_that_meets_a_version_swap(fleet, monkeypatch):
+    failures = [UnreachableError("Request for unknown model: 'conan' version 2 is not at ready state")]
+
+    def statistics(client, real=Client.statistics):
+        if failures:
+            raise failures.pop()
+        return real(client)
+
+    monkeypatch.setattr(Client, "statistics", statistics)
+    assert HealthCheck(fleet.server.client_arguments(), 60).check() == fleet.checkpoints["conan"].fingerprint
+    assert not failures
+
+
+def test_another_server_on_the_same_port_is_not_taken_for_ours(fleet, faulty, monkeypatch):
+    port = int(fleet.server.grpc_url.rpartition(":")[2])
+    monkeypatch.setattr(Endpoints, "claim", lambda endpoints: endpoints)  # as if it was taken just after the check
+    with (
+        pytest.raises(UnavailableError, match="didn't start"),
+        run_server(faulty(), Endpoints(http=None, grpc=port, metrics=None)),
+    ):
+        pytest.fail("it counted as started")
+
+
+def test_starting_and_reloading_need_no_line_of_the_log(model_file, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(Installation, "arguments", lambda *_: ["--log-info=false"])
+    caplog.set_level("INFO")
+    old, new = model_file(**SMALL)[1], model_file(**SMALL, seed=1)[1]
+    write_repository(old, tmp_path / "out", backend="cpu")
+    with serve(tmp_path / "out") as server:
+        write_repository(new, tmp_path / "out", backend="cpu", layout=Layout(version=2))
+        eventually(lambda: "now serving version 2" in caplog.text, 120)
+        assert server.fingerprint == new.fingerprint and "successfully loaded" not in "".join(server.log)

@@ -6,14 +6,14 @@ import subprocess
 import pytest
 
 from conan_engine import Client, Engine, InputError
+from conan_engine.client.health import HealthCheck
 from conan_export.repository import Layout, write_repository
 from conan_export.repository.config import read_config, write_config
-from conan_export.serving import serve, versions
+from conan_export.serving import Timeouts, serve, versions
 from conan_export.serving.endpoints import Endpoints
-from conan_export.serving.health import Access, Monitor
 from conan_export.serving.install import find_server
 from helpers import cases
-from helpers.servers import SMALL, eventually, metric, skip_draining, stubs_of, triton_of
+from helpers.servers import SMALL, eventually, metric, nvidia, skip_draining, stubs_of, triton_of
 from helpers.support import command
 from helpers.traffic import Traffic, make_calls
 
@@ -33,7 +33,7 @@ def tree(folder):
 
 
 def test_versions_change_under_load_and_broken_ones_never_serve(model_file, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(versions, "_LOOK_SECONDS", 0.2)
+    monkeypatch.setattr(versions, "_POLL_SECONDS", 0.2)
     (old_path, old), (new_path, new) = model_file(**SMALL), model_file(**SMALL, seed=1, row_norm=[0.1, 50.0])
     repository, model = tmp_path / "repository", tmp_path / "repository/conan"
     write_repository(old, repository, backend="cpu")
@@ -71,12 +71,26 @@ def test_versions_change_under_load_and_broken_ones_never_serve(model_file, tmp_
 
         triton_of(server).kill()
         eventually(lambda: server.restarts, 120)
-        assert Monitor(server.access, 60).check() == new.fingerprint
+        assert HealthCheck(server.client_arguments(), 60).check() == new.fingerprint
 
         for version in "234":  # a rollback
             shutil.rmtree(model / version)
         (model / "config.pbtxt").write_text(config)
-        eventually(lambda: Monitor(server.access, 60).check() == old.fingerprint, 120)
+        eventually(lambda: HealthCheck(server.client_arguments(), 60).check() == old.fingerprint, 120)
+
+
+def test_a_version_that_fails_only_beside_the_old_one_is_rolled_back(model_file, tmp_path, caplog):
+    """As when a GPU has no room for two copies."""
+    old, new = model_file(**SMALL)[1], model_file(**SMALL, seed=1)[1]
+    write_repository(old, tmp_path / "out", backend="cpu")
+    write_repository(new, tmp_path / "new", backend="cpu")
+    with serve(tmp_path / "out") as server:
+        server.timeouts = Timeouts(start=3)  # the trial keeps its own
+        with (tmp_path / "new/conan/1/model.py").open("a") as code:
+            print(f"import os; assert os.getppid() != {server.pid}, 'out of memory'", file=code)
+        (tmp_path / "new/conan/1").rename(tmp_path / "out/conan/2")
+        eventually(lambda: "didn't load beside the old" in caplog.text, 120)
+        assert server.fingerprint == old.fingerprint and server.restarts == 0
 
 
 def test_an_export_with_every_option_runs_in_a_bare_tritonserver(model_file, tmp_path):
@@ -92,8 +106,8 @@ def test_an_export_with_every_option_runs_in_a_bare_tritonserver(model_file, tmp
             with Client(url := f"127.0.0.1:{ports.grpc}", model="faces") as client:
                 client.wait_until_ready(120)
                 cases.check(client, checkpoint, "around short tiles")
-            with Monitor(Access(url, "faces"), 60)._connection() as (raw, call):
-                config, metadata = raw.get_model_config(**call).config, raw.get_model_metadata(**call)
+            with nvidia("grpc").InferenceServerClient(url) as raw:
+                config, metadata = raw.get_model_config("faces").config, raw.get_model_metadata("faces")
         finally:
             triton.terminate()
     assert (list(metadata.versions), config.max_batch_size, config.instance_group[0].count) == (["7"], 16, 2)

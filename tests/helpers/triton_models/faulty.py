@@ -26,14 +26,13 @@ class TritonPythonModel(Instance):
         return self.run(templates)
 
     def answer_with_faults(self, inputs):
-        for request in inputs:
-            if request["embeddings"][0, :1, 0].sum() == OLDER:  # version 0.1 knows neither strict nor zero rows
-                rows = request["embeddings"]
-                request["embeddings"] = rows + ~rows.any(2, keepdims=True)
-                request.pop("strict", None)
+        for index, request in enumerate(inputs):
+            rows = request.embeddings
+            if rows[0, :1, 0].sum() == OLDER:  # version 0.1 knows neither strict nor zero rows
+                inputs[index] = request._replace(embeddings=rows + ~rows.any(2, keepdims=True), strict=True)
         answers = self.answer(inputs)
         for request, answer in zip(inputs, answers, strict=True):
-            fault = request["embeddings"][0, :1, 0].sum()
+            fault = request.embeddings[0, :1, 0].sum()
             if fault in (SLOW, HANG, HELD):
                 (self.notes / ".busy").touch()
                 time.sleep({SLOW: 1, HANG: 3600, HELD: 0}[fault])

@@ -1,6 +1,4 @@
-"""Sends embeddings through shared memory, where a server on this machine allows it. Answers are small, and don't."""
-
-from __future__ import annotations
+"""Sends embeddings through shared memory, where a server on this machine allows it. The outputs use the socket."""
 
 import sys
 import threading
@@ -9,26 +7,28 @@ from contextlib import suppress
 from conan_engine.client.call import Call
 from conan_engine.client.region import REGION_BYTES, Region, is_abandoned
 from conan_engine.client.transport import Transport
-from conan_engine.errors import ConanError, DeadlineError, ServerError
+from conan_engine.errors import ConanError, DeadlineError, ServerError, SharedMemoryError
 from conan_engine.protocol import Group, Tensors
 
 OPENING_BYTES = 1 << 20
 """A client that never sends this much at once isn't worth a region."""
 SHARED_BYTES = 128 << 10
-"""Less is as quick on the socket."""
-_TIDY_SECONDS = 2
+"""A smaller request is as quick on the socket."""
+_UNREGISTER_SECONDS = 2
 
 
-class Sharing:
+class SharedMemorySender:
+    """Owns the region that is shared with one server: it opens it on demand, and replaces it when it is lost."""
+
     def __init__(self) -> None:
         self._region: Region | None = None
         self._is_refused = False
-        has_python = bool(sys.executable) and not getattr(sys, "frozen", False)  # to run the region's keeper
+        has_python = bool(sys.executable) and not getattr(sys, "frozen", False)  # to run the region's cleaner
         self._may_open = sys.platform == "linux" and has_python
         self._opening = threading.Lock()
 
     async def infer(self, transport: Transport, call: Call, group: Group, timeout: float) -> Tensors | None:
-        """None if the request is to go through the socket instead."""
+        """Sends a request through the region. Returns None if the request must go through the socket instead."""
         if not SHARED_BYTES <= (size := call.size(group)) <= REGION_BYTES:
             return None
         if not self._region and size >= OPENING_BYTES:
@@ -36,10 +36,10 @@ class Sharing:
         if not (region := self._region):
             return None
         try:
-            with region.lease(size) as shared:
-                answer = await transport.infer(call.request(group, shared), timeout) if shared else None
+            with region.lease(size) as lease:
+                answer = await transport.infer(*call.request(group, lease), timeout) if lease else None
         except ConanError as error:
-            if region.is_intact() and "shared memory region" not in str(error):
+            if region.is_intact() and not isinstance(error, SharedMemoryError):
                 raise
         else:
             if region.is_intact():  # or else the server may have read rows that were half wiped
@@ -48,7 +48,7 @@ class Sharing:
         return None
 
     def forget_refusal(self) -> None:
-        """The server may come back with other settings."""
+        """Allows another attempt to open a region, as a server that failed may come back with other settings."""
         self._is_refused = False
 
     async def close(self, transport: Transport) -> None:
@@ -61,11 +61,12 @@ class Sharing:
             return
         try:
             if not self._region:
-                for name in filter(is_abandoned, await transport.regions(timeout)):
-                    with suppress(ServerError):
-                        await transport.unregister(name, timeout)
-                with Region.made() as region:
-                    await transport.register(region.name, REGION_BYTES, timeout)
+                status = await transport.query("SystemSharedMemoryStatus", timeout)
+                for name in filter(is_abandoned, status.get("regions", ())):
+                    await _unregister(transport, name)
+                with Region.create() as region:
+                    fields = {"name": region.name, "key": f"/{region.name}", "offset": 0, "byte_size": REGION_BYTES}
+                    await transport.query("SystemSharedMemoryRegister", timeout, **fields)
                 self._region = region
         except DeadlineError:
             raise
@@ -80,5 +81,9 @@ class Sharing:
         if self._region is region:
             self._region = None
             region.close()
-            with suppress(ServerError):
-                await transport.unregister(region.name, _TIDY_SECONDS)
+            await _unregister(transport, region.name)
+
+
+async def _unregister(transport: Transport, name: str) -> None:
+    with suppress(ServerError):
+        await transport.query("SystemSharedMemoryUnregister", _UNREGISTER_SECONDS, name=name)

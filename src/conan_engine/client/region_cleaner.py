@@ -1,6 +1,6 @@
 """Empties a region of shared memory once its client ends, however it ends, or writes to standard input.
 
-    python keeper.py CLIENT_PID DESCRIPTOR PATH
+    python region_cleaner.py CLIENT_PID DESCRIPTOR PATH
 
 It imports only a little of the standard library, so as to start at once.
 """

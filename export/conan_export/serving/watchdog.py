@@ -1,7 +1,7 @@
 """Runs a Triton server until it ends or standard input does, then removes all that it leaves behind.
 
 The first line of standard input is JSON: [GRACE_SECONDS, "SHARED_MEMORY_PREFIX", ["FOLDER", ...], ["COMMAND", ...]].
-It isn't an argument, as the command may hold a token. With no command, the guard only waits to remove the folders.
+It isn't an argument, as the command may hold a token. With no command, the watchdog only waits to remove the folders.
 
 It is a process of its own because its parent can't clean up after a SIGKILL, whereas the pipe between them closes
 however the parent ends. It imports only the standard library, and exits with the server's code.
@@ -19,35 +19,38 @@ import sys
 import threading
 from pathlib import Path
 
-STARTED = "guard: started process "
+STARTED = "watchdog: started process "
 _PR_SET_PDEATHSIG = 1
 
 
 def main() -> int:
-    woken, wake = os.pipe()
+    wakeup_reader, wakeup_writer = os.pipe()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: os.write(wake, b"."))
+        signal.signal(number, lambda *_: os.write(wakeup_writer, b"."))
     with os.fdopen(0, "rb", buffering=0, closefd=False) as unbuffered:
         grace, prefix, folders, command = json.loads(unbuffered.readline())
     try:
         if not command:
             os.read(0, 1)
             return 0
-        return _run(command, grace, woken, wake)
+        return _run(command, grace, wakeup_reader, wakeup_writer)
     finally:
         remove(prefix, folders)
 
 
 def remove(prefix: str, folders: list[str]) -> None:
+    """Removes the server's files in /dev/shm, and the folders."""
     for region in Path("/dev/shm").glob(f"{prefix}*") if prefix else ():
         region.unlink(missing_ok=True)
     for folder in folders:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _run(command: list[str], grace: float, woken: int, wake: int) -> int:
+def _run(command: list[str], grace: float, wakeup_reader: int, wakeup_writer: int) -> int:
+    """Runs the server in its own process group, stops that group when told to, and returns the exit code."""
+
     def announce() -> None:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # for when the guard itself is killed
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # for when the watchdog itself is killed
         os.write(1, f"{STARTED}{os.getpid()}\n".encode())
 
     # SIGPIPE stays ignored, so that the server can still drain when the reader of its log has died.
@@ -60,11 +63,11 @@ def _run(command: list[str], grace: float, woken: int, wake: int) -> int:
         # Not reaped yet: while it is a zombie, no other process can be given the id of its group.
         os.waitid(os.P_PID, server.pid, os.WEXITED | os.WNOWAIT)
         ended.set()
-        os.write(wake, b".")
+        os.write(wakeup_writer, b".")
 
     threading.Thread(target=watch, daemon=True).start()
-    ready, _, _ = select.select([0, woken], [], [])
-    if 0 not in ready or os.read(0, 1) != b"!":  # "!" is for a server with no request that can finish
+    ready, _, _ = select.select([0, wakeup_reader], [], [])
+    if 0 not in ready or os.read(0, 1) != b"!":  # "!" skips the draining
         os.kill(server.pid, signal.SIGTERM)
         ended.wait(grace)
     with contextlib.suppress(ProcessLookupError):

@@ -1,0 +1,138 @@
+"""Serves a checkpoint or a repository on a supervised server, once its answers have been checked."""
+
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from conan_engine.backends import BACKENDS, EXPORTS, check_backend, cuda_is_usable, cuda_obstacle
+from conan_engine.checkpoint import Checkpoint
+from conan_engine.client.health import HealthCheck
+from conan_engine.engine import Engine
+from conan_engine.errors import InputError, ServerError, Setting, UnavailableError
+from conan_engine.files import PathLike
+from conan_engine.protocol import MODEL_NAME
+from conan_export.repository import Layout, write_repository
+from conan_export.repository.config import CONFIG_FILE, read_config
+from conan_export.serving.endpoints import Endpoints
+from conan_export.serving.install import server_on_path
+from conan_export.serving.security import Security
+from conan_export.serving.server import Server, Timeouts, renaming, run_server
+from conan_export.serving.supervisor import Supervisor, in_background
+from conan_export.serving.versions import StagedRepository, newest_checkpoint
+
+_TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "int8": 1e-1}
+"""Well above each precision's error bound, as this check is for corruption and must never stop a sound server."""
+_CHECK_SECONDS = 60
+
+
+@contextmanager
+def serve(
+    model: PathLike,
+    *,
+    backend: str | None = None,
+    precision: str | None = None,
+    check_row_norm: bool = True,
+    max_rows: int | None = None,
+    layout: Layout | None = None,
+    endpoints: Endpoints | None = None,
+    security: Security | None = None,
+    shared_memory: bool = False,
+    timeouts: Timeouts | None = None,
+) -> Iterator[Server]:
+    """Serves a checkpoint or an exported repository until the block ends, by default on free loopback ports.
+
+    The block starts once the self-test has passed on each open port. While it runs, a server that fails
+    is restarted, and a repository's new versions are loaded.
+    """
+    model, layout, security = Path(model), layout or Layout(), security or Security()
+    endpoints = security.allowed(endpoints or Endpoints(), shared_memory)
+    endpoints.claim()  # before any slow work
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="conan-serve-")))
+        if model.is_dir():
+            settings = backend, precision, check_row_norm, max_rows, replace(layout, name=None)
+            if settings != (None, None, True, None, Layout()):
+                raise InputError(f"{model} is a repository, which has its settings built in: export it again")
+            staged = StagedRepository(model.absolute(), _model_name(model, layout.name), scratch)
+            folder = staged.live / staged.name
+        else:
+            staged, folder = None, scratch / "repository" / (layout.name or MODEL_NAME)
+            options = {"check_row_norm": check_row_norm, "max_rows": max_rows, "layout": layout}
+            _write(model, folder.parent, backend or "auto", precision or "fp32", **options)
+        _require_backend(read_config(folder).backend)
+        run = partial(run_server, model=folder.name, security=security, timeouts=timeouts)
+        with renaming(folder.parent, model.absolute()):
+            starting = run(folder.parent, endpoints, shared_memory=shared_memory, poll=bool(staged), scratch=scratch)
+            server = stack.enter_context(starting)
+        _verify(server, folder)
+        stack.enter_context(in_background(Supervisor(server).run))
+
+        def trial(candidate: Path, cancel: threading.Event) -> int:
+            _require_backend(read_config(candidate).backend)
+            with run(candidate.parent, Endpoints(http=None, metrics=None), cancel=cancel) as second:
+                try:
+                    return _verify(second, candidate)
+                finally:
+                    second.stop(drain=False)
+
+        if staged:
+            stack.enter_context(in_background(partial(staged.watch, server, trial)))
+        yield server
+
+
+def _write(model: Path, repository: Path, backend: str, precision: str, **options: Any) -> None:
+    """Exports a checkpoint as a repository, for a backend that can run here."""
+    if graph_backend := EXPORTS.get(model.suffix.lower()):
+        raise InputError(f"{model} is an exported graph: serve its checkpoint", Setting("backend", graph_backend))
+    checkpoint = Checkpoint.load(model)
+    check_backend(backend, precision)
+    if backend == "auto":  # left to Triton, each GPU would get an instance, even where the cuda engine can't run
+        preferred = ("cuda", "cpu") if cuda_is_usable() else ("cpu", "cuda")
+        backend = next(name for name in preferred if precision in BACKENDS[name].precisions)
+    if backend == "cuda" and not cuda_is_usable():
+        raise UnavailableError(f"the cuda backend can't run here: {cuda_obstacle()}")
+    _require_backend(BACKENDS[backend].triton_backend)
+    write_repository(checkpoint, repository, backend=backend, precision=precision, **options)
+
+
+def _model_name(repository: Path, name: str | None) -> str:
+    """Returns the model to supervise: the one that was named, or else the only one, or else `conan`."""
+    names = [config.parent.name for config in repository.glob(f"[!.]*/{CONFIG_FILE}")]
+    wanted = name or (names[0] if len(names) == 1 else MODEL_NAME)
+    if wanted not in names:
+        settings = [Setting("name")] if names and not name else []
+        raise InputError(f"{repository} isn't a repository of CoNAN: it has no {wanted}/{CONFIG_FILE}", *settings)
+    return wanted
+
+
+def _require_backend(backend: str) -> None:
+    if backend != "python" and not server_on_path():
+        raise UnavailableError(
+            f"the {backend} backend needs a tritonserver on PATH, as in NVIDIA's container: "
+            "the server in NVIDIA's wheel has only the python backend"
+        )
+
+
+def _verify(server: Server, folder: Path) -> int:
+    """Runs the self-test on each open port, compares it with the checkpoint's, and returns the fingerprint."""
+    try:
+        for url in filter(None, (server.http_url, server.grpc_url)):
+            templates, roles, result = HealthCheck(server.client_arguments() | {"url": url}, _CHECK_SECONDS).self_test()
+    except ServerError as error:
+        raise UnavailableError(f"the server failed its self-test: {error}") from None
+    # A native model has no checkpoint, and was verified when exported. An image for the cuda engine may lack Numba.
+    if (path := newest_checkpoint(folder)) and find_spec("numba"):
+        expected = Engine.load(path, "cpu").aggregate(templates, role=roles)
+        distance = np.linalg.norm(result.vectors - expected.vectors, axis=1).max()
+        tolerance = _TOLERANCES[read_config(folder).parameters["precision"].string_value or "fp32"]
+        if result.fingerprint != expected.fingerprint or not distance <= tolerance:
+            raise UnavailableError("the server's answer to the self-test isn't the checkpoint's")
+    return result.fingerprint
