@@ -37,6 +37,8 @@ from helpers.servers import (
 )
 from helpers.support import assert_matches_oracle, command, faces, random_checkpoint
 
+pytestmark = pytest.mark.server
+
 wheel_only = pytest.mark.skipif(bool(install.server_on_path()), reason="a tritonserver is on PATH")
 
 

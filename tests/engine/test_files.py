@@ -1,3 +1,5 @@
+"""Atomic output, private files and temporary folders."""
+
 import os
 import signal
 import stat
@@ -7,6 +9,7 @@ import sys
 import pytest
 
 from conan_engine import InputError
+from conan_engine.client.health import read_ready_file, write_ready_file
 from conan_engine.files import atomic
 
 

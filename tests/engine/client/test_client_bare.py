@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 
 import numpy as np
 import psutil
+import pytest
 
 from conan_engine import Engine
 from conan_export.repository import write_repository
@@ -15,6 +16,8 @@ from conan_export.serving import serve
 from helpers.clients import several_requests
 from helpers.servers import SMALL, eventually, stubs_of, triton_of
 from helpers.support import HELPERS
+
+pytestmark = pytest.mark.server
 
 
 def test_a_new_version_a_lost_server_and_a_restart_lose_no_call(model_file, tmp_path):

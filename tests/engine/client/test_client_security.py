@@ -15,6 +15,8 @@ from helpers.clients import several_requests, some_templates
 from helpers.servers import SMALL, certificates
 from helpers.support import assert_matches_oracle
 
+pytestmark = pytest.mark.server
+
 TOKEN = "s3cret-t0ken"
 
 

@@ -124,6 +124,7 @@ def test_batches_keep_to_the_row_budget_and_the_queue_to_its_bounds(monkeypatch)
     assert len(replies) == 4 and all(answer is long[index] for index, answer in replies.items())
 
 
+@pytest.mark.server
 def test_a_short_soak(model_file):
     report = soak(model_file(**SMALL, row_norm=[0.1, 50.0])[0], seconds=6, clients=16, pause=0.05)
     calls = report["calls"]

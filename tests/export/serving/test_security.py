@@ -27,6 +27,8 @@ from helpers.servers import (
 )
 from helpers.support import command
 
+pytestmark = pytest.mark.server
+
 TOKEN = "s3cr3t:to=ken,$(x)"
 
 

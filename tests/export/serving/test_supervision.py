@@ -31,6 +31,8 @@ from helpers.servers import (
 from helpers.support import command, faces, random_checkpoint
 from helpers.traffic import Traffic, make_calls
 
+pytestmark = pytest.mark.server
+
 FEW = [(1, 1, 40)] * 4 + [(8, 1, 40), (600, 1, 2)]
 
 

@@ -17,6 +17,8 @@ from helpers.servers import SMALL, eventually, metric, nvidia, skip_draining, st
 from helpers.support import command
 from helpers.traffic import Traffic, make_calls
 
+pytestmark = pytest.mark.server
+
 WRONG = """
 from conan_engine import Engine
 Engine.run = lambda self, templates, run=Engine.run: (lambda out: out.vectors.fill(0) or out)(run(self, templates))

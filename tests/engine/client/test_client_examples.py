@@ -1,4 +1,4 @@
-"""The examples of docs/client.md, run as they are written but for the ports."""
+"""The examples of the client's guide give the oracle's answers."""
 
 import json
 import re

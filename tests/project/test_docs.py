@@ -1,0 +1,131 @@
+"""The commands, examples and links of the README and the manual, run as they are written but for the ports."""
+
+import re
+import shlex
+import subprocess
+import sys
+from contextlib import ExitStack, chdir, redirect_stdout
+from io import StringIO
+
+import numpy as np
+import pytest
+import typer
+
+from conan_cli.main import app
+from conan_engine import Engine
+from conan_engine.synthetic import write_dataset
+from conan_export.serving import serve
+from helpers.servers import ANY_PORTS
+from helpers.support import ROOT, command
+
+PAGES = {str(path.relative_to(ROOT)): path.read_text("utf-8") for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]}
+WALKTHROUGHS = ["README.md", "docs/tutorial.md"]
+
+
+def blocks(page):
+    """The language and the code of each block that needs no GPU."""
+    return re.findall(r"(?<!<!-- needs a GPU -->\n)^```(\w+)\n(.*?)^```", PAGES[page], re.DOTALL | re.MULTILINE)
+
+
+def write_data(dim):
+    """Writes the files that the examples assume, and returns the templates that they assume."""
+    for seed, name in enumerate(("train", "val", "test")):
+        write_dataset(f"{name}.npy", people=40, dim=dim, seed=seed)
+    rows = np.load("test.npy")
+    return {"clip": rows[:20], "photos": rows[20:23], "tracks": iter([rows[:20], rows[20:23]])}
+
+
+class Reader:
+    """Does what a reader of a page does, in the current folder. A server that a command starts gets free ports."""
+
+    def __init__(self, stack, names):
+        self.stack, self.names, self.urls = stack, names, {}
+
+    def with_our_ports(self, code):
+        return re.sub(r"127\.0\.0\.1:800[01]", lambda found: self.urls.get(found[0], found[0]), code)
+
+    def python(self, code):
+        with redirect_stdout(StringIO()) as printed:
+            exec(self.with_our_ports(code), self.names)
+        return printed.getvalue()
+
+    def sh(self, code):
+        return "".join(self.run(shlex.split(line, comments=True)) for line in self.with_our_ports(code).splitlines())
+
+    def run(self, words):
+        if words[0] in ("./dev", "pip"):  # they made the environment in which this runs
+            return ""
+        line = [sys.executable, "-m", "conan_cli", *words[1:]] if words[0] == "conan-engine" else words
+        if words[1] != "serve":
+            done = subprocess.run(line, capture_output=True, text=True, check=False)
+            assert done.returncode == 0, done.stderr
+            return done.stdout
+        server = self.stack.enter_context(subprocess.Popen([*line, *ANY_PORTS], stdout=subprocess.PIPE, text=True))
+        self.stack.callback(server.terminate)
+        ready = server.stdout.readline()
+        self.urls["127.0.0.1:8001"] = re.search(r"grpc (\S+),", ready)[1]
+        return ready
+
+
+def assert_same_output(printed, shown):
+    """Words must be equal, and figures close. Fingerprints and ports may differ."""
+    printed, shown = (re.split(r"(?<![\w-])(\d+\.\d+)", re.sub(r"\d{15,}|1:\d+", "N", " ".join(text.split()))) for text in (printed, shown))
+    assert printed[::2] == shown[::2]
+    np.testing.assert_allclose(np.float64(printed[1::2]), np.float64(shown[1::2]), rtol=0.03, atol=0.03)
+
+
+@pytest.mark.server
+@pytest.mark.parametrize("page", WALKTHROUGHS)
+def test_a_walkthrough_works_and_shows_its_real_output(page, tmp_path):
+    with chdir(tmp_path), ExitStack() as stack:
+        reader, printed = Reader(stack, write_data(32) if page == "README.md" else {}), None
+        for language, code in blocks(page):
+            if language == "text":
+                assert_same_output(printed, code)
+            else:
+                printed = getattr(reader, language)(code)
+    assert reader.urls and reader.names["result"].vectors.any()
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("workspace")
+    with chdir(folder):
+        write_data(512)
+        done = command("train", "train.npy", "--hidden", 16, "--epochs", 1, "-o", "model.safetensors")
+    assert done.returncode == 0, done.stderr
+    with serve(folder / "model.safetensors", backend="cpu") as server:
+        yield folder / "model.safetensors", server
+
+
+@pytest.mark.server
+@pytest.mark.parametrize("page", sorted(page for page in PAGES if page not in WALKTHROUGHS and "python" in dict(blocks(page))))
+def test_the_python_examples_run(page, workspace, tmp_path):
+    model, server = workspace
+    (tmp_path / model.name).write_bytes(model.read_bytes())
+    with chdir(tmp_path), ExitStack() as stack:
+        reader = Reader(stack, write_data(512))
+        reader.urls = {"127.0.0.1:8001": server.grpc_url, "127.0.0.1:8000": server.http_url.removeprefix("http://")}
+        for language, code in blocks(page):
+            if language == "python":
+                reader.python(code)
+
+
+@pytest.mark.parametrize("page", sorted(PAGES))
+def test_every_command_has_the_options_that_are_shown(page):
+    commands = typer.main.get_command(app).commands
+    scripts = "".join(code for language, code in blocks(page) if language == "sh").replace("\\\n", "")
+    for line in re.findall(r"(?:^|(?<=\.whl ))conan-engine (.*?)(?: [&|>] ?.*)?$", scripts, re.MULTILINE):
+        name, *arguments = shlex.split(line, comments=True)
+        commands[name].make_context(name, arguments)
+
+
+@pytest.mark.parametrize("page", sorted(PAGES))
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    prose = re.sub(r"```.*?```", "", PAGES[page], flags=re.DOTALL)
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = (ROOT / page).parent / file if file else ROOT / page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings], file
