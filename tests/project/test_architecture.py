@@ -111,7 +111,8 @@ def test_the_import_paths_of_the_first_release(line):
 
 @pytest.mark.slow
 def test_help_and_the_clients_commands_import_nothing_heavy():
-    script = "import sys, conan_cli.main; assert 'numpy' not in sys.modules; import conan_engine.client.health; print(*sys.modules)"
+    script = "import sys, conan_cli.main; assert 'numpy' not in sys.modules\n"
+    script += "import conan_engine.client.health; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "numba", "safetensors", "pandas", "onnx", "cryptography", "conan_export"} & set(loaded)
 
@@ -126,7 +127,11 @@ def test_only_commands_name_flags():
 def test_every_setting_of_an_error_is_a_flag():
     calls = [node for tree in MODULES.values() for node in ast.walk(tree) if isinstance(node, ast.Call)]
     settings = [call.args for call in calls if getattr(call.func, "id", "") == "Setting"]
-    named = [Setting(*(getattr(one, "value", None) for one in given)) for given in settings if isinstance(given[0], ast.Constant)]
+    named = [
+        Setting(*(getattr(one, "value", None) for one in given))
+        for given in settings
+        if isinstance(given[0], ast.Constant)
+    ]
     assert len(named) > 20 and {as_flag(setting).split()[0] for setting in named} <= FLAGS
 
 

@@ -12,13 +12,14 @@ import pytest
 import typer
 
 from conan_cli.main import app
-from conan_engine import Engine
 from conan_engine.synthetic import write_dataset
 from conan_export.serving import serve
 from helpers.servers import ANY_PORTS
 from helpers.support import ROOT, command
 
-PAGES = {str(path.relative_to(ROOT)): path.read_text("utf-8") for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]}
+PAGES = {
+    str(path.relative_to(ROOT)): path.read_text("utf-8") for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
+}
 WALKTHROUGHS = ["README.md", "docs/tutorial.md"]
 
 
@@ -68,10 +69,13 @@ class Reader:
 
 
 def assert_same_output(printed, shown):
-    """Words must be equal, and figures close. Fingerprints and ports may differ."""
-    printed, shown = (re.split(r"(?<![\w-])(\d+\.\d+)", re.sub(r"\d{15,}|1:\d+", "N", " ".join(text.split()))) for text in (printed, shown))
+    """Training differs a little between processors, so fingerprints, ports and the best epoch may, and figures too."""
+    texts = [re.sub(r"\d{15,}|0\.1:\d+|from epoch \d+", "N", " ".join(text.split())) for text in (printed, shown)]
+    printed, shown = (re.split(r"(\d+\.\d+)", text) for text in texts)
     assert printed[::2] == shown[::2]
-    np.testing.assert_allclose(np.float64(printed[1::2]), np.float64(shown[1::2]), rtol=0.03, atol=0.03)
+    for found, expected in zip(printed[1::2], shown[1::2], strict=True):
+        is_percentage = expected[-2] == "."
+        assert float(found) == pytest.approx(float(expected), abs=3 if is_percentage else 0.05)
 
 
 @pytest.mark.server
@@ -99,7 +103,9 @@ def workspace(tmp_path_factory):
 
 
 @pytest.mark.server
-@pytest.mark.parametrize("page", sorted(page for page in PAGES if page not in WALKTHROUGHS and "python" in dict(blocks(page))))
+@pytest.mark.parametrize(
+    "page", sorted(page for page in PAGES if page not in WALKTHROUGHS and "python" in dict(blocks(page)))
+)
 def test_the_python_examples_run(page, workspace, tmp_path):
     model, server = workspace
     (tmp_path / model.name).write_bytes(model.read_bytes())
