@@ -41,7 +41,7 @@ class TrainingOptions:
     hidden: Annotated[str | None, network_option("The MLP's hidden widths, as in 512,512. Overrides --preset.")] = None
     summary: Annotated[str, network_option("The parts of the summary that the MLP reads.")] = ALL_PARTS
     across_roles: Annotated[
-        bool, _learning_option("Which templates the loss compares with each other.", "--across-roles/--all-templates")
+        bool, _learning_option("Compare probes with the gallery only, or all pairs.", "--across-roles/--all-templates")
     ] = Settings.across_roles
 
     def settings(self) -> Settings:

@@ -1,7 +1,7 @@
 """The pooling methods that CoNAN is compared with. They are trained by its loop and scored, but never served.
 
-To add an aggregator, write a module here with a subclass of `conan_engine.training.method.Method` (`nan` is a short
-example), and give it a row in `BASELINES`. It is then compared both with and without a probe layer.
+To add an aggregator, write a module here with a subclass of `conan_engine.training.method.Method` (see `nan`, or
+`fixed` if it has no parameters), and give it a row in `BASELINES`. It is compared with and without a probe layer.
 `comparison` trains the methods. This module needs no torch, so that the command's help can list them.
 """
 

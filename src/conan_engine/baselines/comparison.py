@@ -10,15 +10,12 @@ from pkgutil import resolve_name
 from conan_engine.baselines import BASELINES, Variant
 from conan_engine.data import Dataset
 from conan_engine.errors import InputError
-from conan_engine.evaluation import mean_pooling, media_pooling
 from conan_engine.folding import Floats
 from conan_engine.training.conan import PackedCoNAN
 from conan_engine.training.corpus import Corpus
 from conan_engine.training.method import Method, RowPCA
 from conan_engine.training.settings import Progress, Settings
 from conan_engine.training.trainer import Trainer, find_device
-
-_UNTRAINED = {"mean": mean_pooling, "ijb": media_pooling}
 
 
 def run(
@@ -45,19 +42,24 @@ def run(
         if is_first:
             corpus.check(test.without_empty(), "test")
         for variant in variants:
-            if variant.probe_layer or variant.pooling not in _UNTRAINED:
+            untrained = None if variant.probe_layer else getattr(_baseline_class(variant), "untrained", None)
+            if untrained is None:
                 trainer = Trainer(partial(build, variant, corpus.pca, seeded), corpus, seeded)
                 trainer.fit(partial(progress, f"{variant.label}, seed {seeded.seed}"))
                 yield variant, trainer.vectors(test).numpy()
             elif is_first:
-                yield variant, _UNTRAINED[variant.pooling](test)
+                yield variant, untrained(test)
 
 
 def build(variant: Variant, pca: RowPCA, settings: Settings) -> Method:
     """Returns the variant's method, untrained."""
     if variant.pooling in BASELINES:
-        _, location = BASELINES[variant.pooling]
-        method: type[Method] = resolve_name(f"{__package__}.{location}")
-        return method(pca, settings, probe_layer=variant.probe_layer)
+        return _baseline_class(variant)(pca, settings, probe_layer=variant.probe_layer)
     settings = replace(settings, summary=variant.summary or settings.summary)
     return PackedCoNAN(pca, settings, settings.config(pca.dim))
+
+
+def _baseline_class(variant: Variant) -> type[Method]:
+    _, location = BASELINES[variant.pooling]
+    found: type[Method] = resolve_name(f"{__package__}.{location}")
+    return found

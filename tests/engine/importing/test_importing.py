@@ -60,8 +60,9 @@ def theirs(tmp_path_factory):
     folder, model, rng = tmp_path_factory.mktemp("theirs"), Theirs(), np.random.default_rng(0)
     templates = [torch.from_numpy(3 * faces(rng, length, DIM)) for length in (1, 5, 12, 7)]
     roles = ["probe", "gallery"] * 2
+    exec(DOCUMENTED["python"], documented := {})
     with chdir(folder):
-        exec(DOCUMENTED["python"], {"model": model, "templates": templates, "roles": roles})
+        documented["save_reference"](model, templates, roles)
     state = {f"module.{key}": tensor for key, tensor in model.state_dict().items()} | {"loss.scale": torch.ones(())}
     torch.save({"epoch": 3, "state_dict": state}, folder / "their.pt")
     (folder / "keys.json").write_text(DOCUMENTED["json"])
