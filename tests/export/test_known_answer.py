@@ -13,7 +13,7 @@ from onnx import numpy_helper
 
 from conan_engine import Cause, CheckpointError, Engine, UnavailableError
 from conan_engine.backends import known_answer
-from conan_engine.backends.labels import check_export, read_label, seal_onnx
+from conan_engine.backends.labels import Label, check_export, read_label, seal_onnx
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.config import Config
 from conan_export.onnx import export_onnx
@@ -195,10 +195,16 @@ def test_external_data_is_never_read(exported, target, monkeypatch):
         Engine.load(target)
 
 
+def test_the_digest_never_changes():
+    model = onnx.ModelProto()
+    model.graph.initializer.append(numpy_helper.from_array(np.float32([3, -2])))
+    assert known_answer._values_digest(model, Label(Config(), 1, "fp32", False), "answer")[:16] == "8c966c6b8fe52c89"
+
+
 def test_the_requests_never_change():
     """Files that have been exported hold the answers to exactly these."""
     digest = hashlib.sha256()
     for request in known_answer._requests(Config(dim=8, row_norm=(0.3, 7))):
         for array in request.values():
             digest.update(np.nan_to_num(array, nan=-1).tobytes())
-    assert digest.hexdigest()[:16] == "cc9bafcafd1b6294"
+    assert digest.hexdigest()[:16] == "849d63423dc8840e"

@@ -64,7 +64,7 @@ def _attend(inputs: GraphInputs, attention: Attention) -> Value:
 
 
 def _aggregate(inputs: GraphInputs, folded: Folded, context: Value) -> tuple[Value, Value]:
-    """Returns vectors [B, D] and weights [B, P, 1] for the context [B, D], and adds the last three refusals."""
+    """Returns vectors [B, D] and weights [B, P, 1] for the context [B, D], and adds the refusals that depend on them."""
     config, dim = folded.config, inputs.dim
     context_norm, divisors = _norm(context), inputs.norms.op("Max", MIN_NORM)
     direction = (context / context_norm.op("Max", MIN_NORM)).reshape(0, dim, 1)
@@ -124,11 +124,10 @@ def _model(graph: Graph, dim: int) -> ModelProto:
             needed.update(node.input)
             nodes.append(node)
     constants = [constant for constant in graph.constants if constant.name in needed]
+    inputs, outputs = list(map(declare, PADDED.inputs)), list(map(declare, PADDED.outputs))
     domains = sorted({node.domain for node in nodes})
     return helper.make_model(
-        helper.make_graph(
-            nodes[::-1], MODEL_NAME, [*map(declare, PADDED.inputs)], [*map(declare, PADDED.outputs)], constants
-        ),
+        helper.make_graph(nodes[::-1], MODEL_NAME, inputs, outputs, constants),
         opset_imports=[helper.make_opsetid(domain, 1 if domain else OPSET) for domain in domains],
         ir_version=_IR_VERSION,
         producer_name="conan-engine",

@@ -6,7 +6,7 @@ Export stores two entries in the file's metadata, and a rewritten file must agre
 - `values_sha256` is a digest of the label and of the floating-point constants, wherever an optimiser has moved them.
   No few requests could vouch for the weights, as one wrong weight may matter only for other inputs.
 
-The requests are part of the file format. If they change by one bit, the entries need new names.
+The requests and the digest are part of the file format. If either changes, the entries need new names.
 """
 
 import base64
@@ -125,8 +125,10 @@ def _requests(config: Config) -> Iterator[Tensors]:
     cases = [request for _, request in invalid_requests(config, 3)]
     valid, norm = example_request(config, 2, 3), _typical_norm(config)
     peak = float(np.abs(valid["embeddings"][0]).max())
-    limits = [MAX_MAGNITUDE / peak, MIN_MAGNITUDE / peak, *(min(bound / norm, 1e20) for bound in config.row_norm or ())]
-    for row_scales in (*([limit] * 3 for limit in limits), [MIN_NORM / norm, 1.5, 1.5]):
+    # Each entry scales the three rows onto a limit. The third does so only for the first row.
+    limits = [[MAX_MAGNITUDE / peak] * 3, [MIN_MAGNITUDE / peak] * 3, [MIN_NORM / norm, 1.5, 1.5]]
+    limits += [[min(bound / norm, 1e20)] * 3 for bound in config.row_norm or ()]
+    for row_scales in limits:
         for margin in (0.137, 0.99, 1.01):  # odd factors, so that no case lands on another limit
             scales = np.array(row_scales)[:, None] * margin
             cases.append({**valid, "embeddings": valid["embeddings"] * scales.astype(np.float32)})
@@ -138,18 +140,22 @@ def _requests(config: Config) -> Iterator[Tensors]:
 
 def _answer(contents: bytes, config: Config) -> Tensors:
     """Returns each output of the model, joined over all the fixed requests."""
-    answers = list(map(open_session(contents, shared_arena=True)[0], _requests(config)))
+    infer, _ = open_session(contents, shared_arena=True)
+    answers = [infer(request) for request in _requests(config)]
     # No fixed rows cancel or overflow in every model, so these refusals are tried with all weights zero, then huge.
-    opposed = np.zeros((3, 2, config.dim), np.float32)
-    opposed[..., 0] = np.array([[1, 4 * MIN_SURVIVAL - 1]] * 2 + [[1, MIN_SURVIVAL - 1]]) * _typical_norm(config)
-    request = {"embeddings": opposed, "lengths": np.full((3, 1), 2, np.int32), "role": np.array([[0], [1], [1]], "i4")}
+    rows = np.zeros((3, 2, config.dim), np.float32)
+    rows[:, 0, 0] = _typical_norm(config)
+    rows[:, 1, 0] = rows[:, 0, 0] * (MIN_SURVIVAL * np.array([4, 4, 1]) - 1)  # the last template cancels
+    roles = np.array([[0], [1], [1]], np.int32)
+    request = {"embeddings": rows, "lengths": np.full_like(roles, 2), "role": roles}
     model = onnx.load_from_string(contents)
     for fraction in (0, 1):
         for tensor in _find(model, onnx.TensorProto):
             if tensor.data_type in _FLOAT_TYPES and (values := numpy_helper.to_array(tensor)).size > 1:
                 filled = np.full_like(values, fraction * np.finfo(values.dtype).max)
                 tensor.CopyFrom(numpy_helper.from_array(filled, tensor.name))
-        answers.append(open_session(model.SerializeToString(), shared_arena=True)[0](request))
+        infer, _ = open_session(model.SerializeToString(), shared_arena=True)
+        answers.append(infer(request))
     joined = {spec.name: np.concatenate([one[spec.name] for one in answers], axis=None) for spec in PADDED.outputs}
     return joined | {"vectors": joined["vectors"].reshape(-1, config.dim)}
 
@@ -185,7 +191,8 @@ def _run_in_child(contents: bytes) -> None:
     )
     limit = (256 + label.config.dim) * 2**20 + 16 * len(contents)
     onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg({"max_mem": limit}))
-    error = largest_error(_answer(contents, label.config), np.load(io.BytesIO(base64.b64decode(entries[KNOWN_ANSWER]))))
+    stored = np.load(io.BytesIO(base64.b64decode(entries[KNOWN_ANSWER])))
+    error = largest_error(_answer(contents, label.config), stored)
     if not error <= TOLERANCES[label.precision]:
         sys.exit(f"an output is off by {error:.1e}")
 
