@@ -64,7 +64,7 @@ def _attend(inputs: GraphInputs, attention: Attention) -> Value:
 
 
 def _aggregate(inputs: GraphInputs, folded: Folded, context: Value) -> tuple[Value, Value]:
-    """Returns vectors [B, D] and weights [B, P, 1] for the context [B, D], and adds the refusals that depend on them."""
+    """Returns vectors [B, D] and weights [B, P, 1] for the context [B, D], and adds the remaining refusals."""
     config, dim = folded.config, inputs.dim
     context_norm, divisors = _norm(context), inputs.norms.op("Max", MIN_NORM)
     direction = (context / context_norm.op("Max", MIN_NORM)).reshape(0, dim, 1)
