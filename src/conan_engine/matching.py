@@ -83,6 +83,7 @@ def _update_top_k(best: Matches, scores: Floats, first: int) -> None:
     all_rows = np.append(np.repeat(np.arange(len(rows)), k), new_rows)
     all_scores = np.append(best.scores[rows], scores[new_rows, columns])
     order = np.lexsort((-all_scores, all_rows))  # stable, so a tie goes to the earlier template
-    kept = order[np.searchsorted(all_rows[order], np.arange(len(rows)))[:, None] + np.arange(k)]
+    starts = np.searchsorted(all_rows[order], np.arange(len(rows)))
+    kept = order[starts[:, None] + np.arange(k)]
     best.gallery[rows] = np.append(best.gallery[rows], first + columns)[kept]
     best.scores[rows] = all_scores[kept]

@@ -12,6 +12,8 @@ from helpers import cases
 from helpers.servers import SMALL, certificates, unused_port
 from helpers.support import command, faces
 
+pytestmark = pytest.mark.slow
+
 IDS = ["007", "NA", 'é, "x"']
 ROLES = ["probe", "gallery", "probe"]
 TEMPLATE_OF_ROW = np.array([0, 1, 0, 2, 2, 0, 1])
@@ -84,6 +86,7 @@ def test_mistakes_get_one_line(data):
     assert not out.exists()
 
 
+@pytest.mark.server
 def test_a_server_behind_tls_and_a_token(model_file, data, tmp_path):
     (folder := tmp_path / "tls").mkdir()
     (token := folder / "token").write_text("long-enough\n")

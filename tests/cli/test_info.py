@@ -9,6 +9,8 @@ from safetensors.numpy import save_file
 
 from helpers.support import RELEASED, command
 
+pytestmark = pytest.mark.slow
+
 FINGERPRINT = "1241764293375209660"
 
 

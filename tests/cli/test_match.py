@@ -69,6 +69,7 @@ def test_no_cell_is_a_formula_and_every_id_can_be_had_back(name):
     assert has_marked == (cells(text)[0] != exact)
 
 
+@pytest.mark.slow
 def test_embeddings_and_their_vectors_match_alike(tmp_path, model_file):
     data, vectors, (model, checkpoint) = tmp_path / "X.npy", tmp_path / "V.npz", model_file(dim=16)
     write_dataset(data, people=10, dim=16, seed=0)
@@ -93,6 +94,7 @@ def test_embeddings_and_their_vectors_match_alike(tmp_path, model_file):
     assert "rows, not one vector: give --model or --url" in command("match", data).stderr
 
 
+@pytest.mark.slow
 def test_vectors_of_other_tools(tmp_path):
     np.savez(tmp_path / "P.npz", vectors=[[2.0, 0], [0, 0]], template_id=["=a", "Zoë"])
     np.savez(tmp_path / "G.npz", vectors=[[-1.0, 0], [3, 4]], template_id=["x", "y"])
@@ -102,6 +104,7 @@ def test_vectors_of_other_tools(tmp_path):
     assert "one of the inputs" in command("match", "P.npz", "G.npz", "-o", "G.npz", cwd=tmp_path).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [

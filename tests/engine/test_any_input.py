@@ -18,6 +18,8 @@ from conan_engine.data import Reading, aggregate_dataset, load_dataset
 from helpers import cases
 from helpers.support import faces
 
+pytestmark = pytest.mark.slow
+
 DIM = 8
 seeds = st.integers(0, 2**32 - 1).map(np.random.default_rng)
 junk = st.recursive(

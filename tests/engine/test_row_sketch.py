@@ -70,12 +70,14 @@ def assert_tells_apart(training, test, is_face):
     assert [is_refused(dataset, sketch) for dataset in own] == [False] * len(own)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dim", "rank"), [(32, 32), (128, 128), (512, 512), (128, 48)])
 def test_generated_extractors(tmp_path, dim, rank):
     training, test = (mapped(generated(tmp_path, seed, dim=rank), rotation(dim, 9)[:rank]) for seed in (0, 1))
     assert_tells_apart(training, test, np.loadtxt(tmp_path / "1.csv", delimiter=",", skiprows=1, usecols=3))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not LFW_FAR.is_dir(), reason="needs lfw-far")
 @pytest.mark.parametrize("whitened", [False, True])
 def test_a_real_extractor(whitened):
@@ -110,6 +112,8 @@ def trained(tmp_path_factory):
     return folder, checkpoint, own, foreign
 
 
+@pytest.mark.server
+@pytest.mark.slow
 def test_the_sketch_reaches_every_kind_of_model(trained, monkeypatch):
     folder, checkpoint, own, foreign = trained
     skip_draining(monkeypatch)
@@ -129,6 +133,7 @@ def test_a_plan_holds_the_sketch_where_it_fits(dim, fits):
     assert (config.row_sketch in name) == fits
 
 
+@pytest.mark.slow
 def test_the_commands_refuse_unless_told_not_to(trained):
     folder = trained[0]
     model, data = folder / "model.safetensors", [folder / "foreign.npy", "--table", folder / "1.csv"]
@@ -140,6 +145,7 @@ def test_the_commands_refuse_unless_told_not_to(trained):
     assert not command(*aggregate, "--no-check-extractor").returncode
 
 
+@pytest.mark.slow
 def test_training_refuses_foreign_rows_too(trained):
     _, checkpoint, own, foreign = trained
     with pytest.raises(InputError, match=f"the validation rows are {FOREIGN}"):

@@ -96,11 +96,16 @@ def _data(path: Path, reading: DataOptions) -> Facts:
     facts: Facts = {"kind": "data"}
     if dataset.fingerprint is not None:
         facts = {"kind": "vectors", "fingerprint": str(dataset.fingerprint)}
-    facts |= {"templates": len(dataset), "rows": len(dataset.row_indices), "dim": dataset.dim}
-    roles = {role: len(dataset.with_role(role)) for role in ROLES} if dataset.has_roles else None
     faces = dataset.with_faces()
-    facts |= {"roles": roles, "subjects": len(dataset.subjects()), "misses": int((faces.lengths == 0).sum())}
-    return facts | {"rows_without_a_face": len(dataset.row_indices) - len(faces.row_indices)}
+    return facts | {
+        "templates": len(dataset),
+        "rows": len(dataset.row_indices),
+        "dim": dataset.dim,
+        "roles": {role: len(dataset.with_role(role)) for role in ROLES} if dataset.has_roles else None,
+        "subjects": len(dataset.subjects()),
+        "misses": int((faces.lengths == 0).sum()),
+        "rows_without_a_face": len(dataset.row_indices) - len(faces.row_indices),
+    }
 
 
 def _lines(facts: Facts, indent: str = "") -> Iterator[str]:

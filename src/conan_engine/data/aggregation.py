@@ -184,7 +184,8 @@ class _Pooling:
         norms = np.bincount(media.template_of_row, row_norms, len(media)) / sizes
         again = np.flatnonzero(is_gallery[owners] & inner.any(1))
         counts = np.bincount(owners[again], minlength=len(chunk))
-        vectors, outer = self.flat(replace(chunk, matrix=inner * norms[:, None], row_indices=again, lengths=counts))
+        galleries = replace(chunk, matrix=inner * norms[:, None], row_indices=again, lengths=counts)
+        vectors, outer = self.flat(galleries)
         is_probe = ~is_gallery[owners]
         vectors[owners[is_probe]] = inner[is_probe]
         outer[is_probe] = 1

@@ -19,6 +19,7 @@ from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
+from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from conan_engine.data.scratch import Floats, blocks_of, row_spans, stacked
@@ -66,8 +67,8 @@ class FileArray:
             index = np.arange(len(self))[index]
         flat = np.ravel(index)
         starts = np.flatnonzero(np.diff(flat, prepend=-2) != 1)  # of each run of consecutive rows
-        read = self._read(flat[starts].tolist(), np.diff(starts, append=len(flat)).tolist())
-        return read.reshape(index.shape + self.shape[1:])
+        counts = np.diff(starts, append=len(flat))
+        return self._read(flat[starts].tolist(), counts.tolist()).reshape(index.shape + self.shape[1:])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self[:], dtype)
@@ -197,11 +198,12 @@ def _refusing(message: str, errors: Any = _PARSE_ERRORS, refusal: type[InputErro
 
 def _read_npy(file: IO[bytes], size: int) -> Matrix:
     """Reads the .npy content of `size` bytes that starts at the file's position."""
-    npy, end = np.lib.format, file.tell() + size
+    end = file.tell() + size
     read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     shape, is_fortran, dtype = read_header(file)
     # The format has no checksum, but most damage to its header shows in the size.
-    if dtype.hasobject or min(shape, default=0) < 0 or file.tell() + dtype.itemsize * prod(shape) != end:
+    is_complete = file.tell() + dtype.itemsize * prod(shape) == end
+    if dtype.hasobject or not is_complete or min(shape, default=0) < 0:
         raise ValueError("pickled, or of another size than its header says")
     return _read_array(file, dtype, shape, file.tell(), is_fortran)
 

@@ -168,7 +168,8 @@ class Dataset:
 def _face_mask(chunk: Dataset) -> NDArray[np.bool_]:
     """Returns [sum(lengths)]: which rows `with_faces` keeps."""
     rows = chunk.rows()
-    is_face, has_signal = np.ones(len(rows), np.bool_), np.abs(rows[:, 0]) > MIN_MAGNITUDE
+    is_face = np.ones(len(rows), np.bool_)
+    has_signal = np.abs(rows[:, 0]) > MIN_MAGNITUDE
     undecided = np.flatnonzero(~has_signal)  # the first value settles most rows
     if not len(undecided):
         return is_face

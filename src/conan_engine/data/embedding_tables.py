@@ -133,13 +133,13 @@ def _rows(unit: str, numbers: Integers, batch: dict[int, Any], found: _Embedding
         with suppress(ValueError, TypeError, OverflowError):
             return np.array(columns, np.float64).T
     rows = np.full((len(numbers), found.dim), np.nan)
-    for row, number, cells in zip(rows, numbers.tolist(), zip(*columns, strict=True), strict=True):
+    for row, cells in enumerate(zip(*columns, strict=True)):
         if len(cells) == 1 and _is_missing(cells[0]):
             continue
         try:
-            row[:] = _as_row(cells, found.dim)
+            rows[row] = _as_row(cells, found.dim)
         except InputError as error:
-            raise InputError(f"{unit} {number}: the embedding {error.message}") from None
+            raise InputError(f"{unit} {numbers[row]}: the embedding {error.message}") from None
     return rows
 
 

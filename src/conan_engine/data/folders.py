@@ -42,11 +42,12 @@ def files_in(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     found = []
-    for folder, subfolders, names in os.walk(path, onerror=_raise, followlinks=True):
-        if any(map(Path(folder).samefile, Path(folder).parents[: len(Path(folder).relative_to(path).parts)])):
+    for top, subfolders, names in os.walk(path, onerror=_raise, followlinks=True):
+        folder = Path(top)
+        if any(folder.samefile(path / above) for above in folder.relative_to(path).parents):
             raise InputError(f"{folder}: it links to a folder above it")
         subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-        found += [Path(folder, name) for name in names if not name.startswith(".")]
+        found += [folder / name for name in names if not name.startswith(".")]
     return sorted((file for file in found if file.suffix.lower() in (*ARRAY_FORMATS, *HDF5_SUFFIXES)), key=_natural)
 
 
@@ -60,11 +61,11 @@ def read_folder(path: Path, key: str | None, subject_folders: bool, by_subject: 
     is_hdf5 = [file.suffix.lower() in HDF5_SUFFIXES for file in files]
     if len(set(is_hdf5)) != 1:
         raise InputError(f"{path}: a folder must hold either one array file per template, or HDF5 files")
-    found: list[tuple[str, str, int, int]] = []
+    entries: Iterable[_Entry] = (_file_entry(path, file, key, subject_folders) for file in files)
     if is_hdf5[0]:
-        matrix = stacked(_blocks(chain.from_iterable(map(_hdf5_entries, files)), found))
-    else:
-        matrix = stacked(_blocks((_file_entry(path, file, key, subject_folders) for file in files), found))
+        entries = chain.from_iterable(map(_hdf5_entries, files))
+    found: list[tuple[str, str, int, int]] = []
+    matrix = stacked(_blocks(entries, found))
     if not len(matrix):
         raise InputError(f"{path}: it holds no rows")
 

@@ -48,7 +48,8 @@ def open_parquet(path: Path, layout: Layout) -> Iterator[TableReader]:
             raise InputError(f"two columns are named {repeated[0]}")
         first = 1
         for batch in file.iter_batches(size, columns=list(names.values())):
-            yield first + np.arange(len(batch)), {position: cells(batch[name]) for position, name in names.items()}
+            columns = {position: cells(batch[name]) for position, name in names.items()}
+            yield first + np.arange(len(batch)), columns
             first += len(batch)
 
     with path.open("rb") as binary:

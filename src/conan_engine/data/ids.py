@@ -24,7 +24,8 @@ _ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?[Ee]\+\d\d")
 
 def id_array(ids: Sequence[str]) -> Ids:
     """Returns fixed-width NumPy text, or an array of Python strings where one long id would waste much memory."""
-    is_uneven = max(map(len, ids), default=0) * len(ids) > 4 * sum(map(len, ids)) + (1 << 20)
+    padded_size = max(map(len, ids), default=0) * len(ids)
+    is_uneven = padded_size > 4 * sum(map(len, ids)) + (1 << 20)
     return np.array(ids, object if is_uneven else np.str_)
 
 

@@ -50,7 +50,8 @@ def _template_labels(table: Table, need_subjects: bool, role: int = NO_ROLE) -> 
             raise InputError(f"{table.source}: template {templates[row]!r} has two {what}: {' and '.join(found)}")
         return codes[firsts]
 
-    roles, subjects = np.full(len(ids), role, np.int32), np.full(len(ids), "")
+    roles = np.full(len(ids), role, np.int32)
+    subjects = np.full(len(ids), "")
     if "role" in table.columns:
         codes = table.decode("role", lambda cell: _ROLE_CODES[cell.casefold()], "must be probe or gallery")
         roles = per_template("roles", "role", codes)
@@ -64,9 +65,10 @@ def _template_labels(table: Table, need_subjects: bool, role: int = NO_ROLE) -> 
 def _media(table: Table) -> Integers:
     """Returns [rows]: a number for each medium of each template. A row that names none is a medium of its own."""
     column = table.columns["media_id"]
-    is_unnamed = np.array([not name for name in table.ids("media_id", may_be_empty=True)])[column.codes]
+    is_unnamed = np.array([not name for name in table.ids("media_id", may_be_empty=True)], bool)[column.codes]
     keys = table.columns["template_id"].codes.astype(np.int64) * len(column.values) + column.codes
-    return np.unique(np.where(is_unnamed, -1 - np.arange(len(table)), keys), return_inverse=True)[1]
+    keys[is_unnamed] = -1 - np.flatnonzero(is_unnamed)
+    return np.unique(keys, return_inverse=True)[1]
 
 
 def join_lists(
@@ -142,7 +144,7 @@ def _score(cell: str) -> float:
 
 def ijb_row_columns(cells: list[str]) -> Sequence[str] | None:
     """Recognises a line such as `1.jpg 1 69544`. The rule is strict, so that no other table is taken for IJB's."""
-    fits = len(cells) == 3 and _IMAGE.fullmatch(cells[0]) and cells[1].isdecimal() and cells[2].isdecimal()
+    fits = len(cells) == 3 and _IMAGE.fullmatch(cells[0]) and all(map(str.isdecimal, cells[1:]))
     return ("path", "template_id", "media_id") if fits else None
 
 

@@ -120,7 +120,8 @@ def load_dataset(
 
 def input_files(path: Path, table: Path | None, reading: Reading) -> list[Path]:
     """Returns every file that `load_dataset` may read."""
-    files = [*files_in(path), *([table] if table else _tables_beside(path)), *dict(_lists(table, reading))]
+    tables = [table] if table else _tables_beside(path)
+    files = files_in(path) + tables + [file for file, _ in _lists(table, reading)]
     scores = reading.scores or (table and labels.ijb_scores(table))
     return [*files, Path(scores)] if scores else files
 

@@ -24,8 +24,10 @@ def stacked(blocks: Iterable[NDArray[Any]], folder: Path | None = None) -> Float
             file.write(np.ascontiguousarray(block, np.float32).data)
             rows += len(block)
             dim = block.shape[1]
+        if not rows:  # an empty file can't be mapped
+            return np.empty((0, 0), np.float32)
         file.flush()
-        return np.asarray(np.memmap(file, np.float32, shape=(rows, dim))) if rows else np.empty((0, 0), np.float32)
+        return np.asarray(np.memmap(file, np.float32, shape=(rows, dim)))
 
 
 def scratch_matrix(rows: int, dim: int, folder: Path | None = None) -> Floats:

@@ -50,9 +50,9 @@ def pick_matrix(path: Path, arrays: Arrays, key: str | None) -> Matrix:
     """Returns the array named `key`, or else the only one that can be the embeddings."""
     matrices = {}
     with naming(path):
-        for name, read in arrays.items() if key is None else ():
+        for name in arrays if key is None else ():
             with suppress(NotAnArrayError):
-                if (found := read()).ndim == 2 and found.dtype.kind == "f":
+                if (found := arrays[name]()).ndim == 2 and found.dtype.kind == "f":
                     matrices[name] = found
         name = choose(list(matrices or arrays), key, "array")
         return matrices[name] if matrices else arrays[name]()
@@ -64,9 +64,9 @@ def choose(names: list[str], key: str | None, kind: str) -> str:
         return key
     if names == [""] or (key is None and len(names) == 1):
         return names[0]
-    listed = ", ".join(map(repr, names[:10])) + (", ..." if len(names) > 10 else "")
+    more = " and more" if len(names) > 10 else ""
     fault = f"say which {kind} holds the embeddings" if key is None else f"no {kind} is named {key!r}"
-    raise InputError(f"{fault}: it has {listed or 'none'}", Setting("key"))
+    raise InputError(f"{fault}: it has {names[:10]}{more}", Setting("key"))
 
 
 def require_matrix(source: object, rows: Matrix) -> Matrix:
@@ -127,17 +127,20 @@ class TableBuilder:
         self._positions = layout.positions(reader.header)
         self._wanted = [*self._positions.values(), *extra]
         self._numbers = array("q")
-        self._encoders = {name: (defaultdict[Any, int](count().__next__), array("i")) for name in self._positions}
+        self._codes = {name: array("i") for name in self._positions}
+        # Each of these numbers a column's distinct cells as they first appear, with no Python call per cell.
+        self._code_of = {name: defaultdict[Any, int](count().__next__) for name in self._positions}
         self._indexes: _Indexes = {at: [] for at in _index_positions(reader) if aligned and at not in self._wanted}
 
     def batches(self, size: int) -> Iterator[Batch]:
         """Reads the file, and yields each batch after collecting its cells."""
         for numbers, columns in self._reader.batches([*self._wanted, *self._indexes], size):
             self._numbers.frombytes(numbers.astype(np.int64).tobytes())
-            for name, (code_of, codes) in self._encoders.items():
-                cells = columns[self._positions[name]]
+            for name, position in self._positions.items():
+                cells = columns[position]
+                cells = cells.tolist() if isinstance(cells, np.ndarray) else cells
                 try:
-                    codes.extend(map(code_of.__getitem__, cells.tolist() if isinstance(cells, np.ndarray) else cells))
+                    self._codes[name].extend(map(self._code_of[name].__getitem__, cells))
                 except TypeError:  # an unhashable cell isn't quoted, as it could be an embedding
                     raise InputError("a column of ids, roles or scores holds a list or an object") from None
             for position in list(self._indexes):
@@ -153,7 +156,7 @@ class TableBuilder:
             deque(self.batches(1 << 16), maxlen=0)
         if self._aligned:
             _check_order(self._reader, self._indexes)
-        columns = {name: _as_column(list(code_of), codes) for name, (code_of, codes) in self._encoders.items()}
+        columns = {name: _as_column(list(self._code_of[name]), codes) for name, codes in self._codes.items()}
         return Table(str(source), columns, np.asarray(self._numbers), self._reader.unit)
 
 
@@ -201,7 +204,9 @@ def _check_order(reader: TableReader, indexes: _Indexes) -> None:
 def _is_shuffled(name: str, index: Integers) -> bool:
     """Returns whether an index shows more than filtering, which keeps it rising, or concatenating, which resets it."""
     steps = np.diff(index)
-    if (steps >= 0).all() or (index[0] in (0, 1) and ((steps == 1) | (index[1:] == index[0])).all()):
+    is_filtered = (steps >= 0).all()
+    is_concatenated = index[0] in (0, 1) and ((steps == 1) | (index[1:] == index[0])).all()
+    if is_filtered or is_concatenated:
         return False
     # A named column with repeats is the user's own, such as each frame's number in its video.
     return bool(_UNNAMED.fullmatch(name)) or name.startswith("__index") or len(np.unique(index)) == len(index)

@@ -98,9 +98,9 @@ def _split(line: str, separator: str) -> list[str]:
 def _by_position(cells: list[str], layout: Layout) -> list[str] | None:
     """Returns the names 1, 2, 3, ... if the user gave the columns by position and this line has enough cells."""
     given = list(map(layout.own_name, layout.required))
-    if given and all(map(str.isdecimal, given)) and len(cells) >= max(2, *map(int, given)) and not is_numbered(cells):
-        return position_names(cells)
-    return None
+    if not given or not all(map(str.isdecimal, given)) or is_numbered(cells):
+        return None
+    return position_names(cells) if len(cells) >= max(2, *map(int, given)) else None
 
 
 def _parse(file: _TextFile, dialect: _Dialect, layout: Layout, size: int) -> Iterator[Batch]:
@@ -129,7 +129,9 @@ def _parse(file: _TextFile, dialect: _Dialect, layout: Layout, size: int) -> Ite
                     is_data[row] = False
                 elif dialect.separator == " " and columns[-1][row] == "":  # the lost cell could be any of them
                     raise wrong_width(numbers[row], sum(column[row] != "" for column in columns))
-            yield numbers[is_data], dict(enumerate(columns if is_data.all() else [one[is_data] for one in columns]))
+            if not is_data.all():
+                columns = [column[is_data] for column in columns]
+            yield numbers[is_data], dict(enumerate(columns))
     except pandas.errors.ParserError as error:
         if found := re.search(r"fields in line (\d+), saw (\d+)", str(error)):  # pandas' error has no fields
             raise wrong_width(int(found[1]) + dialect.first_line - 1, found[2]) from None

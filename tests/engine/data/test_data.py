@@ -54,6 +54,7 @@ def test_tables_as_people_save_them(tmp_path, table):
     np.testing.assert_array_equal(dataset.rows(), MATRIX[[0, 2, 1]])
 
 
+@pytest.mark.slow
 @given(st.lists(st.text('ab0 ,;"\n\t#é', min_size=1).filter(lambda text: text == text.strip()), min_size=1))
 def test_any_ids_stay_text_and_keep_their_rows(tmp_path_factory, ids):
     path = write(tmp_path_factory.mktemp("ids"), matrix=np.arange(len(ids), dtype=np.float32)[:, None])

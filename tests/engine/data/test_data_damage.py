@@ -41,6 +41,7 @@ def contents(dataset):
     return dataset.rows().tolist(), dataset.template_ids.tolist(), dataset.roles.tolist(), subjects, dataset.fingerprint
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_no_changed_bit_of_an_npz_file_goes_unnoticed(tmp_path, save):
     save("X.npz", vectors=MATRIX, **COLUMNS, fingerprint=5)
@@ -55,6 +56,7 @@ def test_no_changed_bit_of_an_npz_file_goes_unnoticed(tmp_path, save):
     assert refused > len(whole)
 
 
+@pytest.mark.slow
 def test_a_damaged_gallery_gives_no_matches(tmp_path):
     np.savez("V.npz", vectors=MATRIX[:3], **{name: column[:3] for name, column in COLUMNS.items()})
     whole = (tmp_path / "V.npz").read_bytes()
@@ -109,6 +111,7 @@ def test_a_large_file_that_changes_while_it_is_open(tmp_path, on_disk, name, cha
         np.testing.assert_array_equal(one.rows(), IN_ORDER)
 
 
+@pytest.mark.slow
 def test_a_file_that_shrinks_during_training(on_disk):
     write_dataset("X.npy", people=30, dim=16, seed=0)
     with pytest.raises(InputError, match="changed while it was being read"):
@@ -173,6 +176,7 @@ def test_sorted_embeddings_dont_line_up_with_a_table_either():
         load_dataset("X.parquet", "ids.csv")
 
 
+@pytest.mark.slow
 def test_no_changed_byte_of_a_parquet_file_raises_a_raw_error(tmp_path):
     TABLE.assign(embedding=list(MATRIX)).to_parquet(path := tmp_path / "X.parquet")
     whole, refused = path.read_bytes(), 0
@@ -198,6 +202,7 @@ def test_order_is_free_where_the_table_holds_the_embeddings():
     np.testing.assert_array_equal(load_dataset("X.csv").rows(), MATRIX[[1, 4, 2, 5, 0, 3]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("column", ["media_id", "template_id", "subject_id"])
 def test_one_long_id_doesnt_widen_all_in_memory(tmp_path, column):
     count = 50_000

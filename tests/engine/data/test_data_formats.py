@@ -112,7 +112,7 @@ def test_no_pickled_code_runs(tmp_path):
 def test_nothing_ambiguous_is_guessed(tmp_path):
     np.savez("X.npz", faces=MATRIX, mirrored=-MATRIX)
     (tmp_path / "X.csv").write_text(text())
-    with pytest.raises(InputError, match=r"say which array .* 'faces', 'mirrored'") as refusal:
+    with pytest.raises(InputError, match=r"say which array .*'faces', 'mirrored'") as refusal:
         load_dataset("X.npz")
     assert refusal.value.settings == (Setting("key"),)
     with pytest.raises(InputError, match="no array is named 'face'"):

@@ -105,7 +105,7 @@ def test_an_empty_cell_is_a_frame_with_no_face(save):
     """The embeddings start late, and another column of lists starts early."""
     table = pandas.DataFrame({"template_id": "a", "box": [[1.0, 2.0]] * 1502, "v": [None] * 1500 + [[1.5] * 3] * 2})
     getattr(table, save)(name := f"X.{save[3:]}")
-    with pytest.raises(InputError, match=r"say which column .* 'box', 'v'") as refusal:
+    with pytest.raises(InputError, match=r"say which column .*'box', 'v'") as refusal:
         load_dataset(name)
     assert refusal.value.settings == (Setting("key"),)
     assert load_dataset(name, None, Reading(key="v", role="probe")).with_faces().rows().tolist() == [[1.5] * 3] * 2
@@ -151,7 +151,7 @@ def test_keys_that_appear_late_and_long_numbers():
     ("name", "text", "message"),
     [
         ("X.csv", "template_id,role\na,0\n", "no column holds embeddings.*give the matrix"),
-        ("X.csv", 'template_id,a,b\nt,"[1,2]","[3,4]"\n', "say which column .* 'a', 'b'"),
+        ("X.csv", 'template_id,a,b\nt,"[1,2]","[3,4]"\n', "say which column .*'a', 'b'"),
         ("X.csv", 'template_id,v\nt,"[1,2]"\nt,"[1,2,3]"\n', "line 3: the embedding has 3 values, but the first has 2"),
         ("X.csv", "template_id,v\nt,[0.123 0.2 ... 0.3]\n", "line 2: the embedding was cut short"),
         ("X.csv", 'template_id,v\nt,"[[0.123,2],[3,4]]"\n', "line 2: the embedding isn't one flat list"),
@@ -201,6 +201,7 @@ def test_ids_in_two_normal_forms_are_one_id():
     np.testing.assert_array_equal(vectors_for(dataset, load_dataset("V.npz", need_roles=False), "V")[0], ROWS[0])
 
 
+@pytest.mark.slow
 def test_frames_with_no_face_are_passed_over_by_default(model_file):
     path, checkpoint = model_file(dim=16)
     np.savez("X.npz", rows=ROWS * np.float32([1, 0, 1, np.nan, 1])[:, None], template_id=["a"] * 5, role=[0] * 5)
@@ -227,6 +228,7 @@ def test_misses_cost_no_second_pass(model_file):
     assert rows_sent == [400] and vectors.any(1).tolist() == [False, True, True, True] * 50
 
 
+@pytest.mark.slow
 def test_a_labelled_gallery_beside_unlabelled_probes(model_file):
     table = {"template_id": list("abcde"), "role": [1, 1, 1, 0, 0], "subject_id": ["ada", "bo", "", "", ""]}
     np.savez("X.npz", rows=ROWS[[0, 1, 2, 1, 2]], **table)
@@ -285,6 +287,7 @@ def without_roles():
     return {role: part.drop_duplicates("template_id") for role, part in table.groupby("role")}
 
 
+@pytest.mark.slow
 def test_training_draws_the_roles_that_the_data_lacks(without_roles):
     done = command("train", "X.npy", "--hidden", 8, "--epochs", 2, "--device", "cpu", "-o", "model.safetensors")
     assert done.returncode == 0 and "drawn at random within each subject" in done.stderr
@@ -292,6 +295,7 @@ def test_training_draws_the_roles_that_the_data_lacks(without_roles):
     assert set(np.bincount(drawn.people, drawn.roles)) == {1, 2}  # gallery templates, of each subject's three
 
 
+@pytest.mark.slow
 def test_a_pair_list_gives_the_roles_that_the_data_lacks(without_roles, model_file):
     pairs = without_roles["gallery"].merge(without_roles["probe"], how="cross")[["template_id_x", "template_id_y"]]
     pairs.to_csv("pairs.csv", header=False, index=False)

@@ -59,6 +59,7 @@ def test_the_baseline_equals_the_recipe(ijb, flip, detector):
     assert (dataset.subject_ids.astype(int) == 100 + ids % 20).all() and (dataset.roles == (ids < 20)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_lists", [True, False])
 def test_the_command_gives_the_recipes_rates(ijb, tmp_path, has_lists):
     for path in [] if has_lists else tmp_path.glob("*.csv"):
@@ -83,6 +84,7 @@ def test_one_gallery_of_the_two(ijb, tmp_path):
     assert sorted(dataset.template_ids.astype(int)) == [*range(10), *range(20, 60)]
 
 
+@pytest.mark.slow
 def test_each_gallery_and_their_mean_are_reported(ijb, tmp_path):
     line = "evaluate", ijb.files[0], "--table", ijb.files[1], "--flip", "mean", "--bootstrap", 50
     whole = json.loads(command(*line, "--json").stdout)
