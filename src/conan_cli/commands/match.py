@@ -94,4 +94,6 @@ def _aggregated(dataset: "Dataset", source: Source, model: Path | None, by_media
     out = scratch_matrix(len(dataset), dataset.dim)
     _, _, fingerprint = source.aggregate(model, dataset, by_media=by_media, keep_misses=True, out=out)
     rows = np.arange(len(dataset))
-    return replace(dataset, matrix=out, row_indices=rows, lengths=np.ones_like(rows), fingerprint=fingerprint)
+    return replace(
+        dataset, matrix=out, row_indices=rows, lengths=np.ones_like(rows), media=None, fingerprint=fingerprint
+    )
