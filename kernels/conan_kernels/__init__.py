@@ -1,4 +1,9 @@
-"""Arrays in, arrays out: Numba kernels in `cpu`, Triton-lang kernels in `cuda`."""
+"""Kernels that take and return arrays: Numba in `cpu`, Triton-lang in `cuda`, and their shared `status` codes.
+
+Kernels for another kind of device go in a package beside those two. Nothing here imports the rest of the project.
+"""
+
+__all__ = ["STATISTICS"]
 
 STATISTICS = ("max", "min", "mean", "var", "mode", "median")
 """The order of the six statistics in every [B, 6, D] array."""

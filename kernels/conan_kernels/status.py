@@ -1,17 +1,17 @@
-"""Why a template is refused. The codes are the wire's `status`, so they never change."""
+"""The causes for which a template is refused, and their thresholds. The codes are sent as `status`, and are fixed."""
 
 from enum import IntEnum
 
 MAX_MAGNITUDE = 1e6
 MIN_MAGNITUDE = 1e-6
 MIN_SURVIVAL = 1e-5
-"""Rows have cancelled when the norm of their weighted sum is at most this share of the weighted sum of their norms."""
+"""Rows have cancelled if the norm of their weighted sum is at most this times the weighted sum of their norms."""
 MIN_NORM = 1e-12
-"""The least divisor in a cosine. A row whose norm is no larger counts as zero, and such a vector has cancelled."""
+"""The smallest divisor in a cosine. With a norm this small, a row counts as zero, and a vector as cancelled."""
 
 
 class Cause(IntEnum):
-    """When several causes hold, the one that is listed first is reported."""
+    """A template's status code. When several causes hold, the one that is listed first is reported."""
 
     OK = 0
     NO_ROWS = 1

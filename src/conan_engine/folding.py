@@ -1,8 +1,8 @@
-"""A checkpoint's weights, rearranged so that attention is O(N D) and constants cost nothing at run time.
+"""Weight folding: rearranges a checkpoint so that attention is O(N D) and constants cost nothing at run time.
 
-Only the token's attention row is needed, and its query is a constant per role. So the key projection folds into one
-vector per head (the key bias shifts all logits alike, and drops out), and values are projected after pooling. The
-value bias, the output projection and the token's part of the summary fold into the first MLP layer.
+Only the token's row of the attention output is needed, and its query is a constant for each role. So the key projection
+folds into one vector per head, and values are projected after pooling. The key bias shifts all logits alike, and drops
+out. The value bias, the output projection and the token's part of the summary fold into the first MLP layer.
 """
 
 from __future__ import annotations
@@ -22,7 +22,10 @@ Floats = NDArray[np.float32]
 
 @dataclass(frozen=True, eq=False)
 class Attention:
-    """For head h: pooled[h] = softmax(token_logits[role, h], rows @ queries[role, h]) @ (tokens[role], rows)."""
+    """Folded attention, which for each head h pools the token and the rows:
+
+    pooled[h] = softmax(token_logits[role, h], rows @ queries[role, h]) @ (tokens[role], rows)
+    """
 
     tokens: Floats  # [2, D]
     queries: Floats  # [2, H, D]
@@ -32,13 +35,15 @@ class Attention:
 
 @dataclass(frozen=True, eq=False)
 class Layer:
+    """A dense layer of the MLP."""
+
     weight: Floats  # [outputs, inputs]
     bias: Floats  # [2, outputs], by role
 
 
 @dataclass(frozen=True, eq=False)
 class Folded:
-    """The first layer reads the attention part, if any, and then `statistics`.
+    """A folded model, which every backend runs. Its first layer reads the attention part, if any, then `statistics`.
 
     The attention part is `values[h] @ pooled[h]` for each head (D wide), or with merged values `pooled` (H D wide).
     """
@@ -54,7 +59,7 @@ class Folded:
 
 
 def fold(checkpoint: Checkpoint, *, merge_values: bool = False, check_row_norm: bool = True) -> Folded:
-    """`merge_values` trades a small batched product for a wider first layer, which suits a GPU."""
+    """Folds a checkpoint. `merge_values` trades a small batched product for a wider first layer, which suits a GPU."""
     config, tensors = checkpoint.config, checkpoint.tensors
     dim, heads = config.dim, config.heads
     blocks = dict(zip(config.summary, np.split(tensors["mlp.0.weight"], len(config.summary), axis=1), strict=True))
@@ -70,10 +75,10 @@ def fold(checkpoint: Checkpoint, *, merge_values: bool = False, check_row_norm: 
         query = np.einsum("hcd,rd->rhc", to_query, tokens) + query_bias
         queries = np.einsum("rhc,hcd->rhd", query, to_key) / math.sqrt(dim // heads)
         block = blocks["attention"].astype(np.float64)
-        mixed = block @ tensors["attention.out_proj.weight"]
-        bias += mixed @ value_bias.ravel() + block @ tensors["attention.out_proj.bias"]
-        per_head = zip(np.split(mixed, heads, axis=1), to_value, strict=True)
-        columns = [part @ value for part, value in per_head] if merge_values else [mixed]
+        folded_output = block @ tensors["attention.out_proj.weight"]
+        bias += folded_output @ value_bias.ravel() + block @ tensors["attention.out_proj.bias"]
+        per_head = zip(np.split(folded_output, heads, axis=1), to_value, strict=True)
+        columns = [part @ value for part, value in per_head] if merge_values else [folded_output]
         attention = Attention(
             tokens=tensors["tokens"],
             queries=queries.astype(np.float32),

@@ -15,7 +15,7 @@ from conan_engine.errors import Cause, InputError, TemplateError
 
 
 class CoNAN(nn.Module):
-    """Its state dict has the checkpoint's names and shapes."""
+    """The network as a torch module. Its state dict has the checkpoint's names and shapes."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -28,7 +28,7 @@ class CoNAN(nn.Module):
         nn.init.zeros_(self.probe.bias)
 
     def forward(self, rows: Tensor, role: str | int) -> tuple[Tensor, Tensor]:
-        """[N, D] rows of a "probe" (0) or "gallery" (1) template -> its unit vector [D] and its weights [N]."""
+        """Returns the unit vector [D] and the weights [N] of the [N, D] rows of a "probe" (0) or "gallery" (1)."""
         if (code := role_code(role)) >= len(ROLES):
             raise TemplateError(0, Cause.ROLE)
         if not (isinstance(rows, Tensor) and rows.is_floating_point()):
@@ -50,7 +50,7 @@ class CoNAN(nn.Module):
         return F.normalize(self.probe(pooled) if ROLES[code] == "probe" else pooled, dim=-1), weights
 
     def context(self, summary: Tensor) -> Tensor:
-        """The MLP: [..., parts * D] -> [..., D]."""
+        """Runs the MLP, from the summary [..., parts * D] to the context [..., D]."""
         *hidden, last = self.mlp
         for layer in hidden:
             summary = F.leaky_relu(layer(summary), self.config.negative_slope)
@@ -59,19 +59,20 @@ class CoNAN(nn.Module):
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> CoNAN:
+        """Returns a model in evaluation mode, with a copy of the checkpoint's weights."""
         with torch.device("meta"):
             model = cls(checkpoint.config)
         model.load_state_dict({name: torch.tensor(tensor) for name, tensor in checkpoint.tensors.items()}, assign=True)
         return model.eval()
 
     def to_checkpoint(self) -> Checkpoint:
-        """A copy, which further training leaves as it is."""
+        """Returns a copy of the weights, which further training doesn't change."""
         state = self.state_dict().items()
         return Checkpoint(self.config, {name: t.to("cpu", torch.float32, copy=True).numpy() for name, t in state})
 
 
 def statistics(rows: Tensor) -> dict[str, Tensor]:
-    """One template's [N, D] tensor -> the six statistics by name, each [D] and differentiable."""
+    """Returns the six statistics of one template's [N, D] tensor by name, each [D] and differentiable."""
     if not isinstance(rows, Tensor) or rows.ndim != 2:
         raise InputError("conan_engine.model.statistics takes one template, as an [N, D] tensor")
     return {

@@ -1,3 +1,5 @@
+"""The torch model against the oracle, and its conversion to and from checkpoints."""
+
 import json
 
 import numpy as np

@@ -1,7 +1,7 @@
 """Compiles, with no GPU, every kernel variant that the CUDA backend launches, and prints what each one uses as JSON.
 
-Run as `python compile_kernels.py CAPABILITY DIM`. The backend's own host code picks the variants: Triton-lang's driver
-is replaced by one that names a target, and each launch stops after compiling.
+Run as `python -m helpers.compile_kernels CAPABILITY DIM`. The backend's own host code picks the variants:
+Triton-lang's driver is replaced by one that names a target, and each launch stops after compiling.
 """
 
 import json
@@ -16,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from conan_engine.backends.cuda.backend import statistics_on
+from conan_engine.backends.cuda import statistics_on
 from helpers.interpreter import InterpretedGpu, as_if_on_gpu, interpreted_engine
 from helpers.support import random_checkpoint
 
@@ -32,7 +32,7 @@ class IdleGpu(InterpretedGpu):
     def empty(self, *shape, dtype=torch.float32):
         return torch.empty(shape, dtype=dtype)
 
-    def product(self, x, weight):
+    def matmul(self, x, weight):
         return self.empty(len(x), len(weight))
 
     def capture(self, steps):
@@ -62,7 +62,7 @@ def main(capability, dim):
 
     triton.runtime.driver.set_active(Target(capability))
     JITFunction.__getitem__ = launcher
-    gpu, late = IdleGpu(processors=132, major=capability // 10), 0
+    gpu, late = IdleGpu(sm_count=132, major=capability // 10), 0
     models = [
         ("fp32", {"hidden": [2048, 2048]}),
         ("fp16", {"hidden": [2048, 2048]}),

@@ -5,24 +5,24 @@ from contextlib import nullcontext
 
 import torch
 
-from conan_engine.backends.cuda.backend import CudaBackend
+from conan_engine.backends.cuda import CudaBackend
 from conan_engine.engine import Engine
 from conan_engine.templates import Templates
-from conan_kernels.cuda.gpu import Gpu, chaining
+from conan_kernels.cuda.gpu import Gpu, pdl_options
 
 
 class InterpretedGpu(Gpu):
-    """The interpreter's time goes by programs, not by their width, so a wider `warp` makes tests quicker."""
+    """A stand-in for `Gpu`. The interpreter's time grows with the number of programs, so a wider `warp` is quicker."""
 
-    def __init__(self, warp=32, processors=1, major=8):
-        self.device, self.warp, self.processors = torch.device("cpu"), warp, processors
-        self.graph_lock, self.chaining = threading.Lock(), chaining(major)
+    def __init__(self, warp=32, sm_count=1, major=8):
+        self.device, self.warp, self.sm_count = torch.device("cpu"), warp, sm_count
+        self.graph_lock, self.pdl_options = threading.Lock(), pdl_options(major)
 
     def current(self):
         return nullcontext()
 
     def empty(self, *shape, dtype=torch.float32):
-        """Poisoned, so that a place left unwritten shows."""
+        """Fills the tensor with NaN or -1, so that a value left unwritten shows."""
         return torch.full(shape, torch.nan if dtype.is_floating_point else -1, dtype=dtype)
 
     pinned = empty
@@ -30,7 +30,7 @@ class InterpretedGpu(Gpu):
     def download(self, tensor):
         return tensor.numpy().copy()
 
-    def product(self, x, weight):
+    def matmul(self, x, weight):
         assert x.dtype == weight.dtype == torch.float16
         return x.float() @ weight.float().T
 
@@ -46,6 +46,6 @@ def interpreted_engine(checkpoint, precision="fp32", gpu=None, check_row_norm=Tr
 
 
 def as_if_on_gpu(templates, lengths=None, role=0):
-    """Tensors that the backend reads in place, as it does CUDA tensors."""
+    """Wraps CPU tensors so that the backend reads them in place, as it does CUDA tensors."""
     read = Templates.read(templates, lengths, role, None)
     return Templates(templates, read.lengths, read.roles, read.dim, torch.device("cpu"))

@@ -19,6 +19,7 @@ def one_torch_thread():
     torch.set_num_threads(threads)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["generated", "real"])
 def test_a_trained_checkpoint_is_within_a_hundredth(tmp_path, one_torch_thread, source):
     from conan_engine.training import train

@@ -23,6 +23,8 @@ from conan_kernels.cpu import compiler, program
 from helpers import cases
 from helpers.support import ROOT, assert_statistics_match, faces
 
+pytestmark = pytest.mark.slow
+
 TESTS = Path(__file__).parent
 AVX2 = "+avx,+avx2,+fma,+bmi,+bmi2,+sse4.2"
 PRELUDE = """
@@ -64,22 +66,24 @@ def test_other_instruction_sets(name, features, lanes):
 def test_a_second_process_compiles_nothing_and_needs_no_torch(model_file, with_engine):
     Engine.load(model_file(dim=128)[0], "cpu")
     script = """
-        from conan_kernels.cpu.schedule import prepare, work
+        from conan_kernels.cpu.schedule import prepare_job, run_tasks
         rows.flags.writeable = False
         assert is_right()
-        print([(len(f.signatures), len(f.stats.cache_misses)) for f in (prepare, work)], "torch" in sys.modules)
+        counts = [(len(f.signatures), len(f.stats.cache_misses)) for f in (prepare_job, run_tasks)]
+        print(counts, "torch" in sys.modules)
     """
     assert with_engine(script) == "[(1, 0), (1, 0)] False"
 
 
 @pytest.fixture
 def copied_package(tmp_path):
-    """(folder, run): a copy of the kernels with a tiny one added. `run` gives its result and its cache hits."""
+    """Copies the kernels and adds a tiny one. Returns the folder, and a call that prints its result and cache hits."""
     folder = tmp_path / "conan_kernels" / "cpu"
     shutil.copytree(Path(conan_kernels.__file__).parent, folder.parent, ignore=shutil.ignore_patterns("__pycache__"))
     (folder / "constant.py").write_text("VALUE = 1\n")
     (folder / "tiny.py").write_text(
-        "from .compiler import entry\nfrom .constant import VALUE\n@entry()\ndef tiny():\n    return VALUE\n"
+        "from .compiler import entry_point\nfrom .constant import VALUE\n"
+        "@entry_point()\ndef tiny():\n    return VALUE\n"
     )
     script = "from conan_kernels.cpu.tiny import tiny; print(tiny(), len(tiny.stats.cache_hits))"
     base = {"PYTHONPATH": str(tmp_path), "NUMBA_CACHE_DIR": "", "XDG_CACHE_HOME": str(tmp_path / "home")}
@@ -104,7 +108,7 @@ def test_a_damaged_cache_is_compiled_again(copied_package, damage):
     assert [run(), run()] == ["1 0", "1 1"]
 
 
-def test_a_cache_with_no_room_is_done_without(copied_package):
+def test_a_full_disk_only_disables_the_cache(copied_package):
     folder, run = copied_package
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))\n"  # as on a full disk
     (folder / "constant.py").write_text(limit + "VALUE = 1\n")
@@ -113,7 +117,7 @@ def test_a_cache_with_no_room_is_done_without(copied_package):
 
 def test_a_package_folder_that_cant_be_written(copied_package):
     folder, run = copied_package
-    (folder / "__pycache__").touch()  # a file in its place stops root too
+    (folder / "__pycache__").touch()  # a file with the folder's name stops root too
     assert [run(), run()] == ["1 0", "1 1"]
     assert run(XDG_CACHE_HOME=str(folder / "__pycache__")) == "1 0"
 
@@ -151,7 +155,7 @@ def test_the_engine_is_right_after_ctrl_c(with_engine):
     assert with_engine(script) == "40"
 
 
-def test_the_input_is_let_go(model_file):
+def test_no_reference_to_the_input_is_kept(model_file):
     engine = Engine.load(model_file(dim=128)[0], "cpu")
     rows = faces(np.random.default_rng(0), 4, 128)
     watcher = weakref.ref(rows)
@@ -227,9 +231,9 @@ def test_what_other_calls_left_in_the_buffers_changes_nothing(model_file, precis
     templates = [faces(np.random.default_rng(length), length, 75) for length in (1, 7, 300)]
     expected = engine.aggregate(templates, role=[0, 1, 0]).vectors
     for pool in (program._SCRATCH, cpu._ROW_COPIES):
-        buffer = pool.take()
+        buffer = pool.acquire()
         buffer.fill(255)  # NaN
-        pool.give_back(buffer)
+        pool.release(buffer)
     np.testing.assert_array_equal(engine.aggregate(templates, role=[0, 1, 0]).vectors, expected)
 
 

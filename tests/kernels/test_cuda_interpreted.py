@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from conan_engine import Cause, UnavailableError
-from conan_engine.backends.cuda import backend, batches, graphs, placement
+from conan_engine.backends import cuda as backend
+from conan_engine.backends.cuda import graphs, inputs
 from conan_engine.result import refuse_first
 from conan_kernels.cuda import multipass, ragged
 from helpers import cases, oracle
@@ -18,6 +19,7 @@ from helpers.interpreter import InterpretedGpu, as_if_on_gpu, interpreted_engine
 from helpers.support import alternating_roles, assert_statistics_match, faces, hard_templates, random_checkpoint
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif("TRITON_INTERPRET" not in os.environ, reason="with a GPU, the kernels run on it instead"),
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # NumPy's, for the infinite padding
 ]
@@ -25,7 +27,7 @@ pytestmark = [
 SMALL = {"dim": 32, "hidden": [40, 24]}
 
 
-def six(templates, warp=32):
+def interpreted_statistics(templates, warp=32):
     found, status = backend.statistics_on(InterpretedGpu(warp), as_if_on_gpu([torch.tensor(x) for x in templates]))
     refuse_first(status)
     return found
@@ -38,7 +40,7 @@ def check(engine, checkpoint, templates, result=None):
     cases.assert_answers(result, answers, cases.VECTOR_BOUNDS[engine.precision])
 
 
-def people(lengths, dim=32):
+def random_templates(lengths, dim=32):
     rng = np.random.default_rng(0)
     return [faces(rng, length, dim) for length in lengths]
 
@@ -46,9 +48,9 @@ def people(lengths, dim=32):
 @pytest.fixture
 def short_tiles(monkeypatch):
     """Templates count as long from 65 rows on, as the real 1,025 takes the interpreter ten seconds."""
-    for module in (ragged, backend, batches, graphs):
+    for module in (ragged, backend, graphs):
         monkeypatch.setattr(module, "LARGEST_TILE", 64)
-    monkeypatch.setattr(batches, "LONG_ROWS", 256)
+    monkeypatch.setattr(graphs, "LONG_ROWS", 256)
     monkeypatch.setattr(ragged, "SEGMENT", 32)
 
 
@@ -56,13 +58,13 @@ def test_statistics_around_every_tile_in_one_launch():
     lengths = [1, 2, 3, *(2**power + step for power in range(3, 11) for step in (-1, 0, 1))][:-1]
     rng = np.random.default_rng(0)
     templates = [(rng.integers(0, length, (length, 2)) / 64).astype(np.float32) for length in lengths]
-    assert_statistics_match(six(templates), templates)
+    assert_statistics_match(interpreted_statistics(templates), templates)
 
 
 @pytest.mark.parametrize(("length", "dim"), [(5, 128), (14, 192), (32, 512), (150, 21)])
 def test_statistics_of_hard_values(length, dim):
     templates = list(hard_templates(np.random.default_rng(0), length, dim).values())
-    assert_statistics_match(six(templates, warp=256), templates)
+    assert_statistics_match(interpreted_statistics(templates, warp=256), templates)
 
 
 @given(length=st.integers(1, 300), distinct=st.integers(1, 300), seed=st.integers(0, 999))
@@ -70,7 +72,7 @@ def test_statistics_of_hard_values(length, dim):
 def test_statistics_of_any_ties(length, distinct, seed):
     rng = np.random.default_rng(seed)
     templates = [rng.choice(rng.normal(size=distinct).astype(np.float32), (length, 16))]
-    assert_statistics_match(six(templates, warp=256), templates)
+    assert_statistics_match(interpreted_statistics(templates, warp=256), templates)
 
 
 @given(length=st.integers(33, 40_000), seed=st.integers(0, 999))
@@ -79,28 +81,28 @@ def test_the_passes_sort_any_length(length, seed):
     size = 1 << (length - 1).bit_length()
     rows = np.concatenate([np.random.default_rng(seed).random(length), np.full(size - length, np.inf)])
     for gap, mirror in [(1, 0), *multipass.merge_passes(length)]:
-        places = np.arange(size).reshape(-1, 32, gap)
-        places[:, 16:] = places[:, 16:, :: -1 if mirror else 1]
-        rows[places] = np.sort(rows[places], axis=1)
+        indices = np.arange(size).reshape(-1, 32, gap)
+        indices[:, 16:] = indices[:, 16:, :: -1 if mirror else 1]
+        rows[indices] = np.sort(rows[indices], axis=1)
     assert (rows[:-1] <= rows[1:]).all()
 
 
 def test_statistics_of_long_templates(short_tiles):
     rng = np.random.default_rng(0)
     templates = [*hard_templates(rng, 70, 3).values(), faces(rng, 5, 3), hard_templates(rng, 200, 3)["heavy ties"]]
-    assert_statistics_match(six(templates, warp=128), templates)
+    assert_statistics_match(interpreted_statistics(templates, warp=128), templates)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("lengths", [[1], [3, 40], [1, 2, 9, 17, 70]], ids=["one", "few", "many"])
 def test_engine(precision, lengths):
     checkpoint = random_checkpoint(**SMALL)
-    check(interpreted_engine(checkpoint, precision), checkpoint, people(lengths))
+    check(interpreted_engine(checkpoint, precision), checkpoint, random_templates(lengths))
 
 
 def test_engine_at_the_paper_preset():
     checkpoint = random_checkpoint(hidden=[2048, 2048])
-    check(interpreted_engine(checkpoint), checkpoint, people([2, 32, 11], 512))
+    check(interpreted_engine(checkpoint), checkpoint, random_templates([2, 32, 11], 512))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -126,18 +128,20 @@ def test_engine_on_hard_values(precision):
 )
 def test_engine_settings(changes):
     checkpoint = random_checkpoint(**{**SMALL, **changes})
-    check(interpreted_engine(checkpoint), checkpoint, people([1, 6, 19], checkpoint.config.dim))
+    check(interpreted_engine(checkpoint), checkpoint, random_templates([1, 6, 19], checkpoint.config.dim))
 
 
 def test_engine_past_the_largest_tile():
     checkpoint = random_checkpoint(dim=8, hidden=[16])
-    templates = [rows.astype(np.float16).astype(np.float32) for rows in people([1025, 2], 8)]
-    check(interpreted_engine(checkpoint, gpu=InterpretedGpu(256, processors=2)), checkpoint, templates)
+    templates = [rows.astype(np.float16).astype(np.float32) for rows in random_templates([1025, 2], 8)]
+    check(interpreted_engine(checkpoint, gpu=InterpretedGpu(256, sm_count=2)), checkpoint, templates)
 
 
 def test_engine_on_long_templates_of_several_buckets(short_tiles):
     checkpoint = random_checkpoint(dim=8, hidden=[16], pool_unit_rows=True)
-    check(interpreted_engine(checkpoint, gpu=InterpretedGpu(256)), checkpoint, people([200, 3, 65, 270, 128], 8))
+    check(
+        interpreted_engine(checkpoint, gpu=InterpretedGpu(256)), checkpoint, random_templates([200, 3, 65, 270, 128], 8)
+    )
 
 
 def _shifted(tensor):
@@ -146,7 +150,7 @@ def _shifted(tensor):
 
 @pytest.mark.parametrize("store", [torch.clone, torch.Tensor.double, _shifted, lambda x: x.mT.contiguous().mT])
 def test_tensors_on_the_device_in_every_layout(store):
-    checkpoint, templates = random_checkpoint(**SMALL), people([2, 7])
+    checkpoint, templates = random_checkpoint(**SMALL), random_templates([2, 7])
     engine, (padded, lengths) = interpreted_engine(checkpoint), cases.pad(templates)
     for source, counts in [
         ([store(torch.tensor(rows)) for rows in templates], None),
@@ -160,11 +164,11 @@ def test_tensors_on_the_device_in_every_layout(store):
 
 
 def test_calls_are_cut_into_batches(monkeypatch):
-    monkeypatch.setattr(batches, "SIZES", (1, 2))
-    monkeypatch.setattr(batches, "LONG_ROWS", 2048)
+    monkeypatch.setattr(graphs, "SIZES", (1, 2))
+    monkeypatch.setattr(graphs, "LONG_ROWS", 2048)
     monkeypatch.setattr(backend, "HOST_THREADS", 1)  # the interpreter isn't thread-safe
-    monkeypatch.setattr(placement, "STAGED_BYTES", 10 * 32 * 4)
-    checkpoint, templates = random_checkpoint(**SMALL), people([3, 1, 2, 25, 4])
+    monkeypatch.setattr(inputs, "STAGED_BYTES", 10 * 32 * 4)
+    checkpoint, templates = random_checkpoint(**SMALL), random_templates([3, 1, 2, 25, 4])
     engine = interpreted_engine(checkpoint)
     check(engine, checkpoint, templates)
     read = as_if_on_gpu([torch.tensor(rows) for rows in templates], role=alternating_roles(5))
@@ -174,14 +178,14 @@ def test_calls_are_cut_into_batches(monkeypatch):
 def test_a_graph_forgets_the_call_before():
     checkpoint = random_checkpoint(**SMALL)
     engine = interpreted_engine(checkpoint)
-    larger = engine.aggregate(people([4] * 6), role=alternating_roles(6))
-    check(engine, checkpoint, people([2, 1, 3]))
-    check(engine, checkpoint, people([4] * 6), larger)
+    larger = engine.aggregate(random_templates([4] * 6), role=alternating_roles(6))
+    check(engine, checkpoint, random_templates([2, 1, 3]))
+    check(engine, checkpoint, random_templates([4] * 6), larger)
 
 
 def test_bad_values_get_their_status_and_spoil_no_other():
     checkpoint, rng = random_checkpoint(**SMALL, **cases.STRICT), np.random.default_rng(0)
-    good = people([5])
+    good = random_templates([5])
     templates = [*good, *(make(rng, 32) for make, _ in cases.SPOILED.values())]
     outputs = interpreted_engine(checkpoint).run(as_if_on_gpu([torch.tensor(rows) for rows in templates]))
     assert outputs.status.tolist() == [Cause.OK, *(cause for _, cause in cases.SPOILED.values())]
@@ -192,10 +196,10 @@ def test_bad_values_get_their_status_and_spoil_no_other():
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("length", [3, 64, 70])
 def test_statistics_refuse_what_is_not_finite(short_tiles, value, length):
-    [rows] = people([length], 2)
+    [rows] = random_templates([length], 2)
     rows[length // 2, 1] = value
     with pytest.raises(ValueError, match="template 0 holds NaN"):
-        six([rows], warp=64)
+        interpreted_statistics([rows], warp=64)
 
 
 def test_a_context_that_overflows_is_refused():
@@ -203,12 +207,12 @@ def test_a_context_that_overflows_is_refused():
     for name in ("mlp.0.weight", "mlp.1.weight"):
         checkpoint.tensors[name] *= np.float32(1e25)
     for lengths in ([3], [3, 3, 3]):
-        outputs = interpreted_engine(checkpoint).run(as_if_on_gpu([torch.tensor(x) for x in people(lengths)]))
+        outputs = interpreted_engine(checkpoint).run(as_if_on_gpu([torch.tensor(x) for x in random_templates(lengths)]))
         assert set(outputs.status.tolist()) == {Cause.OVERFLOW}
 
 
 def test_a_zero_row_in_one_segment_of_a_long_template_gets_zeros(short_tiles):
-    checkpoint, (long, short) = random_checkpoint(**SMALL), people([100, 3])
+    checkpoint, (long, short) = random_checkpoint(**SMALL), random_templates([100, 3])
     long[70] = 0
     read = as_if_on_gpu([torch.tensor(rows) for rows in (long, short)])
     result = interpreted_engine(checkpoint).run(read).result(read, 0, strict=False)
@@ -228,4 +232,4 @@ def test_a_pickle_holds_the_checkpoint_and_no_address(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     engine = pickle.loads(pickled)
     assert engine.precision == "fp16"
-    check(engine, checkpoint, people([2, 5]))
+    check(engine, checkpoint, random_templates([2, 5]))

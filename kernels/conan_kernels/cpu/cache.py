@@ -9,8 +9,7 @@ import hashlib
 import pickle
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,22 +21,20 @@ _DIGEST_SIZE = hashlib.sha256().digest_size
 
 
 class CheckedCache(caching.FunctionCache):  # type: ignore[misc]
-    """For a function with one signature. `build` identifies all else that its machine code depends on."""
+    """A checksummed cache for a function with one signature. `build_id` identifies its source and its target."""
 
-    def __init__(self, function: Any, build: str) -> None:
+    def __init__(self, function: Any, build_id: str) -> None:
         super().__init__(function)
         versions = f"{sys.implementation.cache_tag}-{numba.__version__}-{llvmlite.__version__}"
-        self._cache_file = _CheckedFile(Path(self.cache_path, f"{function.__name__}-{build}-{versions}.kernel"))
+        self._cache_file = _CheckedFile(Path(self.cache_path, f"{function.__name__}-{build_id}-{versions}.kernel"))
 
-    @contextmanager
-    def _guard_against_spurious_io_errors(self) -> Iterator[None]:
-        """Numba loads and saves within this block."""
-        with suppress(OSError):
-            yield
+    def _guard_against_spurious_io_errors(self) -> suppress:
+        """Ignores I/O errors. Numba loads and saves within this context."""
+        return suppress(OSError)
 
 
 class _CheckedFile:
-    """The pickled kernel, after its SHA-256. It takes the place of Numba's index and data files."""
+    """A file that holds a SHA-256 and then the pickled kernel. It replaces Numba's index and data files."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -50,5 +47,6 @@ class _CheckedFile:
     def save(self, _key: object, kernel: Any) -> None:
         pickled = serialize.dumps(kernel)
         with tempfile.TemporaryDirectory(dir=self._path.parent) as folder:
-            (draft := Path(folder, "draft")).write_bytes(hashlib.sha256(pickled).digest() + pickled)
-            draft.replace(self._path)
+            temporary = Path(folder, "kernel")
+            temporary.write_bytes(hashlib.sha256(pickled).digest() + pickled)
+            temporary.replace(self._path)

@@ -1,7 +1,8 @@
 """Softmax-weighted sums of rows, for attention and for the final vector.
 
-A template is pooled in pieces, so that threads can share a long one and no float32 sum grows long. Each piece leaves a
-*partial*: its unnormalised sum [dim], then the scalars named below.
+A template is split into segments, so that threads can share a long one and no float32 sum has many terms. As in an
+online softmax, each segment subtracts its own largest logit, and `merge_partials` rescales the results to a common one.
+A segment's result is a *partial*: its unnormalised weighted sum [dim], followed by the scalars below.
 """
 
 from __future__ import annotations
@@ -11,53 +12,43 @@ import math
 import numpy as np
 
 from conan_kernels.cpu.compiler import LANES, kernel
-from conan_kernels.cpu.simd import (
-    Pointer,
-    add_exactly,
-    at,
-    fma,
-    lane_peak,
-    lane_sum,
-    larger_magnitude,
-    load,
-    splat,
-    store,
-)
+from conan_kernels.cpu.simd import Pointer, at, fma, kahan_add, load, max_abs, reduce_max_abs, reduce_sum, splat, store
 
-PIECE = 128
-"""The most rows in a piece."""
-TOP, MASS, NORMS, PEAK = range(4)
-"""After a partial's sum: its largest logit, the sum of exp(logit - top), a sum of row norms, the largest magnitude."""
+SEGMENT = 128
+"""The largest number of rows in a segment."""
+MAX_LOGIT, EXP_SUM, NORM_SUM, MAX_ABS = range(4)
+"""A partial's scalars: its largest logit, the sum of exp(logit - that), a sum of row norms, its largest magnitude."""
+RESCALE = EXP_SUM  # where `merge_partials` leaves the factor that it gave the segment
 
-_RUN = 16
-_NEGLIGIBLE = -60.0  # smaller exponents would lead to subnormal products, which are slow
+_SUM_BLOCK = 16  # rows that are summed in registers before they are added to the total
+_MIN_EXPONENT = -60.0  # smaller exponents would lead to subnormal products, which are slow
 
 
 @kernel
-def measure_rows(rows: Pointer, count: int, dim: int, norms: Pointer) -> float:
+def row_norms(rows: Pointer, count: int, dim: int, norms: Pointer) -> float:
     """Writes each row's norm, and returns the largest magnitude, or NaN if there is one."""
-    peak = splat(0)
+    largest = splat(0)
     for i in range(count):
         squares = splat(0)
         for column in range(i * dim, (i + 1) * dim, LANES):
             value = load(rows, column)
-            peak = larger_magnitude(peak, value)
+            largest = max_abs(largest, value)
             squares = fma(value, value, squares)
-        norms[i] = math.sqrt(lane_sum(squares))
-    return float(lane_peak(peak))
+        norms[i] = math.sqrt(reduce_sum(squares))
+    return float(reduce_max_abs(largest))
 
 
 @kernel
-def scaled_norm(values: Pointer, dim: int) -> float:
-    """The norm of any finite values, whose squares may overflow. It isn't finite if one of them isn't."""
-    peak = squares = splat(0)
+def safe_norm(values: Pointer, dim: int) -> float:
+    """Returns the L2 norm, scaling first so that no square overflows. It is finite only if all the values are."""
+    largest = squares = splat(0)
     for column in range(0, dim, LANES):
-        peak = larger_magnitude(peak, load(values, column))
-    scale = np.float32(1 / min(max(lane_peak(peak), 1e-30), 1e30))
+        largest = max_abs(largest, load(values, column))
+    scale = np.float32(1 / min(max(reduce_max_abs(largest), 1e-30), 1e30))
     for column in range(0, dim, LANES):
         value = load(values, column) * splat(scale)
         squares = fma(value, value, squares)
-    return float(math.sqrt(np.float64(lane_sum(squares))) / scale)
+    return float(math.sqrt(np.float64(reduce_sum(squares))) / scale)
 
 
 @kernel
@@ -68,7 +59,7 @@ def scale_into(values: Pointer, dim: int, factor: float, out: Pointer) -> None:
 
 @kernel
 def dot_rows(rows: Pointer, count: int, dim: int, query: Pointer, out: Pointer) -> None:
-    """`out` [count, rounded up to 4] = rows @ query."""
+    """Computes `out` = rows @ query, four rows at a time. `out` needs room for `count` rounded up to 4."""
     last = count - 1
     for i in range(0, count, 4):
         row0, row1 = at(rows, i * dim), at(rows, min(i + 1, last) * dim)
@@ -78,39 +69,44 @@ def dot_rows(rows: Pointer, count: int, dim: int, query: Pointer, out: Pointer) 
             factor = load(query, column)
             sum0, sum1 = fma(load(row0, column), factor, sum0), fma(load(row1, column), factor, sum1)
             sum2, sum3 = fma(load(row2, column), factor, sum2), fma(load(row3, column), factor, sum3)
-        out[i], out[i + 1], out[i + 2], out[i + 3] = lane_sum(sum0), lane_sum(sum1), lane_sum(sum2), lane_sum(sum3)
+        out[i], out[i + 1], out[i + 2], out[i + 3] = (
+            reduce_sum(sum0),
+            reduce_sum(sum1),
+            reduce_sum(sum2),
+            reduce_sum(sum3),
+        )
 
 
 @kernel
-def decay(logit: float, top: float) -> float:
-    """exp(logit - top), for logit <= top."""
-    gap = np.float32(logit - top)
-    return 0.0 if gap < _NEGLIGIBLE else math.exp(gap)
+def shifted_exp(logit: float, max_logit: float) -> float:
+    """Returns exp(logit - max_logit), or 0 where that is negligible."""
+    exponent = np.float32(logit - max_logit)
+    return 0.0 if exponent < _MIN_EXPONENT else math.exp(exponent)
 
 
 @kernel
 def exponentiate(logits: Pointer, count: int, scalars: Pointer) -> None:
-    """Turns `logits` into exp(logit - top), and writes TOP and MASS."""
-    top, mass = logits[0], 0.0
+    """Replaces `logits` by exp(logit - the largest), and writes MAX_LOGIT and EXP_SUM to `scalars`."""
+    max_logit, exp_sum = logits[0], 0.0
     for i in range(count):
-        top = max(top, logits[i])
+        max_logit = max(max_logit, logits[i])
     for i in range(count):
-        logits[i] = decay(logits[i], top)
-        mass += logits[i]
-    scalars[TOP], scalars[MASS] = top, mass
+        logits[i] = shifted_exp(logits[i], max_logit)
+        exp_sum += logits[i]
+    scalars[MAX_LOGIT], scalars[EXP_SUM] = max_logit, exp_sum
 
 
 @kernel
 def sum_rows(rows: Pointer, count: int, dim: int, factors: Pointer, out: Pointer) -> None:
-    """`out` [dim] = factors @ rows."""
+    """Computes `out` [dim] = factors @ rows, four vectors of columns at a time."""
     last = dim - LANES
-    for start in range(0, count, _RUN):
+    for start in range(0, count, _SUM_BLOCK):
         for column0 in range(0, dim, 4 * LANES):
             # Past the last vector, that one is repeated: it is stored again with the same value.
             column1, column2 = min(column0 + LANES, last), min(column0 + 2 * LANES, last)
             column3 = min(column0 + 3 * LANES, last)
             sum0 = sum1 = sum2 = sum3 = splat(0)
-            for i in range(start, min(start + _RUN, count)):
+            for i in range(start, min(start + _SUM_BLOCK, count)):
                 row, factor = at(rows, i * dim), splat(factors[i])
                 sum0, sum1 = fma(load(row, column0), factor, sum0), fma(load(row, column1), factor, sum1)
                 sum2, sum3 = fma(load(row, column2), factor, sum2), fma(load(row, column3), factor, sum3)
@@ -124,25 +120,25 @@ def sum_rows(rows: Pointer, count: int, dim: int, factors: Pointer, out: Pointer
 
 
 @kernel
-def merge_partials(partials: Pointer, count: int, stride: int, dim: int, other_logit: float, out: Pointer) -> float:
-    """Writes the softmax-weighted sum to `out` [dim], and replaces each MASS by the factor that its piece got.
+def merge_partials(partials: Pointer, count: int, stride: int, dim: int, extra_logit: float, out: Pointer) -> float:
+    """Merges `count` partials into the softmax-weighted sum `out` [dim], and writes each one's RESCALE.
 
-    The softmax is over the rows and `other_logit`, whose weight is returned.
+    The softmax is over the rows and `extra_logit`, whose weight is returned.
     """
-    top = other_logit
-    for piece in range(count):
-        top = max(top, partials[piece * stride + dim + TOP])
-    other = mass = decay(other_logit, top)
-    for piece in range(count):
-        scalars = at(partials, piece * stride + dim)
-        mass += scalars[MASS] * decay(scalars[TOP], top)
-    for piece in range(count):
-        scalars = at(partials, piece * stride + dim)
-        scalars[MASS] = decay(scalars[TOP], top) / mass
+    max_logit = extra_logit
+    for segment in range(count):
+        max_logit = max(max_logit, partials[segment * stride + dim + MAX_LOGIT])
+    extra = exp_sum = shifted_exp(extra_logit, max_logit)
+    for segment in range(count):
+        scalars = at(partials, segment * stride + dim)
+        exp_sum += scalars[EXP_SUM] * shifted_exp(scalars[MAX_LOGIT], max_logit)
+    for segment in range(count):
+        scalars = at(partials, segment * stride + dim)
+        scalars[RESCALE] = shifted_exp(scalars[MAX_LOGIT], max_logit) / exp_sum
     for column in range(0, dim, LANES):
-        total, lost = load(partials, column) * splat(partials[dim + MASS]), splat(0)
-        for piece in range(1, count):
-            partial = at(partials, piece * stride)
-            total, lost = add_exactly(total, lost, load(partial, column) * splat(partial[dim + MASS]))
+        total, error = load(partials, column) * splat(partials[dim + RESCALE]), splat(0)
+        for segment in range(1, count):
+            partial = at(partials, segment * stride)
+            total, error = kahan_add(total, error, load(partial, column) * splat(partial[dim + RESCALE]))
         store(out, column, total)
-    return other / mass
+    return extra / exp_sum

@@ -1,4 +1,4 @@
-"""A network as a list of steps over packed weights, and the call that runs it on a ragged batch."""
+"""Builds a network as a list of steps over packed weights, and runs it on a ragged batch."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from conan_kernels.cpu import dense, schedule
 from conan_kernels.cpu.buffers import BufferPool
 from conan_kernels.cpu.compiler import LANES
 from conan_kernels.cpu.records import DENSE, FINISH, JOB, MODEL, QUANTISE, STEP, SUMMARISE, WEIGH
-from conan_kernels.cpu.threads import THREADS, share
+from conan_kernels.cpu.threads import THREADS, run_parallel
 from conan_kernels.cpu.tiles import PANEL
 from conan_kernels.status import MIN_MAGNITUDE
 
@@ -26,11 +26,11 @@ _SCRATCH = BufferPool()
 # Work is counted in multiply-adds. A thread is worth waking for each _WORK_PER_THREAD of it.
 _WORK_PER_THREAD = 8_000_000
 _WORK_PER_VALUE = 40
-_LEAST_BATCH = 4  # below this, reading the weights takes longer than using them
+_MIN_BATCH = 4  # below this, reading the weights takes longer than using them
 
 
-def _work(job: int, _alive: object, worker: int) -> None:
-    schedule.work(job, worker)
+def _run_worker(job: int, _keep_alive: object, worker: int) -> None:
+    schedule.run_tasks(job, worker)
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -38,7 +38,7 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def padded(array: Floats, *sizes: int) -> Floats:
-    """`array` with zeros appended, so that its last axes have these sizes."""
+    """Returns `array` with zeros appended, so that its last axes have these sizes."""
     shape = (*array.shape[: -len(sizes)], *sizes)
     if shape == array.shape:
         return array
@@ -46,9 +46,10 @@ def padded(array: Floats, *sizes: int) -> Floats:
 
 
 class Program:
-    """Built by calling its methods in the network's order, each with the place in the state that the last returned.
+    """A network for the CPU kernels. Threads may share its `run`.
 
-    Kernels take whole vectors, so rows are `width` wide: `dim` values, then zeros. Threads may share `run`.
+    Build it by calling the methods in the network's order. Each returns the offset of its output in the state (see
+    `records`), which the next takes as its input. Rows are zero-padded from `dim` to `width`, a multiple of LANES.
     """
 
     def __init__(self, dim: int) -> None:
@@ -56,37 +57,38 @@ class Program:
         self._model = np.zeros(1, MODEL)
         self._address = self._model.ctypes.data
         self._steps = np.zeros(0, STEP)
-        self._add(kind=SUMMARISE)  # one pass over the rows serves both `attend` and `summarise`
+        self._add_step(kind=SUMMARISE)  # one pass over the rows serves both `attend` and `summarise`
         self._arrays: list[NDArray[Any]] = []
-        self._size = self._weight_words = 0
-        self._set(dim=self.width, partial_size=self.width + LANES, least_peak=-1)
-        self._set(least_norm=-math.inf, most_norm=math.inf)
+        self._state_size = self._weight_words = 0
+        self._set(dim=self.width, partial_size=self.width + LANES, min_magnitude=-1)
+        self._set(min_norm=-math.inf, max_norm=math.inf)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Program can't be copied or pickled, as it holds the addresses of its weights")
 
     def summarise(self, statistics: Sequence[int] = range(len(STATISTICS))) -> int:
-        """These statistics, each `width` wide, in a row. A program that ends here gives them as its output."""
+        """Adds these statistics, side by side and each `width` wide. A program that ends here outputs them."""
         order = [*statistics, *(index for index in range(len(STATISTICS)) if index not in statistics)]
-        place = self._reserve(len(order) * self.width)
-        self._set(places=self._keep(place + np.argsort(order).astype(np.int64) * self.width), stride=self._size)
-        return place
+        offset = self._reserve(len(order) * self.width)
+        offsets = offset + np.argsort(order).astype(np.int64) * self.width
+        self._set(statistic_offsets=self._store(offsets), stride=self._state_size)
+        return offset
 
-    def require_scale(self, least_norm: float, most_norm: float) -> None:
-        """Refuses vanishing templates and zero rows too, and a mean row norm outside these bounds."""
-        self._set(least_peak=np.float32(MIN_MAGNITUDE), least_norm=least_norm, most_norm=most_norm)
+    def require_scale(self, min_norm: float, max_norm: float) -> None:
+        """Makes the program refuse vanishing templates, zero rows, and a mean row norm outside these bounds."""
+        self._set(min_magnitude=np.float32(MIN_MAGNITUDE), min_norm=min_norm, max_norm=max_norm)
 
     def attend(self, tokens: Floats, queries: Floats, token_logits: Floats, values: Floats) -> tuple[int, int]:
-        """Attention with `values` [H, D / H, D] applied. If `summarise` is called next, its output follows this one's.
+        """Adds attention, with the projection `values` [H, D / H, D]. Returns its offset and each head's padded width.
 
-        Returns its place, and the width that each head's share is padded to.
+        If `summarise` is called next, the statistics directly follow this output.
         """
         heads, head_width = len(values), round_up(values.shape[1], PANEL)
         weight = padded(values, head_width, self.width).reshape(-1, self.width)
         pooled = self._reserve(heads * self.width)
         self._set(heads=heads, pooled=pooled, partial_size=heads * (self.width + LANES))
-        self._set(tokens=self._keep(padded(tokens, self.width)), queries=self._keep(padded(queries, self.width)))
-        self._set(token_logits=self._keep(token_logits))
+        self._set(tokens=self._store(padded(tokens, self.width)), queries=self._store(padded(queries, self.width)))
+        self._set(token_logits=self._store(token_logits))
         return self.dense(pooled, weight, np.zeros((2, len(weight)), np.float32), groups=heads), head_width
 
     def dense(
@@ -100,9 +102,9 @@ class Program:
         int8_block: int = 0,
         probes_only: bool = False,
     ) -> int:
-        """`weight` [outputs, inputs] and `bias` [2, outputs], then LeakyReLU. Outputs are padded to whole panels.
+        """Adds a layer of `weight` [outputs, inputs], `bias` [2, outputs] and LeakyReLU, padded to whole panels.
 
-        With `int8_block`, a multiple of LANES, each such run of a template's inputs gets a scale of its own.
+        With `int8_block`, a multiple of LANES, the layer runs in int8 with one scale for each such block of inputs.
         """
         outputs, inputs = round_up(len(weight), PANEL), round_up(weight.shape[1], int8_block or 1)
         weight = padded(weight, outputs, inputs)
@@ -110,17 +112,17 @@ class Program:
             packed, block_words = dense.pack_int8(weight, int8_block), int8_block // 4 + dense.TRAILER
             words = inputs // int8_block * block_words
             codes = self._reserve(words)
-            self._add(kind=QUANTISE, source=source, target=codes, words=inputs, block_words=int8_block)
+            self._add_step(kind=QUANTISE, source=source, target=codes, words=inputs, block_words=int8_block)
             source = codes
         else:
             packed, block_words, words = dense.pack(weight), dense.BLOCK, inputs
         target, panels = self._reserve(outputs), outputs // PANEL
-        self._add(
+        self._add_step(
             kind=DENSE,
             source=source,
             target=target,
-            weights=self._keep(packed),
-            bias=self._keep(padded(bias, outputs)),
+            weights=self._store(packed),
+            bias=self._store(padded(bias, outputs)),
             panels=panels,
             group_panels=panels // groups,
             words=words,
@@ -133,13 +135,13 @@ class Program:
         return target
 
     def pool(self, context: int, temperature: float, unit_rows: bool, probe_weight: Floats, probe_bias: Floats) -> None:
-        """The weights and the unit vector, which end the program."""
+        """Adds the last steps: the weights, the weighted sum, the probe layer and the normalisation."""
         pooled = self._reserve(self.width)
-        self._add(kind=WEIGH, source=context, target=pooled)
+        self._add_step(kind=WEIGH, source=context, target=pooled)
         probed = self.dense(pooled, probe_weight, np.stack([probe_bias] * 2), probes_only=True)
-        self._add(kind=FINISH, source=pooled, target=probed)
+        self._add_step(kind=FINISH, source=pooled, target=probed)
         # An odd number of cache lines, so that the rows of a tile don't compete for one set of the cache.
-        self._set(temperature=temperature, pool_unit_rows=unit_rows, stride=round_up(self._size, 32) + 16)
+        self._set(temperature=temperature, pool_unit_rows=unit_rows, stride=round_up(self._state_size, 32) + 16)
 
     def run(
         self,
@@ -151,31 +153,32 @@ class Program:
         weights: Floats,
         status: NDArray[np.int32],
     ) -> None:
-        """Template b has the `offsets[b + 1] - offsets[b]` rows from `starts[b]` on, in `rows` [R, width].
+        """Fills `out` (vectors [B, width], or statistics [B, 6 width]), `weights` (at `offsets`) and `status` [B].
 
-        Rows of float16 come viewed as float32 [R, width / 2].
-        Fills `out` ([B, width] vectors, or [B, 6 width] statistics), `weights` (at `offsets`) and `status` [B].
+        Template b is the `offsets[b + 1] - offsets[b]` rows of `rows` [R, width] from `starts[b]` on.
+        Pass float16 rows viewed as float32 [R, width / 2].
         """
-        load = len(weights) * self.width * _WORK_PER_VALUE + max(len(starts), _LEAST_BATCH) * self._weight_words
-        threads = min(THREADS, load // _WORK_PER_THREAD + 1)
-        # The job's record is never reused, as a helper may come to it after its end.
+        work = len(weights) * self.width * _WORK_PER_VALUE + max(len(starts), _MIN_BATCH) * self._weight_words
+        threads = min(THREADS, work // _WORK_PER_THREAD + 1)
+        # The job's record is never reused, as a pool thread may read it after the job has ended.
         inputs = (np.empty(_JOB_WORDS, np.int64), self._address, rows, starts, offsets, roles, out, weights, status)
-        scratch = _SCRATCH.take()
-        while (job := schedule.prepare(*inputs, scratch, threads)) < 0:
-            scratch = _SCRATCH.grown(scratch, -job)
+        scratch = _SCRATCH.acquire()
+        while (job := schedule.prepare_job(*inputs, scratch, threads)) < 0:
+            scratch = _SCRATCH.grow(scratch, -job)
         if threads == 1:
-            schedule.work(job, 0)
+            schedule.run_tasks(job, 0)
         else:
-            share(partial(_work, job, (self, inputs, scratch)), threads)
-        # An interrupted call doesn't get here, as helpers may still be writing to its scratch.
-        _SCRATCH.give_back(scratch)
+            run_parallel(partial(_run_worker, job, (self, inputs, scratch)), threads)
+        # An interrupted call doesn't get here, as pool threads may still be writing to its scratch.
+        _SCRATCH.release(scratch)
 
     def _reserve(self, size: int) -> int:
-        place, self._size = self._size, self._size + round_up(size, LANES)
-        return place
+        offset = self._state_size
+        self._state_size += round_up(size, LANES)
+        return offset
 
-    def _keep(self, array: NDArray[Any]) -> int:
-        """The address of a copy that starts on a cache line."""
+    def _store(self, array: NDArray[Any]) -> int:
+        """Stores a copy of `array` that starts on a cache line, and returns its address."""
         memory = np.empty(array.nbytes + schedule.ALIGNMENT, np.uint8)
         start = -memory.ctypes.data % schedule.ALIGNMENT
         copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
@@ -187,7 +190,7 @@ class Program:
         for name, value in fields.items():
             self._model[name] = value
 
-    def _add(self, **fields: Any) -> None:
+    def _add_step(self, **fields: Any) -> None:
         step = np.zeros(1, STEP)
         for name, value in fields.items():
             step[name] = value

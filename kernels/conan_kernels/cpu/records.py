@@ -1,67 +1,62 @@
-"""The records that kernels read. Addresses are held as integers; other places count float32 values.
+"""The structs through which Python describes the work to the kernels.
 
-Each template has one row of *state*, which holds all that is computed for it. Probes get the first rows, so that the
-probe layer runs on them alone.
+Each is a NumPy structured dtype, which a kernel reads and writes through its address, like a C struct. A MODEL and its
+STEPs are filled once by `Program`, and a JOB for each call by `schedule.prepare_job`. Pointers are stored as integer
+addresses, while offsets, strides and sizes count float32 values.
+
+The *state* is a float32 matrix with one row for each template, which holds all of its activations. Steps name their
+inputs and outputs by offset in that row. Probes get the first rows, so that the probe layer runs on them alone.
 """
-
-from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import ir
 
-from conan_kernels.cpu.compiler import primitive
+from conan_kernels.cpu.emit import INT8
+from conan_kernels.cpu.simd import address_cast
 
 SUMMARISE, QUANTISE, DENSE, WEIGH, FINISH = range(5)
 """The kinds of step. A step's tasks run in any order, once all earlier steps are done."""
 
 
-def _record(integers: str, *others: tuple[object, ...]) -> np.dtype[np.void]:
-    return np.dtype([*((name, np.int64) for name in integers.split()), *others], align=True)
+def _record(int_fields: str, float_fields: str = "") -> np.dtype[np.void]:
+    integers = [(name, np.int64) for name in int_fields.split()]
+    return np.dtype(integers + [(name, np.float64) for name in float_fields.split()], align=True)
 
 
 STEP = _record(
     "kind"
-    " source target"  # places in the state
-    " weights bias"  # addresses: packed weights, and [2, panels * PANEL] by role
+    " source target"  # offsets in a row of the state
+    " weights bias"  # addresses of the packed weights, and of the bias [2, panels * PANEL] by role
     " panels group_panels"  # each group of panels reads its own inputs, as attention heads do
-    " words block_words"  # one group's inputs, and one block of them; QUANTISE counts them before it packs them
+    " words block_words"  # 32-bit words in one group's inputs and in one block; for QUANTISE, before quantising
     " is_int8 probes_only",
-    ("slope", np.float64),
+    "slope",  # of the LeakyReLU
 )
 
 MODEL = _record(
     "dim"  # a multiple of LANES
     " steps step_count"
-    " stride"  # between rows of state
+    " stride"  # between rows of the state
     " heads tokens queries token_logits"  # 0 without attention; addresses of [2, dim], [2, heads, dim], [2, heads]
-    " pooled places"  # where attention puts [heads, dim]; the address of where each statistic goes
+    " pooled statistic_offsets"  # the offset of attention's output [heads, dim]; the address of six more offsets
     " pool_unit_rows"
-    " partial_size",  # one piece's partials
-    ("temperature", np.float64),
-    ("least_peak", np.float64),
-    ("least_norm", np.float64),
-    ("most_norm", np.float64),
+    " partial_size",  # of one segment's partial results: see `pooling`
+    "temperature min_magnitude min_norm max_norm",
 )
 
 JOB = _record(
-    "taken done"  # counters of tasks; they come first, as they are found by their address
-    " count probes pieces"
-    " rows is_half starts offsets roles"  # the input; two float16 values count as one place
+    "next_task tasks_done"  # atomic counters, which `run_tasks` expects at bytes 0 and 8
+    " count probes segments"  # the numbers of templates, of probes among them, and of their segments
+    " rows is_half starts offsets roles"  # the input; with `is_half`, two float16 values count as one float32
     " state vectors weights status"  # the output
-    " slots first_pieces arrivals"  # for each template: its row of state, its first piece, a counter of pieces done
-    " owners"  # each piece's template
-    " partials"  # one for each thread, and then one for each piece
+    " state_rows first_segments segments_done"  # int64 arrays by template; the last holds atomic counters
+    " segment_templates"  # an int64 array of each segment's template
+    " partials"  # one for each worker, for templates of one segment, and then one for each segment
     " model workers workspaces workspace_size"
 )
 
-
-def _reader(record: np.dtype[np.void]) -> Any:
-    def at_address(builder: Any, address: Any) -> Any:
-        return builder.inttoptr(address, ir.ArrayType(ir.IntType(8), record.itemsize).as_pointer())
-
-    return primitive(numba.from_dtype(record)(numba.int64))(at_address)
-
-
-step_at, model_at, job_at = map(_reader, (STEP, MODEL, JOB))
-"""The record at an address. Python passes addresses, as Numba is slow to recognise an array of records."""
+# Python passes addresses, not arrays, as Numba is slow to recognise the type of an array of records.
+step_at = address_cast(numba.from_dtype(STEP), ir.ArrayType(INT8, STEP.itemsize))
+model_at = address_cast(numba.from_dtype(MODEL), ir.ArrayType(INT8, MODEL.itemsize))
+job_at = address_cast(numba.from_dtype(JOB), ir.ArrayType(INT8, JOB.itemsize))

@@ -1,4 +1,10 @@
-"""Runs a list of steps on a ragged batch. Any number of threads call `work`, and take its tasks in order."""
+"""The scheduler, which runs a model's steps on a ragged batch without returning to Python.
+
+`prepare_job` lays out the batch's scratch memory, and then any number of threads call `run_tasks`. The tasks of all
+steps are numbered in one sequence, and a thread claims the next by incrementing an atomic counter. Before it starts the
+task, it waits until a second counter shows that all tasks of earlier steps are done. So there is a barrier between
+steps, but it counts tasks and not threads, and a thread may join late or never.
+"""
 
 from __future__ import annotations
 
@@ -7,31 +13,29 @@ from typing import Any
 import numba
 from numba import float32, int32, int64, types
 
-from conan_kernels.cpu.compiler import LANES, entry, kernel
+from conan_kernels.cpu.compiler import LANES, entry_point, kernel
 from conan_kernels.cpu.dense import apply_panel, quantise
-from conan_kernels.cpu.pooling import PIECE
+from conan_kernels.cpu.pooling import SEGMENT
 from conan_kernels.cpu.records import DENSE, QUANTISE, STEP, SUMMARISE, WEIGH, job_at, model_at, step_at
-from conan_kernels.cpu.simd import at, floats_at, ints_at, longs_at
+from conan_kernels.cpu.simd import at, floats_at, int32s_at, int64s_at
 from conan_kernels.cpu.sorting import SPARE_ROWS
 from conan_kernels.cpu.tasks import finish, summarise, weigh
-from conan_kernels.cpu.threads import count_up, wait_for
+from conan_kernels.cpu.threads import atomic_fetch_add, wait_until
 from conan_kernels.cpu.tiles import TILE_ROWS
 
 ALIGNMENT = 64
 
 _STEP_SIZE = STEP.itemsize
-_BAND = 32 * TILE_ROWS
-"""The templates in one task of a dense layer."""
-_LONG = 16_384
-_HANDFUL = 8
-"""The templates in one task of a step that has little to do for each."""
+_DENSE_GROUP = 32 * TILE_ROWS  # templates in one task of a dense layer
+_LIGHT_GROUP = 8  # templates in one task of a QUANTISE or FINISH step
+_LONG_TEMPLATE = 16_384  # rows, above which the memory for sorting limits the number of workers
 
 
-def _array(kind: Any, ndim: int = 1, *, readonly: bool = False) -> Any:
-    return types.Array(kind, ndim, "C", readonly=readonly)
+def _array(dtype: Any, ndim: int = 1, *, readonly: bool = False) -> Any:
+    return types.Array(dtype, ndim, "C", readonly=readonly)
 
 
-_LONGS, _MATRIX = _array(int64, readonly=True), _array(float32, 2)
+_INDICES, _MATRIX = _array(int64, readonly=True), _array(float32, 2)
 
 
 @kernel
@@ -39,11 +43,11 @@ def _aligned(size: int) -> int:
     return (size + ALIGNMENT - 1) & -ALIGNMENT
 
 
-@entry(
-    *(_array(int64), int64, _array(float32, 2, readonly=True), _LONGS, _LONGS, _array(int32, readonly=True)),
+@entry_point(
+    *(_array(int64), int64, _array(float32, 2, readonly=True), _INDICES, _INDICES, _array(int32, readonly=True)),
     *(_MATRIX, _array(float32), _array(int32), _array(numba.uint8), int64),
 )
-def prepare(
+def prepare_job(
     record: Any,
     model_address: int,
     rows: Any,
@@ -56,36 +60,39 @@ def prepare(
     scratch: Any,
     workers: int,
 ) -> int:
-    """Fills `record` with a job that uses `scratch`, and returns its address, or else minus the bytes that it needs.
+    """Fills `record` with a JOB and returns its address, or minus the bytes needed if `scratch` is too small.
 
-    `rows` that are half as wide as the model's hold pairs of float16 values. An `out` whose rows are as long as the
-    state's is the state. Otherwise it gets the vectors.
+    `rows` that are half as wide as the model's hold pairs of float16 values. If the rows of `out` are as long as the
+    state's, as for the statistics alone, `out` serves as the state. Otherwise it gets the vectors.
     """
     address, base = int64(record.ctypes.data), int64(scratch.ctypes.data)
     job, model, count = job_at(address), model_at(model_address), len(starts)
-    pieces = probes = longest = 0
+    segments = probes = longest = 0
     for template in range(count):
         length = offsets[template + 1] - offsets[template]
-        pieces += (length + PIECE - 1) // PIECE
+        segments += (length + SEGMENT - 1) // SEGMENT
         probes += roles[template] == 0
         longest = max(longest, length)
-    # Each thread has room to sort LANES columns, and all of that is to stay within the input's size.
-    if longest > _LONG:
+    # Each worker needs room to sort LANES columns. Together they should take no more memory than the input does.
+    if longest > _LONG_TEMPLATE:
         workers = min(workers, max(offsets[count] * rows.shape[1] // (longest * LANES), 1))
-    job.taken = job.done = 0
+    job.next_task = job.tasks_done = 0
     job.model, job.is_half = model_address, rows.shape[1] < model.dim
-    job.count, job.probes, job.pieces, job.workers = count, probes, pieces, workers
+    job.count, job.probes, job.segments, job.workers = count, probes, segments, workers
     job.rows, job.starts, job.offsets = rows.ctypes.data, starts.ctypes.data, offsets.ctypes.data
     job.roles, job.vectors = roles.ctypes.data, out.ctypes.data
     job.weights, job.status = weights.ctypes.data, status.ctypes.data
 
-    job.slots = _aligned(base)
-    job.first_pieces, job.arrivals, job.owners = job.slots + 8 * count, job.slots + 16 * count, job.slots + 24 * count
-    job.workspaces = _aligned(job.owners + 8 * pieces)
-    widened = job.is_half * min(longest, PIECE) * model.dim
-    job.workspace_size = _aligned(max((longest + SPARE_ROWS) * LANES, PIECE + widened))
+    job.state_rows = _aligned(base)
+    job.first_segments = job.state_rows + 8 * count
+    job.segments_done = job.state_rows + 16 * count
+    job.segment_templates = job.state_rows + 24 * count
+    job.workspaces = _aligned(job.segment_templates + 8 * segments)
+    widened = job.is_half * min(longest, SEGMENT) * model.dim
+    job.workspace_size = _aligned(max((longest + SPARE_ROWS) * LANES, SEGMENT + widened))
     job.partials = job.workspaces + 4 * workers * job.workspace_size
-    end = job.state = _aligned(job.partials + 4 * (workers + (pieces if pieces > count else 0)) * model.partial_size)
+    partial_count = workers + (segments if segments > count else 0)
+    end = job.state = _aligned(job.partials + 4 * partial_count * model.partial_size)
     if out.shape[1] == model.stride:
         job.state = job.vectors
     else:
@@ -93,38 +100,38 @@ def prepare(
     if end - base > len(scratch):
         return -int(end - base + 4 * ALIGNMENT)
 
-    piece = probes_before = 0
+    segment = probes_before = 0
     for template in range(count):
         is_probe = roles[template] == 0
-        longs_at(job.slots)[template] = probes_before if is_probe else probes + template - probes_before
+        int64s_at(job.state_rows)[template] = probes_before if is_probe else probes + template - probes_before
         probes_before += is_probe
-        longs_at(job.first_pieces)[template] = piece
-        longs_at(job.arrivals)[template] = ints_at(job.status)[template] = 0
-        for _ in range(offsets[template], offsets[template + 1], PIECE):
-            longs_at(job.owners)[piece] = template
-            piece += 1
+        int64s_at(job.first_segments)[template] = segment
+        int64s_at(job.segments_done)[template] = int32s_at(job.status)[template] = 0
+        for _ in range(offsets[template], offsets[template + 1], SEGMENT):
+            int64s_at(job.segment_templates)[segment] = template
+            segment += 1
     return int(address)
 
 
-@entry(int64, int64)
-def work(job_address: int, worker: int) -> None:
-    """Takes tasks until none is left. Worker 0 returns only when all are done."""
+@entry_point(int64, int64)
+def run_tasks(job_address: int, worker: int) -> None:
+    """Claims and runs tasks until none is left. Worker 0 then also waits until all of them are done."""
     job = job_at(job_address)
     model = model_at(job.model)
     if worker >= job.workers:
         return
-    taken, done = job_address, job_address + 8
+    next_task, tasks_done = job_address, job_address + 8
     workspace = at(floats_at(job.workspaces), worker * job.workspace_size)
-    ticket, earlier = count_up(taken), 0
+    ticket, earlier_tasks = atomic_fetch_add(next_task), 0
     for index in range(model.step_count):
         step = step_at(model.steps + index * _STEP_SIZE)
         count = job.probes if step.probes_only else job.count
-        group = _BAND if step.kind == DENSE else _HANDFUL
+        group = _DENSE_GROUP if step.kind == DENSE else _LIGHT_GROUP
         groups = (count + group - 1) // group
-        tasks = job.pieces if step.kind == SUMMARISE or step.kind == WEIGH else groups * max(step.panels, 1)
-        while ticket < earlier + tasks:
-            wait_for(done, earlier)
-            task = ticket - earlier
+        tasks = job.segments if step.kind == SUMMARISE or step.kind == WEIGH else groups * max(step.panels, 1)
+        while ticket < earlier_tasks + tasks:
+            wait_until(tasks_done, earlier_tasks)
+            task = ticket - earlier_tasks
             first = task % groups * group
             stop = min(first + group, count)
             if step.kind == SUMMARISE:
@@ -135,15 +142,15 @@ def work(job_address: int, worker: int) -> None:
                 state = at(floats_at(job.state), first * model.stride)
                 apply_panel(step, task // groups, state, model.stride, stop - first, job.probes - first)
             elif step.kind == QUANTISE:
-                for slot in range(first, stop):
-                    state = at(floats_at(job.state), slot * model.stride)
+                for row in range(first, stop):
+                    state = at(floats_at(job.state), row * model.stride)
                     blocks = step.words // step.block_words
                     quantise(at(state, step.source), blocks, step.block_words, at(state, step.target))
             else:
                 for template in range(first, stop):
                     finish(job, model, step, template)
-            count_up(done)
-            ticket = count_up(taken)
-        earlier += tasks
+            atomic_fetch_add(tasks_done)
+            ticket = atomic_fetch_add(next_task)
+        earlier_tasks += tasks
     if worker == 0:
-        wait_for(done, earlier)
+        wait_until(tasks_done, earlier_tasks)

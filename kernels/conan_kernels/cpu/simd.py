@@ -1,6 +1,8 @@
-"""A vector of LANES float32 values, for kernels. It is a generic LLVM vector, so one source serves every processor.
+"""SIMD intrinsics for Numba kernels: a `Vector` of LANES float32 values, with arithmetic, loads and reductions.
 
-Kernels see memory through a `Pointer`, whose offsets count float32 values. An *address* is one held as an integer.
+Numba has no vector type, so this module registers one. It lowers to a generic LLVM vector, which LLVM maps to AVX-512,
+AVX2, SSE2 or NEON. Kernels reach memory through a raw `Pointer`, with no bounds checks: `at(pointer, n)` is n float32
+values further on. An *address* is a pointer held as an integer, which `floats_at` and its like turn back into one.
 """
 
 from __future__ import annotations
@@ -9,40 +11,28 @@ import operator
 from typing import Any, TypeAlias
 
 from llvmlite import ir
-from numba import float32, int64, types, void
-from numba.core import cgutils
+from numba import float32, int32, int64, types, void
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from conan_kernels.cpu.compiler import LANES, kernel, primitive
+from conan_kernels.cpu import emit
+from conan_kernels.cpu.compiler import LANES, intrinsic, kernel
+from conan_kernels.cpu.emit import FLOAT, INT32, INT64, INT_VECTOR, VECTOR, Builder, Value
 
 Pointer: TypeAlias = Any
 Vector: TypeAlias = Any
-Value: TypeAlias = Any
-"""A value in LLVM IR. Functions that are named `emit_...` write IR with a `Builder`, and run while compiling."""
-Builder: TypeAlias = Any
-
-FLOAT, INT8, INT32, INT64 = ir.FloatType(), ir.IntType(8), ir.IntType(32), ir.IntType(64)
-VECTOR, WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT32, LANES)
-_READ_INTO_LEVEL_2 = INT32(0), INT32(2), INT32(1)
 
 
-class VectorType(types.Type):  # type: ignore[misc]
-    def __init__(self) -> None:
-        super().__init__(f"float32x{LANES}")
+class _VectorType(types.Type):  # type: ignore[misc]
+    pass
 
 
-class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, VECTOR)
-
-
-register_model(VectorType)(_VectorModel)
-vector, floats = VectorType(), types.CPointer(float32)
+register_model(_VectorType)(lambda manager, numba_type: models.PrimitiveModel(manager, numba_type, VECTOR))
+vector, floats = _VectorType(f"float32x{LANES}"), types.CPointer(float32)
 
 
 def _define_operator(operation: Any, instruction: str) -> None:
     type_callable(operation)(lambda _: lambda a, b: vector if a == b == vector else None)
-    lower_builtin(operation, VectorType, VectorType)(lambda _, builder, __, pair: getattr(builder, instruction)(*pair))
+    lower_builtin(operation, vector, vector)(lambda _, builder, __, pair: getattr(builder, instruction)(*pair))
 
 
 for _name in ("add", "sub", "mul"):
@@ -50,119 +40,81 @@ for _name in ("add", "sub", "mul"):
     _define_operator(getattr(operator, f"i{_name}"), f"f{_name}")
 
 
-def call(builder: Builder, name: str, result: Any, *values: Value) -> Value:
-    """Calls an LLVM intrinsic or a function of the C library."""
-    kind = ir.FunctionType(result, [value.type for value in values])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+def address_cast(numba_type: Any, pointee: Any) -> Any:
+    """Returns an intrinsic that casts an address to `numba_type`, which in LLVM is a pointer to `pointee`."""
+    return intrinsic(numba_type(int64))(lambda builder, address: builder.inttoptr(address, pointee.as_pointer()))
 
 
-def emit_at(builder: Builder, pointer: Value, offset: Value | int) -> Value:
-    return builder.gep(pointer, [INT64(offset) if isinstance(offset, int) else offset])
-
-
-def emit_load(builder: Builder, pointer: Value, offset: Value | int, kind: Any = VECTOR) -> Value:
-    return builder.load(builder.bitcast(emit_at(builder, pointer, offset), kind.as_pointer()), align=4)
-
-
-def emit_store(builder: Builder, pointer: Value, offset: Value | int, value: Value) -> None:
-    builder.store(value, builder.bitcast(emit_at(builder, pointer, offset), value.type.as_pointer()), align=4)
-
-
-def emit_prefetch(builder: Builder, pointer: Value, offset: Value | int) -> None:
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), emit_at(builder, pointer, offset), *_READ_INTO_LEVEL_2)
-
-
-def emit_splat(builder: Builder, value: Value) -> Value:
-    empty = ir.VectorType(value.type, LANES)(ir.Undefined)
-    return builder.shuffle_vector(builder.insert_element(empty, value, INT32(0)), empty, WORDS(None))
-
-
-def emit_fma(builder: Builder, a: Value, b: Value, c: Value) -> Value:
-    return call(builder, f"llvm.fmuladd.v{LANES}f32", VECTOR, a, b, c)
-
-
-def emit_where_less(builder: Builder, a: Value, b: Value, then: Value, otherwise: Value) -> Value:
-    return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
-
-
-def _fold_lanes(builder: Builder, value: Value, combine: Any) -> Value:
-    width = LANES
-    while width := width // 2:
-        value = combine(value, builder.shuffle_vector(value, value, WORDS([lane ^ width for lane in range(LANES)])))
+def _emit_reduce(builder: Builder, value: Value, combine: Any) -> Value:
+    """Combines all lanes into a scalar, with a butterfly of shuffles."""
+    distance = LANES
+    while distance := distance // 2:
+        partners = INT_VECTOR([lane ^ distance for lane in range(LANES)])
+        value = combine(value, builder.shuffle_vector(value, value, partners))
     return builder.extract_element(value, INT32(0))
 
 
-def _larger_magnitude(builder: Builder, peak: Value, value: Value) -> Value:
+def _emit_max_abs(builder: Builder, largest: Value, value: Value) -> Value:
     # As integers, magnitudes keep their order and NaN is above infinity, so no comparison can lose it.
-    a, b = builder.bitcast(peak, WORDS), builder.and_(builder.bitcast(value, WORDS), WORDS([0x7FFFFFFF] * LANES))
+    a = builder.bitcast(largest, INT_VECTOR)
+    b = builder.and_(builder.bitcast(value, INT_VECTOR), INT_VECTOR(0x7FFFFFFF))
     return builder.bitcast(builder.select(builder.icmp_signed(">", a, b), a, b), VECTOR)
 
 
-at = primitive(floats(floats, int64))(lambda builder, pointer, offset: emit_at(builder, pointer, offset))
-load = primitive(vector(floats, int64))(lambda builder, pointer, offset: emit_load(builder, pointer, offset))
-store = primitive(void(floats, int64, vector))(emit_store)
-prefetch = primitive(void(floats, int64))(emit_prefetch)
-splat = primitive(vector(float32))(emit_splat)
-fma = primitive(vector(vector, vector, vector))(emit_fma)
-where_less = primitive(vector(vector, vector, vector, vector))(emit_where_less)
-larger_magnitude = primitive(vector(vector, vector))(_larger_magnitude)
+at = intrinsic(floats(floats, int64))(emit.at)
+load = intrinsic(vector(floats, int64))(lambda builder, pointer, offset: emit.load(builder, pointer, offset))
+store = intrinsic(void(floats, int64, vector))(emit.store)
+prefetch = intrinsic(void(floats, int64))(emit.prefetch)
+splat = intrinsic(vector(float32))(emit.splat)
+fma = intrinsic(vector(vector, vector, vector))(emit.fma)
+where_less = intrinsic(vector(vector, vector, vector, vector))(emit.where_less)
+max_abs = intrinsic(vector(vector, vector))(_emit_max_abs)
+floats_at = address_cast(floats, FLOAT)
+int32s_at = address_cast(types.CPointer(int32), INT32)
+int64s_at = address_cast(types.CPointer(int64), INT64)
 
 
-@primitive(floats(int64))
-def floats_at(builder: Builder, address: Value) -> Value:
-    return builder.inttoptr(address, FLOAT.as_pointer())
-
-
-@primitive(types.CPointer(int64)(int64))
-def longs_at(builder: Builder, address: Value) -> Value:
-    return builder.inttoptr(address, INT64.as_pointer())
-
-
-@primitive(types.CPointer(types.int32)(int64))
-def ints_at(builder: Builder, address: Value) -> Value:
-    return builder.inttoptr(address, INT32.as_pointer())
-
-
-@primitive(vector(floats, int64))
-def _load_halves(builder: Builder, pointer: Value, offset: Value) -> Value:
-    """LANES float16 values. It works on their bits, as LLVM's own conversion needs a library on some processors."""
-    bits = builder.sext(emit_load(builder, pointer, offset, ir.VectorType(ir.IntType(16), LANES)), WORDS)
-    magnitude, sign = builder.and_(bits, WORDS(0x7FFF)), builder.and_(bits, WORDS(-1 << 31))
-    is_finite = builder.icmp_signed("<", magnitude, WORDS(31 << 10))
-    is_normal = builder.icmp_signed(">=", magnitude, WORDS(1 << 10))
-    bias = builder.select(is_finite, WORDS(127 - 15 << 23), WORDS(255 - 31 << 23))
-    normal = builder.add(builder.shl(magnitude, WORDS(13)), bias)
-    subnormal = builder.bitcast(builder.fmul(builder.sitofp(magnitude, VECTOR), VECTOR(2.0**-24)), WORDS)
+@intrinsic(vector(floats, int64))
+def _load_float16(builder: Builder, pointer: Value, offset: Value) -> Value:
+    """Loads LANES float16 values. It converts their bits itself, as LLVM needs a library for that on some CPUs."""
+    bits = builder.sext(emit.load(builder, pointer, offset, ir.VectorType(ir.IntType(16), LANES)), INT_VECTOR)
+    magnitude = builder.and_(bits, INT_VECTOR(0x7FFF))
+    sign = builder.and_(bits, INT_VECTOR(-1 << 31))
+    is_finite = builder.icmp_signed("<", magnitude, INT_VECTOR(31 << 10))
+    is_normal = builder.icmp_signed(">=", magnitude, INT_VECTOR(1 << 10))
+    exponent_bias = builder.select(is_finite, INT_VECTOR(127 - 15 << 23), INT_VECTOR(255 - 31 << 23))
+    normal = builder.add(builder.shl(magnitude, INT_VECTOR(13)), exponent_bias)
+    subnormal = builder.bitcast(builder.fmul(builder.sitofp(magnitude, VECTOR), VECTOR(2.0**-24)), INT_VECTOR)
     return builder.bitcast(builder.or_(builder.select(is_normal, normal, subnormal), sign), VECTOR)
 
 
 @kernel
 def widen(halves: Pointer, stride: int, count: int, out: Pointer) -> Pointer:
-    """`count` vectors of float16 values, which are `stride` apart -> `out` [count, LANES], which is returned."""
+    """Converts `count` vectors of float16, `stride` apart, into float32 `out` [count, LANES], and returns `out`."""
     for i in range(count):
-        store(out, i * LANES, _load_halves(halves, i * stride))
+        store(out, i * LANES, _load_float16(halves, i * stride))
     return out
 
 
-@primitive(float32(vector))
-def lane_sum(builder: Builder, value: Value) -> Value:
-    return _fold_lanes(builder, value, builder.fadd)
+@intrinsic(float32(vector))
+def reduce_sum(builder: Builder, value: Value) -> Value:
+    return _emit_reduce(builder, value, builder.fadd)
 
 
-@primitive(float32(vector))
-def lane_max(builder: Builder, value: Value) -> Value:
-    return _fold_lanes(builder, value, lambda a, b: emit_where_less(builder, a, b, b, a))
+@intrinsic(float32(vector))
+def reduce_max(builder: Builder, value: Value) -> Value:
+    return _emit_reduce(builder, value, lambda a, b: emit.where_less(builder, a, b, b, a))
 
 
-@primitive(float32(vector))
-def lane_peak(builder: Builder, value: Value) -> Value:
-    """The largest magnitude, or NaN if there is one."""
-    return _fold_lanes(builder, value, lambda a, b: _larger_magnitude(builder, a, b))
+@intrinsic(float32(vector))
+def reduce_max_abs(builder: Builder, value: Value) -> Value:
+    """Returns the largest magnitude in any lane, or NaN if a lane holds one."""
+    return _emit_reduce(builder, value, lambda a, b: _emit_max_abs(builder, a, b))
 
 
 @kernel
-def add_exactly(total: Vector, lost: Vector, value: Vector) -> tuple[Vector, Vector]:
-    """One step of Kahan's sum, whose error doesn't grow with the number of terms. Start `total` and `lost` at zero."""
-    value += lost
-    after = total + value
-    return after, value - (after - total)
+def kahan_add(total: Vector, error: Vector, value: Vector) -> tuple[Vector, Vector]:
+    """Adds `value` to a compensated (Kahan) sum, and returns the new total and rounding error. Both start at zero."""
+    value += error
+    new_total = total + value
+    return new_total, value - (new_total - total)

@@ -1,19 +1,18 @@
-"""The six statistics, from one sort."""
+"""The six statistics of each column, from one sort and one pass over the sorted values."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from conan_kernels.cpu.compiler import LANES, kernel
-from conan_kernels.cpu.simd import Pointer, add_exactly, at, fma, load, splat, store, where_less
+from conan_kernels.cpu.simd import Pointer, at, fma, kahan_add, load, splat, store, where_less
 from conan_kernels.cpu.sorting import sort_columns
 
-_RUN = 16
-"""The terms that are summed plainly, before they join a compensated sum."""
+_SUM_BLOCK = 16  # terms that are summed plainly before they are added to a compensated sum
 
 
 @kernel
-def describe_columns(
+def column_statistics(
     rows: Pointer,
     count: int,
     dim: int,
@@ -21,35 +20,35 @@ def describe_columns(
     first: int,
     stop: int,
     out: Pointer,
-    places: Any,
+    out_offsets: Any,
     scratch: Pointer,
 ) -> None:
-    """Statistic s of columns first..stop of `rows` [count, dim] goes to `out[places[s] + column]`."""
-    zero, one, share = splat(0), splat(1), splat(1 / count)
+    """Writes statistic s of columns first..stop of `rows` [count, dim] to `out[out_offsets[s] + column]`."""
+    zero, one, inverse_count = splat(0), splat(1), splat(1 / count)
     for column in range(first, stop, LANES):
         sort_columns(at(rows, column >> is_half), dim >> is_half, count, is_half, scratch)
-        least, median = load(scratch, 0), load(scratch, (count - 1) // 2 * LANES)
-        mode = previous = least
-        run = longest = total = total_lost = squares = squares_lost = zero
-        for start in range(0, count, _RUN):
-            some = some_squares = zero
-            for i in range(start, min(start + _RUN, count)):
+        minimum, median = load(scratch, 0), load(scratch, (count - 1) // 2 * LANES)
+        mode = previous = minimum
+        run_length = longest_run = total = total_error = squares = squares_error = zero
+        for start in range(0, count, _SUM_BLOCK):
+            block_total = block_squares = zero
+            for i in range(start, min(start + _SUM_BLOCK, count)):
                 value = load(scratch, i * LANES)
-                run = where_less(previous, value, one, run + one)
-                mode = where_less(longest, run, value, mode)
-                longest = where_less(longest, run, run, longest)
+                run_length = where_less(previous, value, one, run_length + one)
+                mode = where_less(longest_run, run_length, value, mode)
+                longest_run = where_less(longest_run, run_length, run_length, longest_run)
                 previous = value
-                # The median is within one deviation of the mean, so moments about it lose at most a bit.
+                # The median is within a standard deviation of the mean, so moments about it lose at most one bit.
                 value -= median
-                some += value
-                some_squares = fma(value, value, some_squares)
-            total, total_lost = add_exactly(total, total_lost, some)
-            squares, squares_lost = add_exactly(squares, squares_lost, some_squares)
-        shift = total * share
-        variance = squares * share - shift * shift
-        store(out, places[0] + column, previous)
-        store(out, places[1] + column, least)
-        store(out, places[2] + column, median + shift)
-        store(out, places[3] + column, where_less(variance, zero, zero, variance))
-        store(out, places[4] + column, mode)
-        store(out, places[5] + column, median)
+                block_total += value
+                block_squares = fma(value, value, block_squares)
+            total, total_error = kahan_add(total, total_error, block_total)
+            squares, squares_error = kahan_add(squares, squares_error, block_squares)
+        shift = total * inverse_count
+        variance = squares * inverse_count - shift * shift
+        store(out, out_offsets[0] + column, previous)
+        store(out, out_offsets[1] + column, minimum)
+        store(out, out_offsets[2] + column, median + shift)
+        store(out, out_offsets[3] + column, where_less(variance, zero, zero, variance))
+        store(out, out_offsets[4] + column, mode)
+        store(out, out_offsets[5] + column, median)

@@ -1,169 +1,163 @@
-"""The tasks that read rows, and the status. Each takes one piece, and a template's last to end merges them all."""
+"""The tasks that read a template's rows and set its status.
+
+A `summarise` or `weigh` task handles one segment, and leaves a partial (see `pooling`). An atomic counter tells each
+task whether it is its template's last to end, and that one merges the partials, always in the same order.
+"""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
+from conan_kernels.cpu import pooling
 from conan_kernels.cpu.compiler import LANES, kernel
-from conan_kernels.cpu.pooling import (
-    MASS,
-    NORMS,
-    PEAK,
-    PIECE,
-    dot_rows,
-    exponentiate,
-    measure_rows,
-    merge_partials,
-    scale_into,
-    scaled_norm,
-    sum_rows,
-)
-from conan_kernels.cpu.simd import Pointer, at, floats_at, fma, ints_at, load, longs_at, splat, store, widen
-from conan_kernels.cpu.statistics import describe_columns
-from conan_kernels.cpu.threads import count_up
+from conan_kernels.cpu.pooling import MAX_ABS, NORM_SUM, RESCALE, SEGMENT, safe_norm
+from conan_kernels.cpu.simd import Pointer, at, floats_at, fma, int32s_at, int64s_at, load, splat, store, widen
+from conan_kernels.cpu.statistics import column_statistics
+from conan_kernels.cpu.threads import atomic_fetch_add
 from conan_kernels.status import MAX_MAGNITUDE, MIN_NORM, MIN_SURVIVAL, Cause
-
-_MAGNITUDE, _VANISHING, _ROW_NORM = int(Cause.MAGNITUDE), int(Cause.VANISHING), int(Cause.ROW_NORM)
-_ZERO_ROW, _OVERFLOW, _CANCELLED = int(Cause.ZERO_ROW), int(Cause.OVERFLOW), int(Cause.CANCELLED)
 
 
 @kernel
 def _locate(
-    job: Any, model: Any, piece: int, worker: int
+    job: Any, model: Any, segment: int, worker: int
 ) -> tuple[int, int, int, int, Pointer, Pointer, Pointer, Pointer]:
-    """The piece's template, its place among that one's pieces, their number, and the template's length and memory."""
-    template = longs_at(job.owners)[piece]
-    first = longs_at(job.first_pieces)[template]
-    offset = longs_at(job.offsets)[template]
-    length = longs_at(job.offsets)[template + 1] - offset
-    pieces = (length + PIECE - 1) // PIECE
-    rows = at(floats_at(job.rows), longs_at(job.starts)[template] * model.dim >> job.is_half)
-    state = at(floats_at(job.state), longs_at(job.slots)[template] * model.stride)
-    partials = at(floats_at(job.partials), (worker if pieces == 1 else job.workers + first) * model.partial_size)
-    return template, piece - first, pieces, length, rows, state, partials, at(floats_at(job.weights), offset)
+    """Returns a segment's template, its index there, and that template's segment count, length and pointers."""
+    template = int64s_at(job.segment_templates)[segment]
+    first = int64s_at(job.first_segments)[template]
+    offset = int64s_at(job.offsets)[template]
+    length = int64s_at(job.offsets)[template + 1] - offset
+    segments = (length + SEGMENT - 1) // SEGMENT
+    rows = at(floats_at(job.rows), int64s_at(job.starts)[template] * model.dim >> job.is_half)
+    state = at(floats_at(job.state), int64s_at(job.state_rows)[template] * model.stride)
+    partials = at(floats_at(job.partials), (worker if segments == 1 else job.workers + first) * model.partial_size)
+    return template, segment - first, segments, length, rows, state, partials, at(floats_at(job.weights), offset)
 
 
 @kernel
-def _piece(job: Any, rows: Pointer, length: int, dim: int, index: int, workspace: Pointer) -> tuple[int, Pointer]:
-    """A piece's length, and its rows as float32. Those that were float16 follow its logits in the workspace."""
-    count, own = min(length - index * PIECE, PIECE), at(rows, index * PIECE * dim >> job.is_half)
-    return count, widen(own, LANES // 2, count * dim // LANES, at(workspace, PIECE)) if job.is_half else own
+def _read_segment(
+    job: Any, rows: Pointer, length: int, dim: int, index: int, workspace: Pointer
+) -> tuple[int, Pointer]:
+    """Returns a segment's length and float32 rows. float16 rows are widened into the workspace, after the logits."""
+    count, start = min(length - index * SEGMENT, SEGMENT), at(rows, index * SEGMENT * dim >> job.is_half)
+    return count, widen(start, LANES // 2, count * dim // LANES, at(workspace, SEGMENT)) if job.is_half else start
 
 
 @kernel
-def _is_last(job: Any, template: int, pieces: int) -> bool:
-    return pieces == 1 or bool((count_up(job.arrivals + 8 * template) + 1) % pieces == 0)
+def _is_last(job: Any, template: int, segments: int) -> bool:
+    return segments == 1 or bool((atomic_fetch_add(job.segments_done + 8 * template) + 1) % segments == 0)
 
 
 @kernel
 def _refuse(job: Any, template: int, cause: int) -> None:
-    """Keeps the cause that `Cause` lists first. Causes are found in that order, except the probe layer's overflow."""
-    status = ints_at(job.status)
-    if status[template] == 0 or status[template] == _CANCELLED:
+    """Sets a status, keeping the cause that `Cause` lists first. Only the probe layer's overflow is found late."""
+    status = int32s_at(job.status)
+    if status[template] == 0 or status[template] == Cause.CANCELLED.value:
         status[template] = cause
 
 
 @kernel
-def summarise(job: Any, model: Any, piece: int, worker: int, workspace: Pointer) -> None:
-    """Attention over the piece's rows, and the statistics of its share of the columns. Row norms wait in `weights`."""
-    template, index, pieces, length, rows, state, partials, weights = _locate(job, model, piece, worker)
-    dim, heads, role = model.dim, model.heads, ints_at(job.roles)[template]
-    count, own_rows = _piece(job, rows, length, dim, index, workspace)
-    partial, norms = at(partials, index * model.partial_size), at(weights, index * PIECE)
+def summarise(job: Any, model: Any, segment: int, worker: int, workspace: Pointer) -> None:
+    """Pools a segment for attention, and computes its part of the statistics. It leaves row norms in `weights`."""
+    template, index, segments, length, rows, state, partials, weights = _locate(job, model, segment, worker)
+    dim, heads = model.dim, model.heads
+    role = int32s_at(job.roles)[template]
+    count, segment_rows = _read_segment(job, rows, length, dim, index, workspace)
+    partial, norms = at(partials, index * model.partial_size), at(weights, index * SEGMENT)
 
-    partial[dim + PEAK] = measure_rows(own_rows, count, dim, norms)
-    total = 0.0
+    partial[dim + MAX_ABS] = pooling.row_norms(segment_rows, count, dim, norms)
+    norm_sum = 0.0
     for i in range(count):
-        total += norms[i] if norms[i] > MIN_NORM else -math.inf  # a zero row shows in the sum's sign
-    partial[dim + NORMS] = total
+        norm_sum += norms[i] if norms[i] > MIN_NORM else -math.inf  # a zero row shows in the sum's sign
+    partial[dim + NORM_SUM] = norm_sum
     for head in range(heads):
-        of_head = at(partial, head * (dim + LANES))
-        dot_rows(own_rows, count, dim, at(floats_at(model.queries), (role * heads + head) * dim), workspace)
-        exponentiate(workspace, count, at(of_head, dim))
-        sum_rows(own_rows, count, dim, workspace, of_head)
-    # Rounding up gives a long template's columns to its earlier pieces, so that no thread starts a sort last.
-    strips = dim // LANES
-    first, stop = (index * strips + pieces - 1) // pieces, ((index + 1) * strips + pieces - 1) // pieces
-    places = longs_at(model.places)
-    describe_columns(rows, length, dim, job.is_half, first * LANES, stop * LANES, state, places, workspace)
-    if not _is_last(job, template, pieces):
+        head_partial = at(partial, head * (dim + LANES))
+        pooling.dot_rows(segment_rows, count, dim, at(floats_at(model.queries), (role * heads + head) * dim), workspace)
+        pooling.exponentiate(workspace, count, at(head_partial, dim))
+        pooling.sum_rows(segment_rows, count, dim, workspace, head_partial)
+    # Sorts are split by column. Rounding up gives them to the earlier tasks, so that no thread starts one last.
+    vectors = dim // LANES
+    first, stop = (index * vectors + segments - 1) // segments, ((index + 1) * vectors + segments - 1) // segments
+    offsets = int64s_at(model.statistic_offsets)
+    column_statistics(rows, length, dim, job.is_half, first * LANES, stop * LANES, state, offsets, workspace)
+    if not _is_last(job, template, segments):
         return
 
-    peak = total = 0.0
-    for i in range(pieces):
+    largest = norm_sum = 0.0
+    for i in range(segments):
         scalars = at(partials, i * model.partial_size + dim)
-        total += scalars[NORMS]
-        peak = max(peak, scalars[PEAK]) if scalars[PEAK] <= MAX_MAGNITUDE else math.inf
-    if peak > MAX_MAGNITUDE:
-        _refuse(job, template, _MAGNITUDE)
-    elif peak <= model.least_peak:
-        _refuse(job, template, _VANISHING)
-    elif not model.least_norm <= total / length <= model.most_norm:
-        _refuse(job, template, _ZERO_ROW if total < 0 else _ROW_NORM)
+        norm_sum += scalars[NORM_SUM]
+        largest = max(largest, scalars[MAX_ABS]) if scalars[MAX_ABS] <= MAX_MAGNITUDE else math.inf
+    if largest > MAX_MAGNITUDE:
+        _refuse(job, template, Cause.MAGNITUDE.value)
+    elif largest <= model.min_magnitude:
+        _refuse(job, template, Cause.VANISHING.value)
+    elif not model.min_norm <= norm_sum / length <= model.max_norm:
+        _refuse(job, template, Cause.ZERO_ROW.value if norm_sum < 0 else Cause.ROW_NORM.value)
     token = at(floats_at(model.tokens), role * dim)
     for head in range(heads):
-        pooled, logit = at(state, model.pooled + head * dim), floats_at(model.token_logits)[role * heads + head]
-        share = merge_partials(
-            at(partials, head * (dim + LANES)), pieces, model.partial_size, dim, float(logit), pooled
-        )
+        pooled = at(state, model.pooled + head * dim)
+        logit = floats_at(model.token_logits)[role * heads + head]
+        head_partials = at(partials, head * (dim + LANES))
+        token_weight = pooling.merge_partials(head_partials, segments, model.partial_size, dim, float(logit), pooled)
         for column in range(0, dim, LANES):
-            store(pooled, column, fma(load(token, column), splat(share), load(pooled, column)))
+            store(pooled, column, fma(load(token, column), splat(token_weight), load(pooled, column)))
 
 
 @kernel
-def weigh(job: Any, model: Any, step: Any, piece: int, worker: int, workspace: Pointer) -> None:
-    """From the context at `step.source` to the weights, and their sum of the rows at `step.target`."""
-    template, index, pieces, length, rows, state, partials, weights = _locate(job, model, piece, worker)
+def weigh(job: Any, model: Any, step: Any, segment: int, worker: int, workspace: Pointer) -> None:
+    """Turns the context at `step.source` into the rows' weights, and puts the weighted sum at `step.target`."""
+    template, index, segments, length, rows, state, partials, weights = _locate(job, model, segment, worker)
     dim = model.dim
-    count, own_rows = _piece(job, rows, length, dim, index, workspace)
-    partial, own_weights = at(partials, index * model.partial_size), at(weights, index * PIECE)
+    count, segment_rows = _read_segment(job, rows, length, dim, index, workspace)
+    partial, segment_weights = at(partials, index * model.partial_size), at(weights, index * SEGMENT)
 
-    context_norm = scaled_norm(at(state, step.source), dim)
-    scale_into(at(state, step.source), dim, 1 / max(context_norm, MIN_NORM), partial)
-    dot_rows(own_rows, count, dim, partial, workspace)
+    context_norm = safe_norm(at(state, step.source), dim)
+    pooling.scale_into(at(state, step.source), dim, 1 / max(context_norm, MIN_NORM), partial)
+    pooling.dot_rows(segment_rows, count, dim, partial, workspace)
     for i in range(count):
-        workspace[i] /= max(own_weights[i], MIN_NORM) * model.temperature
-    exponentiate(workspace, count, at(partial, dim))
-    total = 0.0
+        workspace[i] /= max(segment_weights[i], MIN_NORM) * model.temperature
+    pooling.exponentiate(workspace, count, at(partial, dim))
+    norm_sum = 0.0
     for i in range(count):
-        norm, own_weights[i] = own_weights[i], workspace[i]
+        norm, segment_weights[i] = segment_weights[i], workspace[i]
         if model.pool_unit_rows:
             workspace[i] /= max(norm, MIN_NORM)
-        total += workspace[i] * norm
-    partial[dim + NORMS] = total
-    sum_rows(own_rows, count, dim, workspace, partial)
-    if not _is_last(job, template, pieces):
+        norm_sum += workspace[i] * norm
+    partial[dim + NORM_SUM] = norm_sum
+    pooling.sum_rows(segment_rows, count, dim, workspace, partial)
+    if not _is_last(job, template, segments):
         return
 
-    merge_partials(partials, pieces, model.partial_size, dim, -math.inf, at(state, step.target))
-    total = 0.0
-    for other in range(pieces):
+    pooling.merge_partials(partials, segments, model.partial_size, dim, -math.inf, at(state, step.target))
+    norm_sum = 0.0
+    for other in range(segments):
         scalars = at(partials, other * model.partial_size + dim)
-        factor = scalars[MASS]
-        total += factor * scalars[NORMS]
-        for i in range(other * PIECE, min((other + 1) * PIECE, length)):
+        factor = scalars[RESCALE]
+        norm_sum += factor * scalars[NORM_SUM]
+        for i in range(other * SEGMENT, min((other + 1) * SEGMENT, length)):
             weights[i] *= factor
     if not math.isfinite(context_norm):
-        _refuse(job, template, _OVERFLOW)
-    elif scaled_norm(at(state, step.target), dim) <= MIN_SURVIVAL * total:
-        _refuse(job, template, _CANCELLED)
+        _refuse(job, template, Cause.OVERFLOW.value)
+    elif safe_norm(at(state, step.target), dim) <= MIN_SURVIVAL * norm_sum:
+        _refuse(job, template, Cause.CANCELLED.value)
 
 
 @kernel
 def finish(job: Any, model: Any, step: Any, template: int) -> None:
     """Normalises a gallery template's sum at `step.source`, or a probe's at `step.target`. A refused one gets zeros."""
-    dim, place = model.dim, step.source if ints_at(job.roles)[template] else step.target
-    pooled = at(floats_at(job.state), longs_at(job.slots)[template] * model.stride + place)
-    out, norm = at(floats_at(job.vectors), template * dim), scaled_norm(pooled, dim)
+    dim = model.dim
+    offset = step.source if int32s_at(job.roles)[template] else step.target
+    pooled = at(floats_at(job.state), int64s_at(job.state_rows)[template] * model.stride + offset)
+    out, norm = at(floats_at(job.vectors), template * dim), safe_norm(pooled, dim)
     if not math.isfinite(norm):
-        _refuse(job, template, _OVERFLOW)
+        _refuse(job, template, Cause.OVERFLOW.value)
     elif norm <= MIN_NORM:
-        _refuse(job, template, _CANCELLED)
-    if ints_at(job.status)[template] == 0:
-        scale_into(pooled, dim, 1 / norm, out)
+        _refuse(job, template, Cause.CANCELLED.value)
+    if int32s_at(job.status)[template] == 0:
+        pooling.scale_into(pooled, dim, 1 / norm, out)
         return
     for column in range(dim):
         out[column] = 0
-    for i in range(longs_at(job.offsets)[template], longs_at(job.offsets)[template + 1]):
+    for i in range(int64s_at(job.offsets)[template], int64s_at(job.offsets)[template + 1]):
         floats_at(job.weights)[i] = 0

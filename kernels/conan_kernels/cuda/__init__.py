@@ -1,4 +1,11 @@
-"""Triton-lang kernels. This module alone imports without Triton-lang."""
+"""The CUDA kernels, in Triton-lang, and the host code that launches them. Only this module imports without it.
+
+Start with `table`, through which every kernel finds its templates, and `ragged`, which launches the kernels that read
+rows: `statistics` (built on `sorting`), `multipass`, `attention` and `pooling`. `dense` is the MLP, `gpu` wraps the
+device, and `aot` compiles for TensorRT. A new kernel goes in a module of its own, with its launch in `RaggedBatch`.
+"""
+
+__all__ = ["LARGEST_TILE"]
 
 LARGEST_TILE = 1024
-"""The most rows that one program sorts. Longer templates take several passes."""
+"""The largest number of rows that one program sorts in registers. Longer templates take several passes."""

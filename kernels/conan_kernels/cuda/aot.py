@@ -1,4 +1,4 @@
-"""The statistics kernel as PTX, for a TensorRT plugin. Compiling it needs no GPU."""
+"""Compiles the statistics kernel ahead of time to PTX, for the TensorRT plugin. This needs no GPU."""
 
 import json
 import os
@@ -14,9 +14,9 @@ _WARP = 32
 
 @dataclass(frozen=True)
 class Compiled:
-    """Launch `name` on a grid of (B, programs) with 32 `warps` threads, and these parameters:
+    """A compiled kernel. Launch `name` on a grid of (B, `programs`) with 32 * `warps` threads.
 
-    embeddings float32 [B, N, D], lengths int32 [B, 1], N as int32, and the output, float32 [B, 6, D].
+    Its parameters are embeddings float32 [B, N, D], lengths int32 [B, 1], N as int32, and the output float32 [B, 6, D].
     """
 
     name: str
@@ -27,14 +27,14 @@ class Compiled:
 
 
 def compile_statistics(dim: int, longest: int, capability: int) -> Compiled:
-    """For templates of up to `longest` rows, on compute capability `capability` (90 is 9.0)."""
+    """Compiles for templates of up to `longest` rows, and for a compute capability such as 90 (which is 9.0)."""
     if not 1 <= longest <= LARGEST_TILE:
         raise ValueError(f"the kernel sorts 1 to {LARGEST_TILE} rows, not {longest}")
     if "TRITON_INTERPRET" in os.environ:
         # A process that interprets kernels can't compile them.
         environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-        line = [sys.executable, "-m", __name__, str(dim), str(longest), str(capability)]
-        return Compiled(**json.loads(subprocess.check_output(line, env=environment)))
+        command = [sys.executable, "-m", __name__, str(dim), str(longest), str(capability)]
+        return Compiled(**json.loads(subprocess.check_output(command, env=environment)))
 
     import triton
     from triton.backends.compiler import GPUTarget
@@ -46,15 +46,15 @@ def compile_statistics(dim: int, longest: int, capability: int) -> Compiled:
     constants = {"DIM": dim, "THREADS": _WARP}
     source = ASTSource(padded_statistics_kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
     with triton.knobs.compilation.scope():
-        triton.knobs.compilation.disable_line_info = True  # it would put this machine's paths into the plan
+        triton.knobs.compilation.disable_line_info = True  # it would put local paths into the plan
         kernel = triton.compile(source, target=GPUTarget("cuda", capability, _WARP), options={"num_warps": 1})
     name = kernel.metadata.name
-    ptx = _without_scratch(kernel.asm["ptx"], name, len(signature))
+    ptx = _remove_scratch_parameters(kernel.asm["ptx"], name, len(signature))
     return Compiled(name, ptx, 1, kernel.metadata.shared, triton.cdiv(dim, _WARP))
 
 
-def _without_scratch(ptx: str, name: str, declared: int) -> str:
-    """Cuts the scratch pointers that the compiler appends, which TensorRT doesn't pass."""
+def _remove_scratch_parameters(ptx: str, name: str, declared: int) -> str:
+    """Removes the scratch pointers that the compiler appends, which TensorRT doesn't pass."""
     while (parameter := f"{name}_param_{declared}") in ptx:
         ptx = re.sub(rf",\s*\.param [^,()]*\b{parameter}\b", "", ptx)
         if parameter in ptx:

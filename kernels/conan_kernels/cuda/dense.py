@@ -1,25 +1,34 @@
-"""What surrounds cuBLAS in a dense layer, and the whole layer for a few templates.
+"""Dense layers: cuBLAS GEMMs with a rescaling kernel between them, or a fused GEMV for one or two templates.
 
-Every product runs on half-precision tensor cores, with float32 sums. Each template's inputs, and each output's
-weights, are first scaled by a power of two to just under 2048, so nothing overflows and no template affects another.
+Every GEMM runs on float16 tensor cores, with float32 sums. Each template's inputs, and each output's weights, are first
+scaled by a power of two to just under 2048, so nothing overflows and no template affects another.
 
-With PARTS = 1 the scaled values are rounded to float16. With PARTS = 3 they keep float32 accuracy: a value is an
-integer plus a float16 remainder, and x w = x_rest w + x_whole w_rest + x_whole w_whole is one product over three
+With PARTS = 1 the scaled values are rounded to float16. With PARTS = 3 they keep float32 accuracy: a value is split
+into an integer and a float16 remainder, and x w = x_rest w + x_whole w_rest + x_whole w_whole is one GEMM of three
 times the width. Tensor cores truncate as they add, so the large terms are integers, which add exactly, and come last.
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
 import triton
 import triton.language as tl
+from numpy.typing import NDArray
+from torch import Tensor
 
-from conan_kernels.cuda.chain import follow
-from conan_kernels.cuda.table import ROLE, number
+from conan_kernels.cuda.gpu import Gpu, ceil_div, next_power_of_2
+from conan_kernels.cuda.table import ROLE, load_int, wait_for_previous_kernel
 
 SCALED_BITS = tl.constexpr(11)
+GEMV_BATCH = 2
+"""Up to this many templates, a layer is one `gemv_kernel`, which saves a launch. For more, cuBLAS is faster."""
 
 
 @triton.jit
 def _scale_for(largest: tl.tensor) -> tl.tensor:
-    """The power of two that `largest` is 1024 to 2048 times."""
+    """Returns the power of two that divides `largest` into the range from 1024 to 2048."""
     exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 2 * SCALED_BITS)
     return ((exponent - (SCALED_BITS - 1)) << 23).to(tl.float32, bitcast=True)
 
@@ -40,7 +49,7 @@ def _activate(
 
 
 @triton.jit
-def stage_kernel(
+def rescale_kernel(
     table_ptr: tl.tensor,
     in_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -48,48 +57,48 @@ def stage_kernel(
     scales_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     slope: tl.tensor,
-    AFTER_PRODUCT: tl.constexpr,
+    AFTER_MATMUL: tl.constexpr,
     PARTS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """Grid (B,). AFTER_PRODUCT, it undoes the scales, adds the bias and activates.
+    """Finishes the previous GEMM, if AFTER_MATMUL, with its scales, bias and activation. The grid is (B,).
 
-    It then writes the next product's float16 operand [B, PARTS WIDTH] and its scale, or with PARTS = 0 float32.
+    It then writes the next GEMM's float16 operand [B, PARTS * WIDTH] and its scale, or with PARTS = 0 plain float32.
     """
-    follow(CHAINED)
-    line = tl.program_id(0).to(tl.int64)
+    wait_for_previous_kernel(PDL)
+    entry = tl.program_id(0).to(tl.int64)
     blocks: tl.tuple = ()
     largest = tl.zeros((BLOCK,), tl.float32)
     for start in tl.static_range(0, WIDTH, BLOCK):
         column = start + tl.arange(0, BLOCK)
-        x = tl.load(in_ptr + line * WIDTH + column, column < WIDTH, 0.0)
-        if AFTER_PRODUCT:
-            role = number(table_ptr, line, ROLE)
-            x = _activate(x * tl.load(row_scales_ptr + line), column, role, scales_ptr, bias_ptr, slope, WIDTH)
+        x = tl.load(in_ptr + entry * WIDTH + column, column < WIDTH, 0.0)
+        if AFTER_MATMUL:
+            role = load_int(table_ptr, entry, ROLE)
+            x = _activate(x * tl.load(row_scales_ptr + entry), column, role, scales_ptr, bias_ptr, slope, WIDTH)
         blocks += (x,)
         largest = tl.maximum(largest, tl.abs(x))
     if PARTS > 0:
         scale = _scale_for(tl.max(largest))
         tl.debug_barrier()  # every thread has read the old scale
-        tl.store(row_scales_ptr + line, scale)
+        tl.store(row_scales_ptr + entry, scale)
         inverse = tl.div_rn(1.0, scale)
     for i in tl.static_range(len(blocks)):
         column = i * BLOCK + tl.arange(0, BLOCK)
         if PARTS == 0:
-            tl.store(out_ptr + line * WIDTH + column, blocks[i], column < WIDTH)
+            tl.store(out_ptr + entry * WIDTH + column, blocks[i], column < WIDTH)
         elif PARTS == 1:
-            tl.store(out_ptr + line * WIDTH + column, blocks[i] * inverse, column < WIDTH)
+            tl.store(out_ptr + entry * WIDTH + column, blocks[i] * inverse, column < WIDTH)
         else:
             whole = tl.floor(blocks[i] * inverse + 0.5)
-            tl.store(out_ptr + line * 3 * WIDTH + column, blocks[i] * inverse - whole, column < WIDTH)
-            tl.store(out_ptr + (line * 3 + 1) * WIDTH + column, whole, column < WIDTH)
-            tl.store(out_ptr + (line * 3 + 2) * WIDTH + column, whole, column < WIDTH)
+            tl.store(out_ptr + entry * 3 * WIDTH + column, blocks[i] * inverse - whole, column < WIDTH)
+            tl.store(out_ptr + (entry * 3 + 1) * WIDTH + column, whole, column < WIDTH)
+            tl.store(out_ptr + (entry * 3 + 2) * WIDTH + column, whole, column < WIDTH)
 
 
 @triton.jit
-def layer_kernel(
+def gemv_kernel(
     table_ptr: tl.tensor,
     in_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -102,18 +111,18 @@ def layer_kernel(
     OUTPUTS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """Grid (B, OUTPUTS / BLOCK_OUTPUTS). A layer in one launch, float32 in and out, for when launches cost the most."""
-    follow(CHAINED)
-    line = tl.program_id(0)
+    """Computes a whole layer, from float32 to float32, in one launch. The grid is (B, OUTPUTS / BLOCK_OUTPUTS)."""
+    wait_for_previous_kernel(PDL)
+    entry = tl.program_id(0)
     output = tl.program_id(1) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)[:, None]
     weight_ptr += tl.minimum(output, OUTPUTS - 1).to(tl.int64) * (PARTS * INPUTS)
-    role = number(table_ptr, line, ROLE)
+    role = load_int(table_ptr, entry, ROLE)
     sums = tl.zeros((BLOCK_OUTPUTS, BLOCK), tl.float32)
     for start in tl.static_range(0, INPUTS, BLOCK):
         column = start + tl.arange(0, BLOCK)[None, :]
-        x = tl.load(in_ptr + line * INPUTS + column, column < INPUTS, 0.0)
+        x = tl.load(in_ptr + entry * INPUTS + column, column < INPUTS, 0.0)
         if PARTS == 1:
             # Round to float16's 11 bits, as a larger batch would, so that a result doesn't depend on the batch's size.
             bits = x.to(tl.int32, bitcast=True)
@@ -124,4 +133,71 @@ def layer_kernel(
             weight += tl.load(weight_ptr + 2 * INPUTS + column, column < INPUTS, 0.0).to(tl.float32)
         sums += x * weight
     y = _activate(tl.sum(sums, 1, keep_dims=True), output, role, scales_ptr, bias_ptr, slope, OUTPUTS)
-    tl.store(out_ptr + line * OUTPUTS + output, y, output < OUTPUTS)
+    tl.store(out_ptr + entry * OUTPUTS + output, y, output < OUTPUTS)
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A layer's scaled and split weights, on the GPU."""
+
+    weight: Tensor  # float16 [outputs, parts * inputs]
+    scales: Tensor  # [outputs]
+    bias: Tensor  # [2, outputs], by role
+    slope: float  # of the LeakyReLU after it; 1 for none
+
+
+class DenseLayers:
+    """A stack of `layers`, each (weight [outputs, inputs], bias [2, outputs]), with LeakyReLU(`slope`) between them."""
+
+    def __init__(
+        self, gpu: Gpu, layers: Sequence[tuple[NDArray[np.float32], NDArray[np.float32]]], slope: float, half: bool
+    ) -> None:
+        self._gpu = gpu
+        self._parts = 1 if half else 3
+        slopes = [slope] * (len(layers) - 1) + [1.0]
+        self._layers = [self._prepare(*layer, slope) for layer, slope in zip(layers, slopes, strict=True)]
+
+    def __call__(self, table: Tensor, x: Tensor) -> Tensor:
+        """Launches the layers on contiguous float32 [B, inputs], and returns [B, outputs]."""
+        if len(x) <= GEMV_BATCH:
+            for layer in self._layers:
+                x = self._gemv(table, x, layer)
+            return x
+        row_scales, previous = self._gpu.empty(len(x)), None
+        for layer in self._layers:
+            x = self._gpu.matmul(self._rescale(table, x, row_scales, previous, self._parts), layer.weight)
+            previous = layer
+        return self._rescale(table, x, row_scales, previous, 0)
+
+    def _prepare(self, weight: NDArray[np.float32], bias: NDArray[np.float32], slope: float) -> Layer:
+        device = self._gpu.device
+        exponents = np.frexp(np.abs(weight).max(axis=1))[1]
+        scales = torch.tensor(np.ldexp(np.float32(1), np.maximum(exponents, -100) - SCALED_BITS.value), device=device)
+        scaled = torch.tensor(weight, device=device) / scales[:, None]
+        parts = [scaled] if self._parts == 1 else [scaled, scaled - scaled.round(), scaled.round()]
+        return Layer(torch.cat([part.half() for part in parts], 1), scales, torch.tensor(bias, device=device), slope)
+
+    def _rescale(self, table: Tensor, x: Tensor, row_scales: Tensor, previous: Layer | None, parts: int) -> Tensor:
+        count, width = x.shape
+        out = self._gpu.empty(count, parts * width, dtype=torch.float16) if parts else self._gpu.empty(count, width)
+        layer = previous or self._layers[0]  # before the first GEMM, the kernel ignores it
+        warps = min(next_power_of_2(ceil_div(width, 512)), 4 if width <= 8192 else 16)
+        rescale_kernel[count,](
+            *(table, x, out, row_scales, layer.scales, layer.bias, layer.slope),
+            *(previous is not None, parts, width, 256 * warps),
+            num_warps=warps,
+            **self._gpu.pdl_options,
+        )
+        return out
+
+    def _gemv(self, table: Tensor, x: Tensor, layer: Layer) -> Tensor:
+        (count, inputs), outputs = x.shape, len(layer.scales)
+        out = self._gpu.empty(count, outputs)
+        # About four programs for each streaming multiprocessor.
+        block_outputs = min(next_power_of_2(ceil_div(outputs, 4 * self._gpu.sm_count)), 4 * self._gpu.warp // 32)
+        gemv_kernel[count, ceil_div(outputs, block_outputs)](
+            *(table, x, out, layer.weight, layer.scales, layer.bias, layer.slope),
+            *(self._parts, inputs, outputs, block_outputs, min(next_power_of_2(inputs), 1024)),
+            **self._gpu.pdl_options,
+        )
+        return out

@@ -1,4 +1,4 @@
-"""All that the host code needs from a real GPU, so that the rest also runs in Triton-lang's interpreter."""
+"""Everything that the host code needs from a real GPU. Tests replace it, to run the rest in the interpreter."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -11,34 +11,34 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 
-def chaining(major: int) -> dict[str, bool]:
-    """The keywords of a kernel that calls `chain.follow`, on this compute capability."""
-    return dict.fromkeys(("CHAINED", "launch_pdl"), major >= 9)
+def pdl_options(major: int) -> dict[str, bool]:
+    """Returns the launch keywords for programmatic dependent launch, which needs compute capability 9."""
+    return dict.fromkeys(("PDL", "launch_pdl"), major >= 9)
 
 
-def blocks(size: int, block: int) -> int:
-    """Triton-lang's own `cdiv` and `next_power_of_2` take microseconds."""
+def ceil_div(size: int, block: int) -> int:
+    """Divides, rounding up. Triton-lang's own `cdiv` and `next_power_of_2` take microseconds."""
     return -(-size // block)
 
 
-def power_of_two(size: int) -> int:
+def next_power_of_2(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
 class Gpu:
-    """Work goes to torch's current stream."""
+    """One CUDA device. Work goes to torch's current stream."""
 
     warp = 32
 
     def __init__(self, index: int) -> None:
         self.device = torch.device("cuda", index)
         properties = torch.cuda.get_device_properties(index)
-        self.processors: int = properties.multi_processor_count
-        self.chaining = chaining(properties.major)
+        self.sm_count: int = properties.multi_processor_count
+        self.pdl_options = pdl_options(properties.major)
         self.graph_lock = Lock()
         """Hold it from filling a graph's inputs to reading its outputs: a GPU's graphs share cuBLAS's workspace."""
         self._index = index
-        self._capturing = torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
+        self._capture_stream = torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
 
     def current(self) -> AbstractContextManager[object]:
         return torch.cuda.device(self._index)
@@ -47,21 +47,21 @@ class Gpu:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def pinned(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Host memory that the GPU reads and writes without holding up the host."""
+        """Allocates pinned host memory, which the GPU reads and writes without holding up the host."""
         return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
     def download(self, tensor: Tensor) -> NDArray[Any]:
         return tensor.cpu().numpy()
 
-    def product(self, x: Tensor, weight: Tensor) -> Tensor:
-        """float16 [B, K] and [O, K] -> float32 [B, O], on cuBLAS."""
+    def matmul(self, x: Tensor, weight: Tensor) -> Tensor:
+        """Multiplies float16 [B, K] and [O, K] into float32 [B, O], with cuBLAS."""
         return torch.mm(x, weight.T, out_dtype=torch.float32)
 
     def capture(self, steps: list[Callable[[], None]]) -> list[Callable[[], None]]:
-        """Each step as a CUDA graph. They share their working memory, so the largest should come first."""
+        """Captures each step as a CUDA graph, and returns the replays. They share memory: put the largest first."""
         graphs, pool = [torch.cuda.CUDAGraph() for _ in steps], torch.cuda.graph_pool_handle()
-        self._capturing.wait_stream(torch.cuda.current_stream())
-        with self.graph_lock, torch.cuda.stream(self._capturing):
+        self._capture_stream.wait_stream(torch.cuda.current_stream())
+        with self.graph_lock, torch.cuda.stream(self._capture_stream):
             for step, graph in zip(steps, graphs, strict=True):
                 step()  # compiles, and lets cuBLAS set itself up
                 graph.capture_begin(pool, capture_error_mode="thread_local")
@@ -69,7 +69,7 @@ class Gpu:
                     step()
                 finally:
                     graph.capture_end()
-            self._capturing.synchronize()
+            self._capture_stream.synchronize()
         return [graph.replay for graph in graphs]
 
     def wait(self) -> None:

@@ -1,8 +1,9 @@
-"""Sorting in registers, and what is read off sorted values.
+"""Sorting networks in registers, and the reductions that read the mode and median off sorted values.
 
-Values come as a tuple of [THREADS] tensors: each thread holds up to 32 values of one column, one per register. A longer
-column spreads over `lanes` neighbouring threads of a warp. One-dimensional tensors leave the compiler no layout to
-choose, so a comparison is two instructions, an exchange between lanes is one shuffle, and no shared memory is used.
+Values come as a tuple of [THREADS] tensors: each thread holds up to 32 values of one column, one per register, and
+sorts them with Batcher's network. A longer column spreads over `lanes` neighbouring threads of a warp, which join their
+values with bitonic merges. One-dimensional tensors leave the compiler no layout to choose, so a comparator is two
+instructions, an exchange between lanes is one warp shuffle, and no shared memory is used.
 """
 
 import triton
@@ -14,7 +15,7 @@ REGISTERS = tl.constexpr(32)
 
 @triton.constexpr_function
 def _network(size: int, bitonic: bool, side: int) -> tuple[int, ...]:
-    """The lower (side 0) or upper places of the comparisons that sort a bitonic sequence, or (by Batcher) any."""
+    """Returns the lower (side 0) or upper indices of the comparators of a bitonic merge, or of Batcher's sort."""
     gaps = [size >> shift for shift in range(1, size.bit_length())]
     if bitonic:
         return tuple([i + side * gap for gap in gaps for i in range(size) if not i & gap])
@@ -41,9 +42,10 @@ def sort_registers(x: tl.tuple, BITONIC: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _exchange(x: tl.tuple, flip: tl.tensor, MIRROR: tl.constexpr) -> tl.tuple:
+def _exchange(x: tl.tuple, partner_mask: tl.tensor, MIRROR: tl.constexpr) -> tl.tuple:
+    """Compares each value with that of thread `thread ^ partner_mask`. The lower thread keeps the smaller one."""
     thread = tl.arange(0, x[0].shape[0])
-    partner = thread ^ flip
+    partner = thread ^ partner_mask
     out: tl.tuple = ()
     for i in tl.static_range(len(x)):
         other = tl.gather(x[len(x) - 1 - i if MIRROR else i], partner, 0)
@@ -67,37 +69,39 @@ def merge_lanes(x: tl.tuple, lanes: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def sum_lanes(value: tl.tensor, lanes: tl.tensor, APART: tl.constexpr = 1) -> tl.tensor:
-    """Every thread gets the sum over its group, whose threads lie APART."""
-    gap = APART
-    while gap < lanes * APART:
+def sum_lanes(value: tl.tensor, lanes: tl.tensor, THREAD_STRIDE: tl.constexpr = 1) -> tl.tensor:
+    """Gives every thread the sum over its group of `lanes` threads, which lie THREAD_STRIDE apart."""
+    gap = THREAD_STRIDE
+    while gap < lanes * THREAD_STRIDE:
         value += tl.gather(value, tl.arange(0, value.shape[0]) ^ gap, 0)
         gap *= 2
     return value
 
 
 @triton.jit
-def pick(x: tl.tuple, place: tl.tensor) -> tl.tensor:
-    """x[place % len(x)], by halving, as registers can't be indexed at run time."""
+def select_register(x: tl.tuple, index: tl.tensor) -> tl.tensor:
+    """Returns x[index % len(x)] through a tree of selects, as registers can't be indexed at run time."""
     if len(x) == 1:
         return x[0]
     else:
-        return tl.where(place & len(x) // 2 == 0, pick(x[: len(x) // 2], place), pick(x[len(x) // 2 :], place))
+        half: tl.constexpr = len(x) // 2
+        return tl.where(index & half == 0, select_register(x[:half], index), select_register(x[half:], index))
 
 
 @triton.jit
 def scan_runs(x: tl.tuple, state: tl.tuple) -> tl.tuple:
-    """Walks on through sorted values. The state is (last value, its run's length, the longest run's length, its value).
+    """Continues a scan for the longest run of equal values, and returns the new `state`.
 
-    Values are compared by subtracting, which makes -0.0 equal to 0.0, and the padding, +inf, unequal to itself.
+    That is (the last value, the length of its run, the length of the longest run, that run's value). Values are
+    compared by subtracting, which makes -0.0 equal to 0.0, and the +inf padding unequal to itself.
     """
-    last, run, most, mode = state
+    last, run, longest, mode = state
     for i in tl.static_range(len(x)):
         run = tl.where(x[i] - last == 0, run + 1, 1.0)
-        mode = tl.where(run > most, x[i], mode)
-        most = tl.maximum(most, run)
+        mode = tl.where(run > longest, x[i], mode)
+        longest = tl.maximum(longest, run)
         last = x[i]
-    return last, run, most, mode
+    return last, run, longest, mode
 
 
 @triton.jit
@@ -109,21 +113,23 @@ def count_equal(x: tl.tuple, value: tl.tensor, count: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def mode_of_lanes(
-    first: tl.tensor, head: tl.tensor, state: tl.tuple, lanes: tl.tensor, APART: tl.constexpr = 1
+    first: tl.tensor, head: tl.tensor, state: tl.tuple, lanes: tl.tensor, THREAD_STRIDE: tl.constexpr = 1
 ) -> tl.tensor:
-    """The mode, from each thread's `scan_runs`, first value and first run's length. A group's first thread gets it."""
-    last, tail, most, mode = state
-    gap = APART
-    while gap < lanes * APART:
+    """Merges the lanes' runs, which may cross from one lane to the next. A group's first thread gets the mode.
+
+    Each thread passes its `first` value, the length `head` of its first run, and its `state` from `scan_runs`.
+    """
+    last, tail, longest, mode = state
+    gap = THREAD_STRIDE
+    while gap < lanes * THREAD_STRIDE:
         right = tl.arange(0, first.shape[0]) ^ gap
         right_first, right_head = tl.gather(first, right, 0), tl.gather(head, right, 0)
         right_last, right_tail = tl.gather(last, right, 0), tl.gather(tail, right, 0)
-        right_most = tl.gather(most, right, 0)
+        right_longest = tl.gather(longest, right, 0)
         across = tl.where(last - right_first == 0, tail + right_head, 0.0)
-        mode = tl.where(
-            right_most > tl.maximum(most, across), tl.gather(mode, right, 0), tl.where(across > most, last, mode)
-        )
-        most = tl.maximum(tl.maximum(most, across), right_most)
+        right_wins = right_longest > tl.maximum(longest, across)
+        mode = tl.where(right_wins, tl.gather(mode, right, 0), tl.where(across > longest, last, mode))
+        longest = tl.maximum(tl.maximum(longest, across), right_longest)
         head = tl.where(first - right_first == 0, head + right_head, head)
         tail = tl.where(last - right_last == 0, tail + right_tail, right_tail)
         last = right_last

@@ -1,4 +1,4 @@
-"""The CPU backend: folded weights as a program of Numba kernels, run on chunks of bounded size."""
+"""The `cpu` backend: runs the folded weights as a program of Numba kernels, on chunks of bounded size."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from conan_engine.checkpoint import Checkpoint
-from conan_engine.folding import Floats, Folded, fold
+from conan_engine.folding import Floats, Folded, Layer, fold
 from conan_engine.result import Outputs
 from conan_engine.templates import MAX_ROWS, Templates
 from conan_kernels import STATISTICS
@@ -31,12 +31,14 @@ _ROW_COPIES = BufferPool()
 
 
 class CpuBackend:
+    """A checkpoint, packed for this processor."""
+
     max_rows = MAX_ROWS
 
     def __init__(self, checkpoint: Checkpoint, precision: str, check_row_norm: bool) -> None:
         self.config, self.fingerprint, self.precision = checkpoint.config, checkpoint.fingerprint, precision
         self._arguments = checkpoint, precision, check_row_norm
-        self._program = _build(fold(checkpoint, check_row_norm=check_row_norm), precision == "int8")
+        self._program = _build_program(fold(checkpoint, check_row_norm=check_row_norm), precision == "int8")
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The program holds addresses, and weights that are packed for this processor.
@@ -52,6 +54,7 @@ def load(path: Path, precision: str | None, check_row_norm: bool) -> CpuBackend:
 
 
 def statistics(templates: Templates) -> tuple[Floats, NDArray[np.int32]]:
+    """Returns the six statistics [B, 6, D] and each template's status."""
     values, _, status = _run(_statistics_program(templates.dim), templates, len(STATISTICS))
     return _unpadded(values.reshape(len(values), len(STATISTICS), -1), templates.dim), status
 
@@ -63,69 +66,69 @@ def _statistics_program(dim: int) -> Program:
     return program
 
 
-def _build(folded: Folded, int8: bool) -> Program:
+def _build_program(folded: Folded, int8: bool) -> Program:
     config = folded.config
     program = Program(config.dim)
     program.require_scale(*folded.row_norm)
 
-    # The first layer's inputs are runs of equal width, each padded as the program lays it out.
-    places, runs = [], []
+    # The summary's parts lie side by side in the state, each padded, so the first layer's columns are padded to match.
+    weight = folded.layers[0].weight
+    statistics_width = len(folded.statistics) * config.dim
+    columns = [padded(weight[:, -statistics_width:].reshape(len(weight), -1, config.dim), program.width)]
     if attention := folded.attention:
         assert attention.values is not None
-        place, head_width = program.attend(
+        offset, head_width = program.attend(
             attention.tokens, attention.queries, attention.token_logits, attention.values
         )
-        places.append(place)
-        runs.append((config.heads, head_width))
-    places.append(program.summarise(folded.statistics))
-    runs.append((len(folded.statistics), program.width))
-    first = folded.layers[0].weight
-    if (inputs := sum(count * width for count, width in runs)) != first.shape[1]:
-        parts = zip(np.split(first, [config.dim][: len(runs) - 1], axis=1), runs, strict=True)
-        spread = [padded(part.reshape(len(part), count, -1), width) for part, (count, width) in parts]
-        first = np.concatenate([part.reshape(len(part), -1) for part in spread], axis=1)
+        columns.insert(0, padded(weight[:, : config.dim].reshape(len(weight), config.heads, -1), head_width))
+        program.summarise(folded.statistics)
+    else:
+        offset = program.summarise(folded.statistics)
+    if sum(part.size for part in columns) != weight.size:
+        weight = np.hstack([part.reshape(len(weight), -1) for part in columns])
 
-    # No int8 scale spans two parts of the summary, as their sizes differ widely.
-    place, aligned = places[0], math.gcd(inputs, program.width)
-    for layer in folded.layers:
-        is_first, is_last = layer is folded.layers[0], layer is folded.layers[-1]
-        block = max(size for size in range(LANES, _INT8_BLOCK + 1, LANES) if aligned % size == 0)
-        slope = 1.0 if is_last else config.negative_slope
-        weight = first if is_first else layer.weight
-        place = program.dense(place, weight, layer.bias, slope=slope, int8_block=block if int8 else 0)
-        aligned = round_up(len(weight), PANEL)
-    program.pool(place, config.temperature, config.pool_unit_rows, folded.probe_weight, folded.probe_bias)
+    # No int8 block spans two parts of the summary, as their magnitudes differ widely.
+    alignment = math.gcd(weight.shape[1], program.width)
+    layers = [Layer(weight, folded.layers[0].bias), *folded.layers[1:]]
+    for layer in layers:
+        block = max(size for size in range(LANES, _INT8_BLOCK + 1, LANES) if alignment % size == 0)
+        slope = 1.0 if layer is layers[-1] else config.negative_slope
+        offset = program.dense(offset, layer.weight, layer.bias, slope=slope, int8_block=block if int8 else 0)
+        alignment = round_up(len(layer.weight), PANEL)
+    program.pool(offset, config.temperature, config.pool_unit_rows, folded.probe_weight, folded.probe_bias)
     return program
 
 
-def _run(program: Program, templates: Templates, vectors_each: int) -> tuple[Floats, Floats, NDArray[np.int32]]:
-    """The program's output [B, vectors_each * width], the weights and the status."""
+def _run(program: Program, templates: Templates, vectors_per_template: int) -> tuple[Floats, Floats, NDArray[np.int32]]:
+    """Runs the program chunk by chunk. Returns its output [B, vectors_per_template * width], weights and status."""
     templates = templates.on_host()
     count, offsets, width = len(templates.lengths), templates.offsets, program.width
-    out = np.empty((count, vectors_each * width), np.float32)
+    out = np.empty((count, vectors_per_template * width), np.float32)
     weights, status = np.empty(offsets.item(-1), np.float32), np.empty(count, np.int32)
-    if count == 1 and templates.longest * width * 4 < LARGE_BYTES:  # the code below would be a tenth of a short call
-        program.run(*_rows(templates, width, np.empty), offsets, templates.roles, out, weights, status)
+    if count == 1 and templates.longest * width * 4 < LARGE_BYTES:  # a fast path, as chunking would add a tenth
+        program.run(*_kernel_rows(templates, width, np.empty), offsets, templates.roles, out, weights, status)
         return out, weights, status
-    buffer = _ROW_COPIES.take()
+    buffer = _ROW_COPIES.acquire()
 
     def empty(shape: tuple[int, int], dtype: Any) -> NDArray[Any]:
         nonlocal buffer
         if len(buffer) < (size := shape[0] * shape[1] * np.dtype(dtype).itemsize):
-            buffer = _ROW_COPIES.grown(buffer, size)
+            buffer = _ROW_COPIES.grow(buffer, size)
         return np.ndarray(shape, dtype, buffer)
 
     for first, chunk in templates.chunks(max(_CHUNK_VALUES // width, 1), _CHUNK_TEMPLATES):
         stop = first + len(chunk)
         outputs = out[first:stop], weights[offsets[first] : offsets[stop]], status[first:stop]
-        rows, starts = _rows(chunk, width, empty)
+        rows, starts = _kernel_rows(chunk, width, empty)
         program.run(rows, starts, chunk.offsets, np.ascontiguousarray(chunk.roles), *outputs)
-    _ROW_COPIES.give_back(buffer)
+    _ROW_COPIES.release(buffer)
     return out, weights, status
 
 
-def _rows(templates: Templates, width: int, empty: Callable[..., NDArray[Any]]) -> tuple[Floats, NDArray[np.int64]]:
-    """The rows as `Program.run` takes them, and each template's start. Any copy goes into `empty(shape, dtype)`.
+def _kernel_rows(
+    templates: Templates, width: int, empty: Callable[..., NDArray[Any]]
+) -> tuple[Floats, NDArray[np.int64]]:
+    """Returns the rows as `Program.run` takes them, and each template's start. `empty` allocates any copy.
 
     float16 stays float16, which the kernels widen as they read: a float32 copy would be twice the input's size.
     """

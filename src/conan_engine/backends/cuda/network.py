@@ -1,4 +1,4 @@
-"""CoNAN as a sequence of launches on one ragged batch."""
+"""CoNAN as a sequence of kernel launches on one ragged batch."""
 
 import numpy as np
 import torch
@@ -6,14 +6,15 @@ from torch import Tensor
 
 from conan_engine.folding import Folded
 from conan_kernels import STATISTICS
+from conan_kernels.cuda.dense import DenseLayers
 from conan_kernels.cuda.gpu import Gpu
-from conan_kernels.cuda.layers import Layers
-from conan_kernels.cuda.ragged import Ragged
+from conan_kernels.cuda.ragged import RaggedBatch
 
 
 class Network:
+    """A model's weights on one GPU. `folded` must have its values merged into the first layer."""
+
     def __init__(self, gpu: Gpu, folded: Folded, half: bool) -> None:
-        """`folded` has its values merged into the first layer."""
         config, attention = folded.config, folded.attention
         self._gpu, self._config, self._row_norm = gpu, config, folded.row_norm
         self._heads = config.heads if attention else 0
@@ -22,10 +23,11 @@ class Network:
         # All six statistics are always computed, so an ablated summary picks its parts out of them.
         parts = [*range(self._heads), *(self._heads + index for index in folded.statistics)]
         self._parts = None if len(folded.statistics) == len(STATISTICS) else torch.tensor(parts, device=gpu.device)
-        self._mlp = Layers(gpu, [(layer.weight, layer.bias) for layer in folded.layers], config.negative_slope, half)
-        self._probe = Layers(gpu, [(folded.probe_weight, np.tile(folded.probe_bias, (2, 1)))], 1.0, half=False)
+        layers = [(layer.weight, layer.bias) for layer in folded.layers]
+        self._mlp = DenseLayers(gpu, layers, config.negative_slope, half)
+        self._probe = DenseLayers(gpu, [(folded.probe_weight, np.tile(folded.probe_bias, (2, 1)))], 1.0, half=False)
 
-    def __call__(self, batch: Ragged, status: Tensor) -> None:
+    def __call__(self, batch: RaggedBatch, status: Tensor) -> None:
         """Writes `status` [B], and the vectors and weights where the table says. Doesn't wait for the GPU."""
         config, count = self._config, len(batch)
         if self._heads:
@@ -33,8 +35,8 @@ class Network:
         else:
             summary = self._gpu.empty(count, len(STATISTICS) * config.dim)
             batch.statistics(summary)
-        six = summary[:, self._heads * config.dim :]
+        statistics = summary[:, self._heads * config.dim :]
         if self._parts is not None:
             summary = summary.view(count, -1, config.dim).index_select(1, self._parts).flatten(1)
-        pooled, tallies = batch.weigh(self._mlp(batch.table, summary), config.temperature, config.pool_unit_rows)
-        batch.finish(six, pooled, self._probe(batch.table, pooled), tallies, status, self._row_norm)
+        pooled, states = batch.weigh(self._mlp(batch.table, summary), config.temperature, config.pool_unit_rows)
+        batch.finish(statistics, pooled, self._probe(batch.table, pooled), states, status, self._row_norm)
