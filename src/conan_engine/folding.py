@@ -68,7 +68,8 @@ def fold(checkpoint: Checkpoint, *, merge_values: bool = False, check_row_norm: 
     if "token" in blocks:
         bias += tokens @ blocks["token"].T
 
-    attention, columns = None, []
+    attention = None
+    columns = []
     if "attention" in blocks:
         to_query, to_key, to_value = tensors["attention.in_proj_weight"].astype(np.float64).reshape(3, heads, -1, dim)
         query_bias, _, value_bias = tensors["attention.in_proj_bias"].reshape(3, heads, -1)

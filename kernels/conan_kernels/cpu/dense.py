@@ -44,7 +44,8 @@ def pack_int8(weight: NDArray[np.float32], block: int) -> NDArray[np.float32]:
 def quantise(values: Pointer, blocks: int, block: int, out: Pointer) -> None:
     """Quantises one template's `values` [blocks, block] into the words `out` [blocks, block / 4 + TRAILER]."""
     for index in range(blocks):
-        source, target = at(values, index * block), at(out, index * (block // 4 + TRAILER))
+        source = at(values, index * block)
+        target = at(out, index * (block // 4 + TRAILER))
         low = high = load(source, 0)
         total = code_total = splat(0)
         for i in range(0, block, LANES):

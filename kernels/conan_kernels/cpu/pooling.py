@@ -87,7 +87,8 @@ def shifted_exp(logit: float, max_logit: float) -> float:
 @kernel
 def exponentiate(logits: Pointer, count: int, scalars: Pointer) -> None:
     """Replaces `logits` by exp(logit - the largest), and writes MAX_LOGIT and EXP_SUM to `scalars`."""
-    max_logit, exp_sum = logits[0], 0.0
+    max_logit = logits[0]
+    exp_sum = 0.0
     for i in range(count):
         max_logit = max(max_logit, logits[i])
     for i in range(count):
@@ -107,7 +108,8 @@ def sum_rows(rows: Pointer, count: int, dim: int, factors: Pointer, out: Pointer
             column3 = min(column0 + 3 * LANES, last)
             sum0 = sum1 = sum2 = sum3 = splat(0)
             for i in range(start, min(start + _SUM_BLOCK, count)):
-                row, factor = at(rows, i * dim), splat(factors[i])
+                row = at(rows, i * dim)
+                factor = splat(factors[i])
                 sum0, sum1 = fma(load(row, column0), factor, sum0), fma(load(row, column1), factor, sum1)
                 sum2, sum3 = fma(load(row, column2), factor, sum2), fma(load(row, column3), factor, sum3)
             if start:
@@ -136,7 +138,8 @@ def merge_partials(partials: Pointer, count: int, stride: int, dim: int, extra_l
         scalars = at(partials, segment * stride + dim)
         scalars[RESCALE] = shifted_exp(scalars[MAX_LOGIT], max_logit) / exp_sum
     for column in range(0, dim, LANES):
-        total, error = load(partials, column) * splat(partials[dim + RESCALE]), splat(0)
+        total = load(partials, column) * splat(partials[dim + RESCALE])
+        error = splat(0)
         for segment in range(1, count):
             partial = at(partials, segment * stride)
             total, error = kahan_add(total, error, load(partial, column) * splat(partial[dim + RESCALE]))

@@ -83,7 +83,8 @@ class Program:
 
         If `summarise` is called next, the statistics directly follow this output.
         """
-        heads, head_width = len(values), round_up(values.shape[1], PANEL)
+        heads = len(values)
+        head_width = round_up(values.shape[1], PANEL)
         weight = padded(values, head_width, self.width).reshape(-1, self.width)
         pooled = self._reserve(heads * self.width)
         self._set(heads=heads, pooled=pooled, partial_size=heads * (self.width + LANES))
@@ -109,14 +110,18 @@ class Program:
         outputs, inputs = round_up(len(weight), PANEL), round_up(weight.shape[1], int8_block or 1)
         weight = padded(weight, outputs, inputs)
         if int8_block:
-            packed, block_words = dense.pack_int8(weight, int8_block), int8_block // 4 + dense.TRAILER
+            packed = dense.pack_int8(weight, int8_block)
+            block_words = int8_block // 4 + dense.TRAILER
             words = inputs // int8_block * block_words
             codes = self._reserve(words)
             self._add_step(kind=QUANTISE, source=source, target=codes, words=inputs, block_words=int8_block)
             source = codes
         else:
-            packed, block_words, words = dense.pack(weight), dense.BLOCK, inputs
-        target, panels = self._reserve(outputs), outputs // PANEL
+            packed = dense.pack(weight)
+            block_words = dense.BLOCK
+            words = inputs
+        target = self._reserve(outputs)
+        panels = outputs // PANEL
         self._add_step(
             kind=DENSE,
             source=source,

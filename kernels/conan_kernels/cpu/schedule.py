@@ -66,7 +66,9 @@ def prepare_job(
     state's, as for the statistics alone, `out` serves as the state. Otherwise it gets the vectors.
     """
     address, base = int64(record.ctypes.data), int64(scratch.ctypes.data)
-    job, model, count = job_at(address), model_at(model_address), len(starts)
+    job = job_at(address)
+    model = model_at(model_address)
+    count = len(starts)
     segments = probes = longest = 0
     for template in range(count):
         length = offsets[template + 1] - offsets[template]
@@ -122,7 +124,8 @@ def run_tasks(job_address: int, worker: int) -> None:
         return
     next_task, tasks_done = job_address, job_address + 8
     workspace = at(floats_at(job.workspaces), worker * job.workspace_size)
-    ticket, earlier_tasks = atomic_fetch_add(next_task), 0
+    ticket = atomic_fetch_add(next_task)
+    earlier_tasks = 0
     for index in range(model.step_count):
         step = step_at(model.steps + index * _STEP_SIZE)
         count = job.probes if step.probes_only else job.count

@@ -27,7 +27,8 @@ def column_statistics(
     zero, one, inverse_count = splat(0), splat(1), splat(1 / count)
     for column in range(first, stop, LANES):
         sort_columns(at(rows, column >> is_half), dim >> is_half, count, is_half, scratch)
-        minimum, median = load(scratch, 0), load(scratch, (count - 1) // 2 * LANES)
+        minimum = load(scratch, 0)
+        median = load(scratch, (count - 1) // 2 * LANES)
         mode = previous = minimum
         run_length = longest_run = total = total_error = squares = squares_error = zero
         for start in range(0, count, _SUM_BLOCK):

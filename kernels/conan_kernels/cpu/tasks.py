@@ -39,7 +39,8 @@ def _read_segment(
     job: Any, rows: Pointer, length: int, dim: int, index: int, workspace: Pointer
 ) -> tuple[int, Pointer]:
     """Returns a segment's length and float32 rows. float16 rows are widened into the workspace, after the logits."""
-    count, start = min(length - index * SEGMENT, SEGMENT), at(rows, index * SEGMENT * dim >> job.is_half)
+    count = min(length - index * SEGMENT, SEGMENT)
+    start = at(rows, index * SEGMENT * dim >> job.is_half)
     return count, widen(start, LANES // 2, count * dim // LANES, at(workspace, SEGMENT)) if job.is_half else start
 
 
@@ -63,7 +64,8 @@ def summarise(job: Any, model: Any, segment: int, worker: int, workspace: Pointe
     dim, heads = model.dim, model.heads
     role = int32s_at(job.roles)[template]
     count, segment_rows = _read_segment(job, rows, length, dim, index, workspace)
-    partial, norms = at(partials, index * model.partial_size), at(weights, index * SEGMENT)
+    partial = at(partials, index * model.partial_size)
+    norms = at(weights, index * SEGMENT)
 
     partial[dim + MAX_ABS] = pooling.row_norms(segment_rows, count, dim, norms)
     norm_sum = 0.0
@@ -77,7 +79,8 @@ def summarise(job: Any, model: Any, segment: int, worker: int, workspace: Pointe
         pooling.sum_rows(segment_rows, count, dim, workspace, head_partial)
     # Sorts are split by column. Rounding up gives them to the earlier tasks, so that no thread starts one last.
     vectors = dim // LANES
-    first, stop = (index * vectors + segments - 1) // segments, ((index + 1) * vectors + segments - 1) // segments
+    first = (index * vectors + segments - 1) // segments
+    stop = ((index + 1) * vectors + segments - 1) // segments
     offsets = int64s_at(model.statistic_offsets)
     column_statistics(rows, length, dim, job.is_half, first * LANES, stop * LANES, state, offsets, workspace)
     if not _is_last(job, template, segments):
@@ -110,7 +113,8 @@ def weigh(job: Any, model: Any, step: Any, segment: int, worker: int, workspace:
     template, index, segments, length, rows, state, partials, weights = _locate(job, model, segment, worker)
     dim = model.dim
     count, segment_rows = _read_segment(job, rows, length, dim, index, workspace)
-    partial, segment_weights = at(partials, index * model.partial_size), at(weights, index * SEGMENT)
+    partial = at(partials, index * model.partial_size)
+    segment_weights = at(weights, index * SEGMENT)
 
     context_norm = safe_norm(at(state, step.source), dim)
     pooling.scale_into(at(state, step.source), dim, 1 / max(context_norm, MIN_NORM), partial)
@@ -149,7 +153,8 @@ def finish(job: Any, model: Any, step: Any, template: int) -> None:
     dim = model.dim
     offset = step.source if int32s_at(job.roles)[template] else step.target
     pooled = at(floats_at(job.state), int64s_at(job.state_rows)[template] * model.stride + offset)
-    out, norm = at(floats_at(job.vectors), template * dim), safe_norm(pooled, dim)
+    out = at(floats_at(job.vectors), template * dim)
+    norm = safe_norm(pooled, dim)
     if not math.isfinite(norm):
         _refuse(job, template, Cause.OVERFLOW.value)
     elif norm <= MIN_NORM:

@@ -74,7 +74,8 @@ def _microkernel(
                 sums = _emit_products(builder, sum_type, multiply_add, sources, weights, depth, prefetched)
                 after_weights = emit.at(builder, weights, builder.mul(depth, INT64(PANEL)))
                 for offset, source, row_sums in zip(offsets, sources, sums, strict=True):
-                    row, after_inputs = emit.at(builder, out, offset), emit.at(builder, source, depth)
+                    row = emit.at(builder, out, offset)
+                    after_inputs = emit.at(builder, source, depth)
                     for column, value in zip(_COLUMNS, row_sums, strict=True):
                         trailers = after_inputs, emit.at(builder, after_weights, column)
                         total = epilogue(builder, emit.load(builder, row, column), value, *trailers)

@@ -66,7 +66,8 @@ def attention_kernel(
             tl.store(state_ptr + (entry * HEADS + head) * STATE_SIZE + MAX_LOGIT, max_logit)
             tl.store(state_ptr + (entry * HEADS + head) * STATE_SIZE + EXP_SUM, exp_sum)
     elif THREADS > 0:
-        length, rows_ptr = load_int(table_ptr, entry, LENGTH), load_pointer(table_ptr, entry, ROWS)
+        length = load_int(table_ptr, entry, LENGTH)
+        rows_ptr = load_pointer(table_ptr, entry, ROWS)
         if length > 0:
             sorter, sorters = part - groups, tl.num_programs(1) - groups
             tile_statistics(rows_ptr, length, out_ptr + HEADS * DIM, sorter, sorters, DIM, THREADS)

@@ -163,7 +163,8 @@ class DenseLayers:
             for layer in self._layers:
                 x = self._gemv(table, x, layer)
             return x
-        row_scales, previous = self._gpu.empty(len(x)), None
+        row_scales = self._gpu.empty(len(x))
+        previous = None
         for layer in self._layers:
             x = self._gpu.matmul(self._rescale(table, x, row_scales, previous, self._parts), layer.weight)
             previous = layer
@@ -191,7 +192,8 @@ class DenseLayers:
         return out
 
     def _gemv(self, table: Tensor, x: Tensor, layer: Layer) -> Tensor:
-        (count, inputs), outputs = x.shape, len(layer.scales)
+        count, inputs = x.shape
+        outputs = len(layer.scales)
         out = self._gpu.empty(count, outputs)
         # About four programs for each streaming multiprocessor.
         block_outputs = min(next_power_of_2(ceil_div(outputs, 4 * self._gpu.sm_count)), 4 * self._gpu.warp // 32)

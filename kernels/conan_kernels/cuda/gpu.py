@@ -59,7 +59,8 @@ class Gpu:
 
     def capture(self, steps: list[Callable[[], None]]) -> list[Callable[[], None]]:
         """Captures each step as a CUDA graph, and returns the replays. They share memory: put the largest first."""
-        graphs, pool = [torch.cuda.CUDAGraph() for _ in steps], torch.cuda.graph_pool_handle()
+        graphs = [torch.cuda.CUDAGraph() for _ in steps]
+        pool = torch.cuda.graph_pool_handle()
         self._capture_stream.wait_stream(torch.cuda.current_stream())
         with self.graph_lock, torch.cuda.stream(self._capture_stream):
             for step, graph in zip(steps, graphs, strict=True):

@@ -17,7 +17,8 @@ BLOCK_COLUMNS = tl.constexpr(8)  # columns that one program reads: a 32-byte sec
 
 def merge_passes(longest: int) -> list[tuple[int, int]]:
     """Returns (gap, mirror) for each launch of `sort_pass_kernel` after the first."""
-    passes, size = [], REGISTERS.value
+    passes = []
+    size = REGISTERS.value
     while size < longest:
         size *= 2
         gap = size // REGISTERS.value
@@ -87,7 +88,8 @@ def sorted_statistics_kernel(
     if length == 0:
         return
     thread = tl.arange(0, LANES * BLOCK_COLUMNS)
-    column, lane = tl.program_id(0) * BLOCK_COLUMNS + thread % BLOCK_COLUMNS, thread // BLOCK_COLUMNS
+    column = tl.program_id(0) * BLOCK_COLUMNS + thread % BLOCK_COLUMNS
+    lane = thread // BLOCK_COLUMNS
     column_ptr = scratch_ptr + entry * capacity * DIM + tl.minimum(column, DIM - 1)
     lane_rows = tl.cdiv(length, LANES * REGISTERS) * REGISTERS
     first = tl.load(column_ptr + lane * lane_rows * DIM, lane * lane_rows < length, INF)

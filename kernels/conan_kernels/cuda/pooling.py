@@ -131,7 +131,8 @@ def finish_kernel(
     probed = tl.load(probed_ptr + entry * DIM + column, column < DIM, 0.0)
     state_ptr += entry * STATE_SIZE
     max_logit, exp_sum = tl.load(state_ptr + MAX_LOGIT), tl.load(state_ptr + EXP_SUM)
-    weighted_norm, mean_norm = tl.load(state_ptr + WEIGHTED_NORM), tl.load(state_ptr + NORM_SUM) / length
+    weighted_norm = tl.load(state_ptr + WEIGHTED_NORM)
+    mean_norm = tl.load(state_ptr + NORM_SUM) / length
     if length > 0:
         magnitude = tl.max(tl.where(mean == mean, tl.maximum(tl.abs(largest), tl.abs(smallest)), INF))
         vector, norm = _normalise(tl.where(role == 0, probed, pooled))
@@ -168,7 +169,9 @@ def merge_kernel(
 ) -> None:
     """Merges S segments' sums [B, S, H, D] and states in float64, into [B, H, D]. The grid is (D / BLOCK, H, B)."""
     wait_for_previous_kernel(PDL)
-    entry, head, heads = tl.program_id(2).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    entry = tl.program_id(2).to(tl.int64)
+    head = tl.program_id(1)
+    heads = tl.num_programs(1)
     used = tl.cdiv(load_int(table_ptr, entry, LENGTH), SEGMENT)
     column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     max_logit = tl.full((), -INF, tl.float32)
@@ -177,11 +180,13 @@ def merge_kernel(
     done = 0
     while done < used:
         segment = done + tl.arange(0, 32)
-        present, index = segment < used, (entry * segments + segment) * heads + head
+        present = segment < used
+        index = (entry * segments + segment) * heads + head
         max_logits = tl.load(partial_states_ptr + index * STATE_SIZE + MAX_LOGIT, present, -INF)
         new_max = tl.maximum(max_logit, tl.max(max_logits))
         exps = tl.load(partial_states_ptr + index * STATE_SIZE + EXP_SUM, present, 0.0) * tl.exp(max_logits - new_max)
-        exps, rescale = exps.to(tl.float64), tl.exp(max_logit - new_max).to(tl.float64)
+        exps = exps.to(tl.float64)
+        rescale = tl.exp(max_logit - new_max).to(tl.float64)
         block_ptr = partials_ptr + index[:, None] * DIM + column[None, :]
         partials = tl.load(block_ptr, present[:, None] & (column < DIM)[None, :], 0.0)
         pooled = pooled * rescale + tl.sum(exps[:, None] * partials, 0)

@@ -85,7 +85,8 @@ class RaggedBatch:
             grid = len(self), self._sorters()
             statistics_kernel[grid](self.table, out, out.stride(0), dim, gpu.warp, num_warps=1, **gpu.pdl_options)
             return
-        rows, threads = (self.table, gpu.empty(len(self), capacity, dim), capacity), 4 * gpu.warp
+        rows = (self.table, gpu.empty(len(self), capacity, dim), capacity)
+        threads = 4 * gpu.warp
         for step, (gap, mirror) in enumerate([(1, 0), *multipass.merge_passes(capacity)]):
             groups = ceil_div(capacity, gap * REGISTERS.value) * gap
             multipass.sort_pass_kernel[groups, ceil_div(dim, threads), len(self)](
@@ -101,7 +102,8 @@ class RaggedBatch:
         out = gpu.empty(len(self), (heads + 6) * dim)
         split = self._split()
         partials = out if split is self else gpu.empty(len(split), heads * dim)
-        states, config = gpu.empty(len(split), heads, _STATE_SIZE), split._config()
+        states = gpu.empty(len(split), heads, _STATE_SIZE)
+        config = split._config()
         block_heads = math.gcd(heads, config.heads)
         # A sorting program is one warp, so it shares a launch only with pooling programs of one warp.
         sorters = self._sorters() if split is self and config.warps == 1 else 0
@@ -120,7 +122,9 @@ class RaggedBatch:
 
     def weigh(self, context: Tensor, temperature: float, unit_rows: bool) -> tuple[Tensor, Tensor]:
         """Returns the weighted sums [B, D] and their softmax states."""
-        gpu, dim, split = self.gpu, self.dim, self._split()
+        gpu = self.gpu
+        dim = self.dim
+        split = self._split()
         partials, states = gpu.empty(len(split), dim), gpu.empty(len(split), 1, _STATE_SIZE)
         config = split._config()
         pooling.weigh_kernel[len(split),](

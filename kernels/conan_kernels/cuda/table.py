@@ -76,7 +76,8 @@ def split_kernel(
 ) -> None:
     """Writes a table with one entry for each of a template's S segments, which may be empty. The grid is (S, B)."""
     wait_for_previous_kernel(PDL)
-    entry, first = tl.program_id(1), tl.program_id(0).to(tl.int64) * SEGMENT
+    entry = tl.program_id(1)
+    first = tl.program_id(0).to(tl.int64) * SEGMENT
     field = tl.arange(0, 8)
     value = tl.load(table_ptr + entry * FIELDS + field, field < FIELDS, 0)
     per_row = tl.where(field == ROWS, 4 * DIM, tl.where(field == WEIGHTS, 4, tl.where(field == FIRST_ROW, 1, 0)))

@@ -102,9 +102,12 @@ def _build_program(folded: Folded, int8: bool) -> Program:
 def _run(program: Program, templates: Templates, vectors_per_template: int) -> tuple[Floats, Floats, NDArray[np.int32]]:
     """Runs the program chunk by chunk. Returns its output [B, vectors_per_template * width], weights and status."""
     templates = templates.on_host()
-    count, offsets, width = len(templates.lengths), templates.offsets, program.width
+    count = len(templates.lengths)
+    offsets = templates.offsets
+    width = program.width
     out = np.empty((count, vectors_per_template * width), np.float32)
-    weights, status = np.empty(offsets.item(-1), np.float32), np.empty(count, np.int32)
+    weights = np.empty(offsets.item(-1), np.float32)
+    status = np.empty(count, np.int32)
     if count == 1 and templates.longest * width * 4 < LARGE_BYTES:  # a fast path, as chunking would add a tenth
         program.run(*_kernel_rows(templates, width, np.empty), offsets, templates.roles, out, weights, status)
         return out, weights, status

@@ -44,7 +44,8 @@ class CudaBackend:
 
     def __init__(self, gpu: Gpu, checkpoint: Checkpoint, precision: str, check_row_norm: bool) -> None:
         self.config, self.fingerprint, self.precision = checkpoint.config, checkpoint.fingerprint, precision
-        self._gpu, self._arguments = gpu, (checkpoint, precision, check_row_norm)
+        self._gpu = gpu
+        self._arguments = (checkpoint, precision, check_row_norm)
         folded = fold(checkpoint, merge_values=True, check_row_norm=check_row_norm)
         # Under a caller's inference mode, these buffers would refuse to be written outside it.
         with gpu.current(), torch.inference_mode(False):
@@ -65,11 +66,14 @@ class CudaBackend:
         if count == 1 and templates.longest <= LARGEST_TILE:
             return self._graphs.run_single(templates, to_host)
         # The vectors, then the weights: one allocation, and one copy to the host.
-        weights_start, offsets = count * dim, templates.offsets
-        out, status = self._gpu.empty(weights_start + offsets.item(-1)), np.empty(count, np.int32)
+        weights_start = count * dim
+        offsets = templates.offsets
+        out = self._gpu.empty(weights_start + offsets.item(-1))
+        status = np.empty(count, np.int32)
         address = out.data_ptr()
         for first, chunk in templates.chunks(MAX_ROWS, count):
-            vectors, weights = address + 4 * first * dim, address + 4 * (weights_start + offsets.item(first))
+            vectors = address + 4 * first * dim
+            weights = address + 4 * (weights_start + offsets.item(first))
             self._graphs.run(chunk, vectors, weights, status[first : first + len(chunk)])
         both = self._gpu.download(out) if to_host else out
         return Outputs(both[:weights_start].reshape(count, dim), both[weights_start:], status)
@@ -82,8 +86,10 @@ class CudaBackend:
         outputs = Outputs.empty(templates)
 
         def run_chunk(first: int, chunk: Templates) -> None:
-            chunk_outputs, stop = self._run_from_host(chunk), first + len(chunk)
-            outputs.vectors[first:stop], outputs.status[first:stop] = chunk_outputs.vectors, chunk_outputs.status
+            chunk_outputs = self._run_from_host(chunk)
+            stop = first + len(chunk)
+            outputs.vectors[first:stop] = chunk_outputs.vectors
+            outputs.status[first:stop] = chunk_outputs.status
             outputs.weights[templates.offsets[first] : templates.offsets[stop]] = chunk_outputs.weights
 
         with ThreadPoolExecutor(HOST_THREADS) as pool:
@@ -103,7 +109,8 @@ def statistics_on(gpu: Gpu, templates: Templates) -> tuple[Tensor, NDArray[np.in
     descriptors = []  # kept until the GPU is done
     with gpu.current():
         for first, chunk in templates.chunks(MAX_ROWS, len(templates)):
-            addresses, chunk_out = RowAddresses(chunk), out[first : first + len(chunk)].flatten(1)
+            addresses = RowAddresses(chunk)
+            chunk_out = out[first : first + len(chunk)].flatten(1)
             for selected, capacity in batches(chunk, len(chunk)):
                 descriptor = BatchDescriptor(gpu, len(chunk.lengths[selected]))
                 count = addresses.write(descriptor, selected)

@@ -47,9 +47,12 @@ class Graphs:
     """The network as one CUDA graph for each shape. Capturing them compiles every kernel that a call can need."""
 
     def __init__(self, gpu: Gpu, network: Network, dim: int) -> None:
-        self._gpu, self._dim, self._sizes = gpu, dim, graph_shapes()
+        self._gpu = gpu
+        self._dim = dim
+        self._sizes = graph_shapes()
         self.max_batch = max(map(max, self._sizes.values()))
-        descriptor, status = BatchDescriptor(gpu, self.max_batch), gpu.pinned(self.max_batch, dtype=torch.int32)
+        descriptor = BatchDescriptor(gpu, self.max_batch)
+        status = gpu.pinned(self.max_batch, dtype=torch.int32)
         self._descriptor, self._status = descriptor, status.numpy()
         self._single = gpu.empty(dim + LARGEST_TILE)  # a vector, then its weights
         self._single_outputs = self._single.data_ptr(), self._single[dim:].data_ptr()
@@ -79,7 +82,9 @@ class Graphs:
 
     def run_single(self, templates: Templates, to_host: bool) -> Outputs:
         """Runs one short template with the least work before the launch, allocating its outputs afterwards."""
-        source, length, dim = templates.source, templates.longest, self._dim
+        source = templates.source
+        length = templates.longest
+        dim = self._dim
         rows = readable(source[0] if isinstance(source, list) else source)
         with self._gpu.graph_lock:
             try:

@@ -21,7 +21,8 @@ def staged_rows(dim: int) -> int:
 
 def upload(gpu: Gpu, templates: Templates) -> Templates:
     """Packs host templates on the GPU. They are at most `staged_rows` rows, or one template of any length."""
-    dim, step = templates.dim, staged_rows(templates.dim)
+    dim = templates.dim
+    step = staged_rows(templates.dim)
     rows = gpu.empty(int(templates.offsets[-1]), dim)
     for first in range(0, len(rows), step):
         target = rows[first : first + step]
@@ -38,27 +39,38 @@ class RowAddresses:
     """The addresses of templates on the GPU. It owns any converted rows, so keep it until the GPU is done."""
 
     def __init__(self, templates: Templates) -> None:
-        self._templates, self._indices = templates, np.arange(len(templates))
-        source, row_bytes = templates.source, 4 * templates.dim
+        self._templates = templates
+        self._indices = np.arange(len(templates))
+        source = templates.source
+        row_bytes = 4 * templates.dim
         if isinstance(source, list):
             self._rows: Any = [readable(rows) for rows in source]
-            self._base, self._positions, self._stride = 0, np.array([rows.data_ptr() for rows in self._rows]), 1
+            self._base = 0
+            self._positions = np.array([rows.data_ptr() for rows in self._rows])
+            self._stride = 1
         elif source.ndim == 2:
             self._rows = readable(source)
-            self._base, self._positions, self._stride = self._rows.data_ptr(), templates.offsets[:-1], row_bytes
+            self._base = self._rows.data_ptr()
+            self._positions = templates.offsets[:-1]
+            self._stride = row_bytes
         else:
             self._rows = source if _is_readable(source) else readable(source[:, : templates.longest])
-            self._base, self._positions = self._rows.data_ptr(), self._indices
+            self._base = self._rows.data_ptr()
+            self._positions = self._indices
             self._stride = self._rows.shape[1] * row_bytes
 
     def write(self, descriptor: BatchDescriptor, selected: Integers | slice, vectors: int = 0, weights: int = 0) -> int:
         """Describes the `selected` templates, and returns their count. The output addresses are the whole call's."""
-        templates, indices = self._templates, self._indices[selected]
+        templates = self._templates
+        indices = self._indices[selected]
         count = len(indices)
         descriptor.header[:] = (count, self._base, self._stride, vectors, weights)
         columns = descriptor.columns[:, :count]
-        columns[0], columns[1], columns[2] = indices, self._positions[selected], templates.offsets[:-1][selected]
-        columns[3], columns[4] = templates.lengths[selected], templates.roles[selected]
+        columns[0] = indices
+        columns[1] = self._positions[selected]
+        columns[2] = templates.offsets[:-1][selected]
+        columns[3] = templates.lengths[selected]
+        columns[4] = templates.roles[selected]
         return count
 
 

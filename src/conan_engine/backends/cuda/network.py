@@ -16,7 +16,9 @@ class Network:
 
     def __init__(self, gpu: Gpu, folded: Folded, half: bool) -> None:
         config, attention = folded.config, folded.attention
-        self._gpu, self._config, self._row_norm = gpu, config, folded.row_norm
+        self._gpu = gpu
+        self._config = config
+        self._row_norm = folded.row_norm
         self._heads = config.heads if attention else 0
         arrays = (attention.tokens, attention.queries, attention.token_logits) if attention else ()
         self._attention = [torch.tensor(array, device=gpu.device) for array in arrays]
@@ -29,7 +31,8 @@ class Network:
 
     def __call__(self, batch: RaggedBatch, status: Tensor) -> None:
         """Writes `status` [B], and the vectors and weights where the table says. Doesn't wait for the GPU."""
-        config, count = self._config, len(batch)
+        config = self._config
+        count = len(batch)
         if self._heads:
             summary = batch.summarise(*self._attention)
         else:
