@@ -37,6 +37,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
 
 
+@pytest.fixture(autouse=True)
+def servers_are_marked(request, monkeypatch):
+    """Keeps `./dev quick` free of servers."""
+    if not request.node.get_closest_marker("server"):
+        monkeypatch.setattr("conan_export.serving.server.Server.start", lambda *_: pytest.fail("mark this as server"))
+
+
 @pytest.fixture(scope="session")
 def model_file(tmp_path_factory):
     """model_file(dim=128, hidden=[64, 64], ...) -> (path, Checkpoint), with random weights, made once."""

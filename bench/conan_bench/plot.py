@@ -1,7 +1,5 @@
 """Plots latency against throughput."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from matplotlib.axes import Axes

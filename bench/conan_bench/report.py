@@ -1,7 +1,5 @@
 """Presents a finished sweep as a table and as JSON."""
 
-from __future__ import annotations
-
 import json
 import os
 import platform

@@ -1,7 +1,5 @@
 """Runs steps at fixed concurrencies and arrival rates, and searches for the highest rate within a latency limit."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass

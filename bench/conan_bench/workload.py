@@ -1,7 +1,5 @@
 """Generates requests that a model accepts, for this load generator or for NVIDIA's perf_analyzer."""
 
-from __future__ import annotations
-
 import base64
 import json
 import re

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from conan_engine.config import Config
 from conan_engine.protocol import MAX_SERVED_ROWS, MODEL_NAME
-from conan_export.repository.config import python_config, write_config
+from conan_export.repository.config import new_config, write_config
 from conan_export.serving.server import run_server
 
 
@@ -18,6 +18,6 @@ def serve_noop(dim=512, **options):
         folder = Path(repository, MODEL_NAME)
         (folder / "1").mkdir(parents=True)
         shutil.copy(Path(__file__).with_name("model.py"), folder / "1")
-        write_config(python_config(Config(dim=dim, heads=1), "cpu", "fp32", False, MAX_SERVED_ROWS), folder)
+        write_config(new_config(Config(dim=dim, heads=1), "cpu", "fp32", False, MAX_SERVED_ROWS), folder)
         with run_server(repository, scratch=repository, **options) as server:
             yield server

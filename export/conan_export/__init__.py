@@ -7,17 +7,28 @@ Every writer verifies its output and returns an `ExportResult`. A new graph form
 a branch in `export_graph`, and a backend in `conan_engine.backends` that runs it.
 """
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from conan_engine.backends import BACKENDS
 from conan_engine.errors import needs_extra
-from conan_export.result import ExportResult
 
 if TYPE_CHECKING:
     from conan_engine.checkpoint import Checkpoint
 
 __all__ = ["ExportResult", "export_graph"]
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    """An ONNX file, a plan or a repository that has been written, and the outcome of its verification."""
+
+    path: Path
+    fingerprint: int
+    precision: str
+    error: float | None  # a graph's largest distance from the reference; None if no graph was run
+    verified: bool = True  # false only for a plan that was built with no GPU to run it
 
 
 def export_graph(checkpoint: "Checkpoint", path: Path, backend: str, **options: Any) -> ExportResult:

@@ -1,7 +1,5 @@
 """The input sizes that a TensorRT plan is built for."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from conan_engine.errors import InputError

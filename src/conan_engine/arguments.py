@@ -12,6 +12,7 @@ from conan_engine.errors import Cause, InputError, TemplateError
 Array = Any
 """A NumPy array or a torch tensor."""
 Integers = NDArray[np.int64]
+Floats = NDArray[np.float32]
 Role = str | int | Sequence[str | int] | Array
 
 ROLES = ("probe", "gallery")
@@ -173,13 +174,13 @@ class ArgumentChecker:
         except (ValueError, TypeError, RuntimeError):  # their messages could quote a value
             raise _NotFloatsError("has rows of unequal width or type, or isn't a dense array") from None
         if rows.dtype.kind != "f":
-            raise _NotFloatsError(type_fault(rows.dtype))
+            raise _NotFloatsError(type_problem(rows.dtype))
         return rows, np.ma.getmaskarray(given) if _has_masked_values(given) else None
 
     def _from_tensor(self, rows: Any) -> Array:
         torch = sys.modules["torch"]
         if rows.dtype not in (torch.float16, torch.float32, torch.float64):
-            raise _NotFloatsError(type_fault(rows.dtype))
+            raise _NotFloatsError(type_problem(rows.dtype))
         if rows.requires_grad:
             if self._refuse_gradients and torch.is_grad_enabled():
                 raise InputError(
@@ -195,7 +196,7 @@ class _NotFloatsError(Exception):
     """Says why something can't be read as rows, as a sentence without its subject."""
 
 
-def type_fault(dtype: object) -> str:
+def type_problem(dtype: object) -> str:
     """Says why rows of this type are refused, and for integers what to do, as a sentence without its subject."""
     fault = f"is {dtype}, but rows must be float16, float32 or float64"
     if "int" not in str(dtype):

@@ -5,19 +5,15 @@ folds into one vector per head, and values are projected after pooling. The key 
 out. The value bias, the output projection and the token's part of the summary fold into the first MLP layer.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
+from conan_engine.arguments import Floats
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.config import Config
 from conan_kernels import STATISTICS
-
-Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,18 +1,15 @@
 """Finds each probe's best gallery templates, by an exact search in bounded memory."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from conan_engine.arguments import Integers
+from conan_engine.arguments import Floats, Integers
 from conan_engine.data import Dataset
-from conan_engine.data.scratch import Floats
 from conan_engine.errors import InputError
-from conan_engine.evaluation.vectors import directions, require_vectors, vectors_of
+from conan_engine.evaluation.vectors import require_vectors, unit_vectors, vectors_of
 
 _TILE = 2048
 _MAX_KEPT = 1 << 20  # matches held at once
@@ -66,7 +63,7 @@ def _tiles(stored: Dataset, size: int) -> Iterator[tuple[slice, Floats, NDArray[
     for first in range(0, len(stored), size):
         span = slice(first, min(first + size, len(stored)))
         part = stored.select(np.r_[span])
-        yield span, *directions(vectors_of(part), part.template_ids)
+        yield span, *unit_vectors(vectors_of(part), part.template_ids)
 
 
 def _update_top_k(best: Matches, scores: Floats, first: int) -> None:

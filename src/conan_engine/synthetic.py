@@ -3,8 +3,6 @@
 Rows are of mixed quality, false detections resemble each other, and probes are shifted away from the gallery.
 """
 
-from __future__ import annotations
-
 import csv
 from pathlib import Path
 

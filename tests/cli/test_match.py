@@ -91,7 +91,7 @@ def test_embeddings_and_their_vectors_match_alike(tmp_path, model_file):
 
     other = command("match", data, vectors, "--model", model_file(dim=16, seed=1)[0])
     assert (other.returncode, other.stdout) == (1, "") and "different checkpoints" in other.stderr
-    assert "rows, not one vector: give --model or --url" in command("match", data).stderr
+    assert "rows, not one vector (see --model, --url)" in command("match", data).stderr
 
 
 @pytest.mark.slow

@@ -184,7 +184,7 @@ def test_role_has_no_default(model_file):
     ("options", "message"),
     [
         ({"backend": "tpu"}, "unknown backend 'tpu'"),
-        ({"backend": "onnx"}, "export --format onnx"),
+        ({"backend": "onnx"}, "export the checkpoint as onnx"),
         ({"backend": "cpu", "precision": "fp16"}, "choose from fp32, int8"),
     ],
 )

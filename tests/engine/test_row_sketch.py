@@ -14,7 +14,7 @@ from conan_engine.errors import Setting
 from conan_engine.row_sketch import RowSketch
 from conan_engine.synthetic import write_dataset
 from conan_engine.training import train
-from conan_engine.training.corpus import Corpus
+from conan_engine.training.data import TrainingData
 from conan_export.onnx import export_onnx
 from conan_export.serving import serve
 from helpers.servers import skip_draining
@@ -46,7 +46,7 @@ def is_refused(dataset, sketch):
 
 
 def assert_tells_apart(training, test, is_face):
-    sketch, rng = Corpus(training, None, 0).row_sketch, np.random.default_rng(0)
+    sketch, rng = TrainingData(training, None, 0).row_sketch, np.random.default_rng(0)
     assert all(is_refused(mapped(test, rotation(test.dim, seed)), sketch) for seed in range(5))
     is_gallery = np.zeros(len(test.matrix), np.bool_)
     is_gallery[test.row_indices] = test.roles[test.template_of_row] == 1

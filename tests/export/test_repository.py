@@ -17,7 +17,7 @@ from conan_engine.checkpoint import Checkpoint
 from conan_engine.config import Config
 from conan_engine.protocol import PADDED, Limits, Signature, TensorSpec, fixed_widths
 from conan_export.repository import write_repository
-from conan_export.repository.config import SOURCE, python_config, read_config
+from conan_export.repository.config import SOURCE, new_config, read_config
 from helpers import cases
 from helpers.servers import SMALL
 from helpers.support import command, faces
@@ -51,7 +51,7 @@ def test_the_source_has_the_padded_signature():
 
 def test_a_config_has_the_signature_that_it_is_given():
     other = Signature(PADDED.inputs[:2], (TensorSpec("scores", np.float16, "FP16", (6, "D")),))
-    config = python_config(Config(dim=8), "cpu", "fp32", True, 100, other)
+    config = new_config(Config(dim=8), "cpu", "fp32", True, 100, other)
     assert declared(config) == {
         "embeddings": ("FP32", (-1, -1, 8)),
         "lengths": ("INT32", (-1, 1)),

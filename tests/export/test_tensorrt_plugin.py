@@ -6,6 +6,7 @@ full library, so TensorRT-RTX lends those that it has, and the few below stand i
 
 import enum
 import re
+import runpy
 import subprocess
 import sys
 from importlib import import_module
@@ -18,7 +19,7 @@ import pytest
 
 from conan_engine.folding import fold
 from helpers import oracle
-from helpers.support import assert_matches_oracle, faces, random_checkpoint
+from helpers.support import ROOT, assert_matches_oracle, faces, random_checkpoint
 
 onnx = pytest.importorskip("onnx")
 rtx = pytest.importorskip("tensorrt_rtx")
@@ -58,15 +59,13 @@ def host():
     )
 
     def loaded():
-        return [
-            name
-            for name in sys.modules
-            if name.partition(".")[0] == "tensorrt" or name == "conan_export.tensorrt.plugin"
-        ]
+        return [name for name in sys.modules if name.partition(".")[0] == "tensorrt"]
 
     before = {name: sys.modules.pop(name) for name in loaded()}
     sys.modules["tensorrt"] = trt
-    yield SimpleNamespace(trt=trt, creators=creators, plugin=import_module("conan_export.tensorrt.plugin"))
+    # By its path, as importing its package would load the real TensorRT.
+    plugin = SimpleNamespace(**runpy.run_path(str(ROOT / "export/conan_export/tensorrt/plugin.py")))
+    yield SimpleNamespace(trt=trt, creators=creators, plugin=plugin)
     for name in loaded():
         del sys.modules[name]
     sys.modules.update(before)

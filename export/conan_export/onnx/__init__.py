@@ -4,8 +4,6 @@
 `nodes`. A change to the network goes in `graph`. `verification` compares an export with the `cpu` backend.
 """
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from onnx import checker, helper
@@ -16,9 +14,9 @@ from conan_engine.backends.labels import BLANK_DIGEST, Label, seal_onnx
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.files import PathLike, atomic
 from conan_engine.folding import fold
+from conan_export import ExportResult
 from conan_export.onnx.graph import build_model
 from conan_export.onnx.verification import verify
-from conan_export.result import ExportResult
 
 __all__ = ["export_onnx"]
 

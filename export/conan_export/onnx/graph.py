@@ -1,14 +1,13 @@
 """Builds CoNAN as an ONNX model with the padded signature, from the folded weights."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from onnx import ModelProto, ValueInfoProto, helper
 
+from conan_engine.arguments import Floats
 from conan_engine.backends import check_backend
-from conan_engine.folding import Attention, Floats, Folded
+from conan_engine.folding import Attention, Folded
 from conan_engine.protocol import MODEL_NAME, PADDED, TensorSpec
 from conan_export.onnx.inputs import FLOAT_MAX, GraphInputs
 from conan_export.onnx.nodes import OPSET, Graph, Value

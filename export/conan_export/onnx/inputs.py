@@ -1,7 +1,5 @@
 """The nodes that validate and pad the graph's inputs, and that sum over rows."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from conan_export.onnx.nodes import Graph, Value

@@ -1,7 +1,5 @@
 """Computes the six statistics with standard ONNX operators, from one sort, in O(B N D) memory."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Compares an export with the reference: the `cpu` backend, which runs the checkpoint with no graph."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from conan_engine.backends.exported import ExportedBackend

@@ -4,8 +4,6 @@
 `updates` adds a model or a version to a repository that exists.
 """
 
-from __future__ import annotations
-
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -18,12 +16,11 @@ from conan_engine.files import PathLike
 from conan_engine.protocol import MAX_SERVED_ROWS, PADDED
 from conan_engine.serving.model import CHECKPOINT_FILE
 from conan_engine.templates import MAX_ROWS
-from conan_export import export_graph
+from conan_export import ExportResult, export_graph
 from conan_export.profile import Profile
 from conan_export.repository import config as triton
 from conan_export.repository.config import NATIVE_FILES, Layout
 from conan_export.repository.updates import check_compatible, draft_model
-from conan_export.result import ExportResult
 
 __all__ = ["Layout", "write_repository"]
 
@@ -61,7 +58,7 @@ def write_repository(
     max_rows = MAX_SERVED_ROWS if max_rows is None else max_rows
     if not 1 <= max_rows <= MAX_ROWS:
         raise InputError(f"a served template's limit is 1 to {MAX_ROWS:,} rows, not {max_rows:,}")
-    config = triton.python_config(checkpoint.config, backend, precision, check_row_norm, max_rows, PADDED)
+    config = triton.new_config(checkpoint.config, backend, precision, check_row_norm, max_rows, PADDED)
     if profile:
         config.max_batch_size = profile.max_batch  # so that Triton's batcher never exceeds the profile
 

@@ -1,7 +1,5 @@
 """Reads and writes a Triton model's `config.pbtxt`. Every new one starts from that in `model_repository/conan`."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,7 +85,7 @@ def write_config(config: ModelConfig, model_folder: Path) -> None:
     (model_folder / CONFIG_FILE).write_text(text, encoding="utf-8")
 
 
-def python_config(
+def new_config(
     model: Config, backend: str, precision: str, check_row_norm: bool, max_rows: int, signature: Signature = PADDED
 ) -> ModelConfig:
     """Returns the Triton config that serves a model on one of `BACKENDS`, or on `auto`."""

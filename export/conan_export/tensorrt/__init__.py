@@ -18,11 +18,11 @@ from conan_engine.checkpoint import Checkpoint
 from conan_engine.errors import InputError, UnavailableError, needs_extra
 from conan_engine.files import PathLike, atomic, check_writable
 from conan_engine.folding import fold
+from conan_export import ExportResult
 from conan_export.onnx.graph import Statistics, build_model
 from conan_export.onnx.statistics import standard_statistics
 from conan_export.onnx.verification import VerificationError, verify
 from conan_export.profile import Profile
-from conan_export.result import ExportResult
 from conan_kernels.cuda import LARGEST_TILE
 
 __all__ = ["build_plan", "export_plan"]

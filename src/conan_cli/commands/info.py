@@ -28,7 +28,7 @@ def info(
     *,
     reading: DataOptions,
 ) -> None:
-    """Say what a file holds, after checking any checksum. Nothing is run, so no GPU is needed."""
+    """Say what a file holds, after checking that it is undamaged. No GPU is needed."""
     if not path.exists():
         raise InputError(f"{path}: no such file")
     if path.suffix.lower() in EXPORTS or _is_checkpoint(path):

@@ -15,7 +15,7 @@ from conan_cli.options.groups import with_groups
 from conan_cli.options.output import AsJson, check_output
 from conan_cli.options.source import GalleryPooling, Model, Source
 from conan_cli.output.matches import by_probe, write_csv, write_json
-from conan_engine.errors import InputError
+from conan_engine.errors import InputError, Setting
 from conan_engine.files import atomic
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def match(
             raise InputError(f"{path}: it has no {role} template")
         if has_model and part.fingerprint is None:
             part = _aggregated(part, source, model, by_media and role == "gallery")
-        require_vectors(part, path, ": give --model or --url")
+        require_vectors(part, path, Setting("model"), Setting("url"))
         stored.append(part)
     probe_vectors, gallery_vectors = stored
     runs = matching.match(probe_vectors, gallery_vectors, top)

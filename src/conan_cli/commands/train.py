@@ -50,7 +50,7 @@ def train(
     dataset = load_labelled(reading, data, for_two_files=bool(validation.val))
     val = validation.load(reading)
     warn_of_overlap({"DATA": dataset, "--val": val})
-    for warning in dataset.subject_doubts():
+    for warning in dataset.subject_warnings():
         print(f"warning: {warning}", file=sys.stderr)
 
     last = Progress()

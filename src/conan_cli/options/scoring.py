@@ -45,7 +45,7 @@ class Scoring:
         protocol = PairList.read(self.pairs, dataset, reading.settings().columns) if self.pairs else AllPairs(dataset)
         if for_model and isinstance(protocol, PairList) and not dataset.has_roles:
             dataset = protocol.with_roles(dataset)
-        protocol.notes += dataset.subject_doubts()
+        protocol.notes += dataset.subject_warnings()
         return dataset, protocol
 
     def show(

@@ -14,8 +14,8 @@ from conan_engine.errors import InputError, Setting, needs_extra
 
 if TYPE_CHECKING:
     from conan_engine import Engine
+    from conan_engine.arguments import Floats
     from conan_engine.data import Aggregator, Dataset
-    from conan_engine.folding import Floats
 
 model_option = panel("With a model file")
 server_option = panel("With a server")

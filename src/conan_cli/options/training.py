@@ -85,7 +85,7 @@ def warn_of_overlap(datasets: "Mapping[str, Dataset | None]") -> list[str]:
     """Prints and returns a warning for each pair of the named datasets that has subject ids in common."""
     lines = []
     for (first, one), (second, other) in combinations(datasets.items(), 2):
-        if one and other and (shared := one.shared_people(other)):
+        if one and other and (shared := one.shared_subjects(other)):
             lines.append(f"{shared:,} subjects are in both {first} and {second}, so figures on them will look too good")
             print(f"warning: {lines[-1]}", file=sys.stderr)
     return lines

@@ -1,7 +1,5 @@
 """The `cpu` backend: runs the folded weights as a program of Numba kernels, on chunks of bounded size."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import lru_cache
@@ -11,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from conan_engine.arguments import Floats
 from conan_engine.checkpoint import Checkpoint
-from conan_engine.folding import Floats, Folded, Layer, fold
+from conan_engine.folding import Folded, Layer, fold
 from conan_engine.result import Outputs
 from conan_engine.templates import MAX_ROWS, Templates
 from conan_kernels import STATISTICS

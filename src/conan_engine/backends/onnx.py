@@ -1,7 +1,5 @@
 """Runs an exported ONNX file in ONNX Runtime, on the CPU."""
 
-from __future__ import annotations
-
 import os
 import threading
 from contextlib import nullcontext

@@ -1,18 +1,16 @@
 """Trains every method on the same batches, with the same loss and the same early stopping."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pkgutil import resolve_name
 
+from conan_engine.arguments import Floats
 from conan_engine.baselines import BASELINES, Variant
 from conan_engine.data import Dataset
 from conan_engine.errors import InputError
-from conan_engine.folding import Floats
 from conan_engine.training.conan import PackedCoNAN
-from conan_engine.training.corpus import Corpus
+from conan_engine.training.data import TrainingData
 from conan_engine.training.method import Method, RowPCA
 from conan_engine.training.settings import Progress, Settings
 from conan_engine.training.trainer import Trainer, find_device
@@ -38,13 +36,13 @@ def run(
         raise InputError("no template has a usable face")
     for seeded in [replace(settings, seed=settings.seed + step) for step in range(seeds)]:
         is_first = seeded.seed == settings.seed
-        corpus = Corpus(data, val, seeded.seed, settings.check_extractor)
+        training_data = TrainingData(data, val, seeded.seed, settings.check_extractor)
         if is_first:
-            corpus.check(test.without_empty(), "test")
+            training_data.check(test.without_empty(), "test")
         for variant in variants:
             untrained = None if variant.probe_layer else getattr(_baseline_class(variant), "untrained", None)
             if untrained is None:
-                trainer = Trainer(partial(build, variant, corpus.pca, seeded), corpus, seeded)
+                trainer = Trainer(partial(build, variant, training_data.pca, seeded), training_data, seeded)
                 trainer.fit(partial(progress, f"{variant.label}, seed {seeded.seed}"))
                 yield variant, trainer.vectors(test).numpy()
             elif is_first:

@@ -1,7 +1,5 @@
 """Aggregates a whole dataset with an `Engine` or a `Client`, in bounded memory, and saves the vectors."""
 
-from __future__ import annotations
-
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,9 +9,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from conan_engine.arguments import ROLES, Role
+from conan_engine.arguments import ROLES, Floats, Role
 from conan_engine.data.dataset import Dataset
-from conan_engine.data.scratch import Floats, row_spans
+from conan_engine.data.scratch import row_spans
 from conan_engine.errors import Cause, InputError, ModelChangedError, Setting, TemplateError, restarts
 from conan_engine.result import Result
 from conan_engine.row_sketch import RowSketch

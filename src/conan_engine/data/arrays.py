@@ -1,7 +1,5 @@
 """Readers of array files: .npy, .npz, safetensors and .pt. They verify checksums, and never run code from a file."""
 
-from __future__ import annotations
-
 import json
 import os
 import shutil
@@ -22,7 +20,8 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from conan_engine.data.scratch import Floats, blocks_of, row_spans, stacked
+from conan_engine.arguments import Floats
+from conan_engine.data.scratch import blocks_of, row_spans, stacked
 from conan_engine.errors import ConanError, InputError, needs_extra
 from conan_engine.files import check_torch_file, temporary_folder
 

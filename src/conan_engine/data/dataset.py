@@ -94,11 +94,11 @@ class Dataset:
         """Returns the distinct known subject ids, sorted."""
         return [] if self.subject_ids is None else sorted(set(self.subject_ids.tolist()) - {""})
 
-    def shared_people(self, other: Dataset) -> int:
+    def shared_subjects(self, other: Dataset) -> int:
         """Returns how many subject ids are in both datasets."""
         return len(set(map(canonical, self.subjects())).intersection(map(canonical, other.subjects())))
 
-    def subject_doubts(self) -> list[str]:
+    def subject_warnings(self) -> list[str]:
         """Returns up to two warnings: of a subject id that looks like a placeholder, and of two that look alike."""
         warnings, spellings = {}, dict[str, str]()
         for name in self.subjects():

@@ -1,7 +1,5 @@
 """Reads embeddings from a table: from one column of lists, as DeepFace and pgvector save them, or numbered columns."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from conan_engine.arguments import Integers, type_fault
-from conan_engine.data.scratch import Floats, stacked
+from conan_engine.arguments import Floats, Integers, type_problem
+from conan_engine.data.scratch import stacked
 from conan_engine.data.table import Layout, Table, TableReader, plain_name
 from conan_engine.data.table_files import TableBuilder, choose, open_table
 from conan_engine.data.text import is_numbered, position_names
@@ -153,7 +151,7 @@ def _as_row(cells: Sequence[Any], dim: int) -> NDArray[Any]:
         is_cut = isinstance(cells[0], str) and "..." in cells[0]
         raise InputError("was cut short with '...' when it was saved" if is_cut else "isn't one flat list of numbers")
     if row.dtype.kind != "f":
-        raise InputError(type_fault(row.dtype))
+        raise InputError(type_problem(row.dtype))
     if len(row) != dim:
         raise InputError(f"has {len(row):,} values, but the first has {dim:,}")
     return row

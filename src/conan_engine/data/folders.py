@@ -1,7 +1,5 @@
 """Reads data that is spread over many arrays: a folder with one per template, or the HDF5 files of CoNAN's authors."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterable, Iterator

@@ -4,8 +4,6 @@ An array format's reader takes a path, and returns `Arrays`. A table format's re
 path and a `Layout`, and yields a `TableReader`.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from conan_engine.data.arrays import open_npy, open_npz, open_safetensors, open_torch
-from conan_engine.data.table import Batch, Layout, TableReader
+from conan_engine.data.table import Cells, Layout, TableReader
 from conan_engine.data.text import open_text
 from conan_engine.errors import InputError, needs_extra
 
@@ -42,7 +40,7 @@ def open_parquet(path: Path, layout: Layout) -> Iterator[TableReader]:
             column = column.cast(pyarrow.string())
         return column.to_numpy(zero_copy_only=False)
 
-    def batches(positions: Sequence[int], size: int) -> Iterator[Batch]:
+    def batches(positions: Sequence[int], size: int) -> Iterator[Cells]:
         names = {position: header[position] for position in positions}
         if repeated := [name for name in names.values() if header.count(name) > 1]:
             raise InputError(f"two columns are named {repeated[0]}")
@@ -110,7 +108,7 @@ TABLE_FORMATS = {
 def _records_reader(for_header: _Records, records: Callable[[], _Records], unit: str) -> TableReader:
     header = list(dict.fromkeys(key for _, record in for_header for key in record))
 
-    def batches(positions: Sequence[int], size: int) -> Iterator[Batch]:
+    def batches(positions: Sequence[int], size: int) -> Iterator[Cells]:
         names = [header[position] for position in positions]
         rows = ((number, *map(record.get, names)) for number, record in records())
         while batch := list(islice(rows, size)):

@@ -1,7 +1,5 @@
 """Ids of templates, subjects and media. They are text, and two that differ only in Unicode normal form are one id."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """Gives rows and templates their labels, from the rows' own table or from lists such as those of IJB-B and IJB-C."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,11 +8,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from conan_engine.arguments import ROLES, Integers
+from conan_engine.arguments import ROLES, Floats, Integers
 from conan_engine.data.arrays import Matrix
 from conan_engine.data.dataset import NO_ROLE, Dataset
 from conan_engine.data.ids import Ids, canonical, first_spellings, id_array, index_of
-from conan_engine.data.scratch import Floats
 from conan_engine.data.table import Layout, Table
 from conan_engine.data.table_files import read_table
 from conan_engine.errors import InputError, Setting

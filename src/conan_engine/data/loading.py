@@ -1,7 +1,5 @@
 """Turns a file or a folder into a `Dataset`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path

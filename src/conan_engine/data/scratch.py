@@ -1,7 +1,5 @@
 """Matrices in an anonymous temporary file, so that they may be larger than memory."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Iterable, Iterator
 from math import prod
@@ -11,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float32]
+from conan_engine.arguments import Floats
 
 _BLOCK_VALUES = 1 << 22
 

@@ -14,7 +14,7 @@ from conan_engine.arguments import Integers
 from conan_engine.data.ids import canonical, fault_of_id, visible_form
 from conan_engine.errors import InputError, Setting
 
-Batch = tuple[Integers, dict[int, Any]]
+Cells = tuple[Integers, dict[int, Any]]
 """Some rows: their numbers in the file, and a sequence or an array of cells for each column's position."""
 
 
@@ -24,7 +24,7 @@ class TableReader:
 
     header: list[str]
     unit: str  # what messages call a row, such as "line"
-    batches: Callable[[Sequence[int], int], Iterator[Batch]]
+    batches: Callable[[Sequence[int], int], Iterator[Cells]]
     index_columns: Sequence[str] = ()  # those that the file marks as pandas' index
     is_reversed: bool = False  # whether pandas noted an index that counts down, instead of storing it
 

@@ -1,7 +1,5 @@
 """Opens a file in any format, picks its matrix, and reads its label columns into a `Table`."""
 
-from __future__ import annotations
-
 import re
 from array import array
 from collections import defaultdict, deque
@@ -13,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from conan_engine.arguments import Integers, type_fault
+from conan_engine.arguments import Integers, type_problem
 from conan_engine.data.arrays import Arrays, Matrix, NotAnArrayError
 from conan_engine.data.formats import ARRAY_FORMATS, TABLE_FORMATS
 from conan_engine.data.ids import canonical, first_spellings
-from conan_engine.data.table import Batch, Column, Layout, Table, TableReader
+from conan_engine.data.table import Cells, Column, Layout, Table, TableReader
 from conan_engine.errors import InputError, Setting
 
 _Indexes = dict[int, list[Integers]]
@@ -74,7 +72,7 @@ def require_matrix(source: object, rows: Matrix) -> Matrix:
     if rows.ndim != 2 or not all(rows.shape):
         raise InputError(f"{source}: its shape is {list(rows.shape)}, but it must be [rows, D], and not empty")
     if rows.dtype.kind != "f":
-        raise InputError(f"{source}: it {type_fault(rows.dtype)}")
+        raise InputError(f"{source}: it {type_problem(rows.dtype)}")
     return rows
 
 
@@ -101,7 +99,7 @@ def table_of_arrays(path: Path, arrays: Arrays, layout: Layout, rows: int) -> Ta
     """Reads the columns of `layout` from a file's arrays, each of which must have one value per row."""
     header = list(arrays)
 
-    def batches(positions: Sequence[int], size: int) -> Iterator[Batch]:
+    def batches(positions: Sequence[int], size: int) -> Iterator[Cells]:
         columns = {position: arrays[header[position]]() for position in positions}
         for position, column in columns.items():
             if column.shape != (rows,):
@@ -132,7 +130,7 @@ class TableBuilder:
         self._code_of = {name: defaultdict[Any, int](count().__next__) for name in self._positions}
         self._indexes: _Indexes = {at: [] for at in _index_positions(reader) if aligned and at not in self._wanted}
 
-    def batches(self, size: int) -> Iterator[Batch]:
+    def batches(self, size: int) -> Iterator[Cells]:
         """Reads the file, and yields each batch after collecting its cells."""
         for numbers, columns in self._reader.batches([*self._wanted, *self._indexes], size):
             self._numbers.frombytes(numbers.astype(np.int64).tobytes())

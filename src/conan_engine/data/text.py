@@ -1,7 +1,5 @@
 """The reader of text tables. It finds the header and the separator, and pandas parses the rest."""
 
-from __future__ import annotations
-
 import csv
 import io
 import re
@@ -13,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from conan_engine.data.table import Batch, Layout, TableReader
+from conan_engine.data.table import Cells, Layout, TableReader
 from conan_engine.errors import InputError
 
 _SEPARATORS = ",;\t| "
@@ -46,7 +44,7 @@ def open_text(path: Path, layout: Layout) -> Iterator[TableReader]:
         lines = opening[dialect.first_line - 1 :]
         max_lines = _BATCH_CHARACTERS * len(lines) // sum(map(len, lines)) + 1
 
-        def batches(positions: Sequence[int], size: int) -> Iterator[Batch]:
+        def batches(positions: Sequence[int], size: int) -> Iterator[Cells]:
             file.seek(0)
             list(islice(file, dialect.first_line - 1))  # skips any title
             return _parse(file, dialect, layout, min(size, max_lines))
@@ -103,7 +101,7 @@ def _by_position(cells: list[str], layout: Layout) -> list[str] | None:
     return position_names(cells) if len(cells) >= max(2, *map(int, given)) else None
 
 
-def _parse(file: _TextFile, dialect: _Dialect, layout: Layout, size: int) -> Iterator[Batch]:
+def _parse(file: _TextFile, dialect: _Dialect, layout: Layout, size: int) -> Iterator[Cells]:
     """Yields every column of the lines that aren't empty. `file` must be at the dialect's first line."""
     import pandas
 

@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from conan_engine.arguments import Integers
+from conan_engine.arguments import Floats, Integers
 from conan_engine.data import Dataset
 from conan_engine.errors import InputError
 from conan_engine.evaluation.metrics import FARS, FPIRS, RANKS, Estimate, Metrics
 from conan_engine.evaluation.roc import NO_SUBJECT, Bootstrap, Roc
-from conan_engine.evaluation.vectors import Mask, directions
-from conan_engine.folding import Floats
+from conan_engine.evaluation.vectors import Mask, unit_vectors
 
 _CMC_RANKS = 100
 _NEVER_FOUND = np.iinfo(np.int64).max
@@ -72,7 +71,7 @@ class AllPairs:
 
         A probe's rank is 1 plus the number of other subjects' templates that score at least as high as its best mate.
         """
-        units, is_miss = directions(vectors, self._ids)
+        units, is_miss = unit_vectors(vectors, self._ids)
         bootstrap = Bootstrap(int(self._subjects.max()) + 1, draws, seed)
         subjects = self._subjects[self._probes]
         # The first pass finds the mated scores, against which the second counts the non-mated ones.

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from conan_engine.arguments import ROLES, Integers
+from conan_engine.arguments import ROLES, Floats, Integers
 from conan_engine.data import Dataset
 from conan_engine.data.ids import canonical, index_of
 from conan_engine.data.table import Layout
@@ -21,9 +21,8 @@ from conan_engine.data.table_files import read_table
 from conan_engine.errors import InputError, Setting
 from conan_engine.evaluation.metrics import FARS, Metrics
 from conan_engine.evaluation.roc import Bootstrap, Roc
-from conan_engine.evaluation.vectors import Mask, directions
+from conan_engine.evaluation.vectors import Mask, unit_vectors
 from conan_engine.files import PathLike
-from conan_engine.folding import Floats
 
 _SIDES = ("template_1", "template_2")
 _LABELS = {"1": True, "0": False, "1.0": True, "0.0": False, "-1": False, "true": True, "false": False}
@@ -93,7 +92,7 @@ class PairList:
 
     def score(self, vectors: NDArray[Any], fars: Sequence[float] = FARS, *, draws: int = 0, seed: int = 0) -> Metrics:
         """Returns the metrics of `vectors` [T, any width], in the dataset's order, with `draws` bootstrap resamples."""
-        units, is_miss = directions(vectors, self._ids)
+        units, is_miss = unit_vectors(vectors, self._ids)
         bootstrap = Bootstrap(int(self._subjects.max()) + 1, draws, seed)
         score = partial(_scores, units, is_miss)
         roc = Roc(score(self._mated), self._subjects[self._mated[0]].astype(np.int64), bootstrap)

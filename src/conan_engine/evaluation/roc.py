@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from conan_engine.arguments import Integers
+from conan_engine.arguments import Floats, Integers
 from conan_engine.evaluation.metrics import ENOUGH_ERRORS, Estimate, Rates
-from conan_engine.folding import Floats
 
 NO_SUBJECT = -1
 """Stands for the second subject of a score that has only one. It occurs once in every resample."""

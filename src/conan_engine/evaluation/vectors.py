@@ -1,18 +1,16 @@
 """Gets one vector per template, by pooling without a model or from a file, and prepares vectors for scoring."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from conan_engine.arguments import Floats
 from conan_engine.data import Dataset
 from conan_engine.data.ids import Ids, canonical, index_of
 from conan_engine.data.scratch import row_spans
-from conan_engine.errors import InputError
-from conan_engine.folding import Floats
+from conan_engine.errors import InputError, Setting
 from conan_kernels.status import MIN_NORM
 
 Mask = NDArray[np.bool_]
@@ -50,7 +48,7 @@ def _pool(dataset: Dataset, weights_of: Callable[[Dataset], NDArray[np.float64]]
     return vectors
 
 
-def directions(vectors: NDArray[Any], ids: Ids) -> tuple[Floats, Mask]:
+def unit_vectors(vectors: NDArray[Any], ids: Ids) -> tuple[Floats, Mask]:
     """Returns the unit vectors [T, D], and which templates [T] are misses: all zero or all NaN. Those get zeros."""
     if vectors.ndim != 2 or len(vectors) != len(ids):
         raise InputError(f"{len(ids):,} templates need as many vectors, not an array of shape {list(vectors.shape)}")
@@ -68,11 +66,11 @@ def directions(vectors: NDArray[Any], ids: Ids) -> tuple[Floats, Mask]:
     return units, is_miss
 
 
-def require_vectors(stored: Dataset, source: object, advice: str = "") -> None:
+def require_vectors(stored: Dataset, source: object, *settings: Setting) -> None:
     """Refuses a file in which a template has several rows."""
     if stored.lengths.max() > 1:
         name, count = str(stored.template_ids[stored.lengths.argmax()]), stored.lengths.max()
-        raise InputError(f"{source}: template {name!r} has {count:,} rows, not one vector{advice}")
+        raise InputError(f"{source}: template {name!r} has {count:,} rows, not one vector", *settings)
 
 
 def vectors_of(stored: Dataset) -> NDArray[Any]:

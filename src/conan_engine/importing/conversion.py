@@ -1,7 +1,5 @@
 """Rearranges another model's tensors into the checkpoint's layout."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from conan_engine.arguments import Floats
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.config import PARTS, Config
 from conan_engine.errors import CheckpointError, InputError, Setting
-from conan_engine.folding import Floats
 from conan_engine.importing.state import KeyMap, listed, match_keys
 
 

@@ -1,7 +1,5 @@
 """Reads another program's state dict, and maps its keys to the checkpoint's tensor names."""
 
-from __future__ import annotations
-
 import json
 import pickle
 import re

@@ -1,18 +1,16 @@
 """The self-test: a fixed request that warms up a model, and checks a server by real inference."""
 
 import numpy as np
-from numpy.typing import NDArray
 
+from conan_engine.arguments import Floats
 from conan_engine.errors import UnavailableError
 from conan_engine.result import Result
-
-Rows = NDArray[np.float32]
 
 _LENGTHS = (5, 1, 8, 3)
 _ROLES = ("gallery", "gallery", "probe", "gallery")
 
 
-def self_test_rows(length: int, dim: int, row_norm: tuple[float, float] | None) -> Rows:
+def self_test_rows(length: int, dim: int, row_norm: tuple[float, float] | None) -> Floats:
     """Returns [length, dim] rows of one norm, inside `row_norm`, that share a direction and so don't cancel."""
     rng = np.random.default_rng(length)
     rows = 3 * np.sign(rng.normal(size=dim)) + rng.uniform(-2.5, 2.5, (length, dim))
@@ -23,12 +21,12 @@ def self_test_rows(length: int, dim: int, row_norm: tuple[float, float] | None) 
 
 def self_test_request(
     dim: int, row_norm: tuple[float, float] | None, max_rows: int = 8
-) -> tuple[list[Rows], list[str]]:
+) -> tuple[list[Floats], list[str]]:
     """Returns the self-test's templates, which have several lengths, and their roles."""
     return [self_test_rows(min(length, max_rows), dim, row_norm) for length in _LENGTHS], list(_ROLES)
 
 
-def check_self_test(templates: list[Rows], roles: list[str], result: Result) -> None:
+def check_self_test(templates: list[Floats], roles: list[str], result: Result) -> None:
     """Checks a result for what holds with any checkpoint, and fails if the inputs or the outputs were corrupted.
 
     Weights are a distribution, vectors have unit length, and a gallery vector points along its rows' weighted sum.

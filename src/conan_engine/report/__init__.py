@@ -4,8 +4,6 @@
 templates whose weights it shows. Jinja escapes every value, so ids and paths stay text.
 """
 
-from __future__ import annotations
-
 import base64
 from collections.abc import Mapping, Sequence
 

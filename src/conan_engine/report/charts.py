@@ -1,7 +1,5 @@
 """Draws the ROC and CMC curves. The legend is in the page, so that no user's text goes into an SVG."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Sequence
 

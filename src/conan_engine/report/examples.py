@@ -1,7 +1,5 @@
 """Chooses a few templates whose rows the report shows in order of weight, as in the paper's Figure 3."""
 
-from __future__ import annotations
-
 import io
 from pathlib import Path
 from typing import NamedTuple
@@ -9,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
-from conan_engine.arguments import ROLES, Integers
+from conan_engine.arguments import ROLES, Floats, Integers
 from conan_engine.data import Dataset
-from conan_engine.folding import Floats
 
 _SUBJECTS = 6
 _ROWS = 12

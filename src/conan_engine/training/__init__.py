@@ -1,6 +1,6 @@
 """Trains CoNAN on labelled embeddings. Importing the package doesn't import torch, but calling `train` does.
 
-`settings` holds the options, `corpus` checks and measures the data, and `sampling` draws its batches. `trainer` runs
+`settings` holds the options, `data` checks and measures the data, and `sampling` draws its batches. `trainer` runs
 Adam on the `loss` of any `method.Method`, which pools a `batch.PackedBatch`. `conan` is CoNAN as such a method.
 Other methods go in `conan_engine.baselines`, and a new option is a field of `Settings`.
 """
@@ -42,19 +42,19 @@ def train(
         raise InputError(f"fine-tuning keeps the checkpoint's network, so {given[0]} can't be set")
     with needs_extra("train"):
         from conan_engine.training.conan import PackedCoNAN
-        from conan_engine.training.corpus import Corpus
+        from conan_engine.training.data import TrainingData
         from conan_engine.training.trainer import ResumeFile, Trainer
 
-    corpus = Corpus(data, val, settings.seed, settings.check_extractor)
-    config = corpus.checkpoint_config(settings, start.config if start else None)
+    training_data = TrainingData(data, val, settings.seed, settings.check_extractor)
+    config = training_data.checkpoint_config(settings, start.config if start else None)
     resume_file = None
     if state is not None:
         inputs = {
             "summary": config.summary,
             "hidden": config.hidden,
-            "data": corpus.digest(),
+            "data": training_data.digest(),
             "starting checkpoint": start and start.fingerprint,
         }
         resume_file = ResumeFile(state, save_every, settings, inputs)
-    trainer = Trainer(lambda: PackedCoNAN(corpus.pca, settings, config, start), corpus, settings)
+    trainer = Trainer(lambda: PackedCoNAN(training_data.pca, settings, config, start), training_data, settings)
     return trainer.fit(progress or (lambda _: None), resume_file).to_checkpoint()

@@ -1,7 +1,5 @@
 """A batch of templates without padding, and the per-template operations from which pooling methods are built."""
 
-from __future__ import annotations
-
 from functools import cached_property, partial
 
 import numpy as np

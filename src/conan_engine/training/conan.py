@@ -4,8 +4,6 @@ The rows are scaled, the summary is standardised, the context is preconditioned,
 vectors. All four are linear, so `to_checkpoint` folds them into the plain network's tensors.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The base class of every trainable pooling method, and the analysis of the rows that initialises it."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F

@@ -1,7 +1,5 @@
 """Chooses the subjects, templates and rows of each batch, and the subjects that are held out for validation."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 
@@ -78,7 +76,7 @@ def _at_most(count: int, items: Integers, rng: Generator) -> Integers:
     return items if len(items) <= count else rng.choice(items, count, replace=False)
 
 
-def with_drawn_roles(dataset: Dataset, rng: Generator) -> Dataset:
+def with_random_roles(dataset: Dataset, rng: Generator) -> Dataset:
     """Makes a random half of each subject's templates the gallery, and the others probes."""
     order = np.lexsort((rng.random(len(dataset)), dataset.people))
     roles = np.empty(len(dataset), np.int32)

@@ -1,7 +1,5 @@
 """The options of a training run, and its progress."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

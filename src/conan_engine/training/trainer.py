@@ -21,7 +21,7 @@ from conan_engine.data import Dataset
 from conan_engine.errors import InputError, UnavailableError
 from conan_engine.files import PathLike, atomic, check_torch_file
 from conan_engine.training.batch import PackedBatch
-from conan_engine.training.corpus import Corpus
+from conan_engine.training.data import TrainingData
 from conan_engine.training.loss import LabelledVectors, supervised_contrastive
 from conan_engine.training.method import Method
 from conan_engine.training.settings import Progress, Settings
@@ -37,8 +37,8 @@ M = TypeVar("M", bound=Method)
 class Trainer(Generic[M]):
     """Trains the method that `build` returns. What it validates is an exponential moving average (decay 0.9)."""
 
-    def __init__(self, build: Callable[[], M], corpus: Corpus, settings: Settings) -> None:
-        self._corpus, self._settings = corpus, settings
+    def __init__(self, build: Callable[[], M], training_data: TrainingData, settings: Settings) -> None:
+        self._training_data, self._settings = training_data, settings
         self._device = find_device(settings.device)
         with torch.random.fork_rng(devices=[]):
             self._seed(epoch=0)
@@ -61,7 +61,7 @@ class Trainer(Generic[M]):
             self._restore(resume_file.load())
         else:
             self._validate()
-        settings, progress, sampler = self._settings, self._progress, self._corpus.sampler
+        settings, progress, sampler = self._settings, self._progress, self._training_data.sampler
         per_epoch = sampler.batches_per_epoch(settings.batch_people)
         progress.batches = settings.epochs * per_epoch
         on_progress(replace(progress))
@@ -82,7 +82,7 @@ class Trainer(Generic[M]):
     def vectors(self, templates: Dataset) -> Tensor:
         """Returns the averaged method's vectors [T, width], on the CPU. A template with no rows gets zeros."""
         chunks = templates.without_empty().chunks(_CHUNK_VALUES)
-        batches = (PackedBatch(chunk, self._corpus.scale, self._device) for _, chunk in chunks)
+        batches = (PackedBatch(chunk, self._training_data.scale, self._device) for _, chunk in chunks)
         vectors = torch.cat([self._average(batch).cpu() for batch in batches])
         with_rows = torch.from_numpy(np.flatnonzero(templates.lengths))
         return vectors.new_zeros(len(templates), vectors.shape[1]).index_copy_(0, with_rows, vectors)
@@ -90,7 +90,7 @@ class Trainer(Generic[M]):
     def _step(self, templates: Dataset, subjects: Integers) -> None:
         """Takes one step of Adam. `subjects` [B] is numbered alike in every batch, as the memory spans batches."""
         settings, method = self._settings, self._method
-        batch = PackedBatch(templates, self._corpus.scale, self._device)
+        batch = PackedBatch(templates, self._training_data.scale, self._device)
         pooled = method.pool(batch)
         outputs = self._labelled(method.project(pooled, batch), subjects, templates.roles)
         temperature = settings.loss_temperature
@@ -110,7 +110,7 @@ class Trainer(Generic[M]):
 
     def _validate(self) -> None:
         """Keeps the averaged weights if their validation loss is the lowest yet. TAR on few subjects is too noisy."""
-        val, progress = self._corpus.validation, self._progress
+        val, progress = self._training_data.validation, self._progress
         outputs = self._labelled(self.vectors(val), val.people, val.roles)
         loss = float(supervised_contrastive(outputs, self._settings.loss_temperature))
         if not math.isfinite(loss) and not progress.best_epoch:

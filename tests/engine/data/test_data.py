@@ -230,7 +230,7 @@ def test_templates_with_no_usable_face_stay_as_misses(tmp_path, model_file, by_m
 )
 def test_suspicious_subject_ids_are_pointed_out(tmp_path, subjects, warnings):
     table = CLEAN.replace("NA", subjects[0]).replace("é", subjects[1])
-    assert load_dataset(write(tmp_path, table)).subject_doubts() == warnings
+    assert load_dataset(write(tmp_path, table)).subject_warnings() == warnings
 
 
 def test_generated_data_follows_its_seed(tmp_path):
@@ -238,4 +238,4 @@ def test_generated_data_follows_its_seed(tmp_path):
         write_dataset(tmp_path / f"{name}.npy", people=5, dim=8, seed=seed)
     a, b, c = (load_dataset(tmp_path / f"{name}.npy") for name in "abc")
     np.testing.assert_array_equal(a.matrix, b.matrix)
-    assert (len(a), a.dim, a.shared_people(b), a.shared_people(c)) == (15, 8, 5, 0)
+    assert (len(a), a.dim, a.shared_subjects(b), a.shared_subjects(c)) == (15, 8, 5, 0)

@@ -20,7 +20,7 @@ from conan_engine.errors import Setting
 from conan_engine.evaluation import PairList
 from conan_engine.evaluation.vectors import vectors_for
 from conan_engine.synthetic import write_dataset
-from conan_engine.training.sampling import with_drawn_roles
+from conan_engine.training.sampling import with_random_roles
 from helpers.support import assert_matches_oracle, command, faces
 
 ROWS = faces(np.random.default_rng(0), 5, 16)
@@ -291,7 +291,7 @@ def without_roles():
 def test_training_draws_the_roles_that_the_data_lacks(without_roles):
     done = command("train", "X.npy", "--hidden", 8, "--epochs", 2, "--device", "cpu", "-o", "model.safetensors")
     assert done.returncode == 0 and "drawn at random within each subject" in done.stderr
-    drawn = with_drawn_roles(load_dataset("X.npy", need_roles=False), np.random.default_rng(0))
+    drawn = with_random_roles(load_dataset("X.npy", need_roles=False), np.random.default_rng(0))
     assert set(np.bincount(drawn.people, drawn.roles)) == {1, 2}  # gallery templates, of each subject's three
 
 

@@ -53,7 +53,7 @@ def test_a_draw_is_bounded_however_much_one_person_has(composed):
 
 def test_held_out_subjects_are_not_trained_on(small):
     kept, held = sampling.hold_out(small, np.random.default_rng(0))
-    assert (len(kept), len(held), kept.shared_people(held)) == (60, 30, 0)
+    assert (len(kept), len(held), kept.shared_subjects(held)) == (60, 30, 0)
 
 
 class RecordingMatrix:

@@ -1,7 +1,5 @@
 """The training and validation data of a run, checked and measured before the first batch."""
 
-from __future__ import annotations
-
 import hashlib
 from dataclasses import replace
 
@@ -14,7 +12,7 @@ from conan_engine.data.aggregation import require_extractor
 from conan_engine.errors import Cause, InputError, TemplateError
 from conan_engine.row_sketch import RowSketch
 from conan_engine.training.method import RowPCA
-from conan_engine.training.sampling import Sampler, hold_out, mated_subjects, sample, with_drawn_roles
+from conan_engine.training.sampling import Sampler, hold_out, mated_subjects, sample, with_random_roles
 from conan_engine.training.settings import Settings
 from conan_kernels.status import MAX_MAGNITUDE
 
@@ -23,7 +21,7 @@ _SKETCH_ROWS = 8192
 _ROW_NORM_MARGIN = 1.5  # under 2, so that a model whose training rows had a norm of 2 refuses unit rows
 
 
-class Corpus:
+class TrainingData:
     """The data of a run, without the templates that have no usable face. The rows stay on disk.
 
     Training sees the rows divided by `scale`, their typical norm, so that one set of defaults suits every extractor.
@@ -95,7 +93,7 @@ def _usable(dataset: Dataset, rng: np.random.Generator) -> Dataset:
     if dataset.fingerprint is not None:
         raise InputError("the data holds vectors that are aggregated already, not an extractor's rows")
     dataset = dataset.with_faces().without_empty()
-    return dataset if dataset.has_roles else with_drawn_roles(dataset, rng)
+    return dataset if dataset.has_roles else with_random_roles(dataset, rng)
 
 
 def _mean_row_norms(dataset: Dataset) -> NDArray[np.float64]:
