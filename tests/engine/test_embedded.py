@@ -34,6 +34,7 @@ def model(model_file):
 
 @pytest.mark.parametrize("backend", cases.BACKENDS)
 @pytest.mark.parametrize("how", COPIES)
+@pytest.mark.slow
 def test_a_copy_outlives_its_original_and_its_file(model_file, tmp_path, backend, how):
     source, checkpoint = model_file(dim=DIM, row_norm=[0.1, 0.2])
     expected = cases.engine_for(source, *backend, check_row_norm=False).aggregate([ROWS], role="probe")
@@ -51,6 +52,7 @@ def test_a_copy_outlives_its_original_and_its_file(model_file, tmp_path, backend
 
 
 @pytest.mark.parametrize("pool", ["spawn", "joblib"])
+@pytest.mark.slow
 def test_an_engine_in_other_processes(model, pool):
     engine, checkpoint = model
     call = partial(engine.aggregate, [ROWS], role="probe")
@@ -115,6 +117,7 @@ def test_gradients_are_never_dropped_silently(model):
         assert_statistics_match(statistics([rows]), [ROWS])
 
 
+@pytest.mark.slow
 def test_under_torch_compile(model):
     engine, checkpoint = model
 

@@ -58,16 +58,19 @@ def test_case(load, backend, name):
 
 @pytest.mark.parametrize("name", ["1, 2 and 3 rows", "around short tiles", "heavy ties", "large offset"])
 @pytest.mark.parametrize("dim", [192, 512])
+@pytest.mark.slow
 def test_case_at_other_dimensions(load, backend, dim, name):
     cases.check(*load(dim=dim), name, backend[1])
 
 
 @pytest.mark.parametrize("preset", [{"dim": 512}, SETTINGS["paper"]], ids=["compact", "paper"])
+@pytest.mark.slow
 def test_real_rows(load, backend, preset):
     cases.check(*load(**preset), "real rows", backend[1])
 
 
 @pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.slow
 def test_settings(load, backend, name):
     engine, checkpoint = load(**SETTINGS[name])
     templates, roles = mixed(checkpoint.config.dim)

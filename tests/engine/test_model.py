@@ -30,6 +30,7 @@ def assert_model_matches_oracle(checkpoint, rows, role):
     slope=st.sampled_from([0, 0.01]),
     unit=st.booleans(),
 )
+@pytest.mark.slow
 def test_any_config_matches_the_oracle(parts, length, role, hidden, slope, unit):
     summary = [part for part in PARTS if part in parts]
     checkpoint = random_checkpoint(dim=24, hidden=hidden, summary=summary, negative_slope=slope, pool_unit_rows=unit)

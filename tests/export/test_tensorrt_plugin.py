@@ -142,6 +142,7 @@ def test_the_launch_and_the_ptx_agree_with_what_tensorrt_passes(host, tmp_path, 
 
 
 @pytest.mark.parametrize("summary", [oracle.PARTS, ("token", "min", "median")])
+@pytest.mark.slow
 def test_the_graph_around_the_plugin_matches_the_oracle(host, summary):
     from onnx.reference import ReferenceEvaluator
     from onnx.reference.op_run import OpRun

@@ -80,6 +80,7 @@ def test_the_repositories_are_served(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "setting"), [({"precision": "fp16"}, "precision"), ({"check_row_norm": False}, "check_row_norm")]
 )
+@pytest.mark.slow
 def test_a_native_repository_takes_only_versions_with_its_options(tmp_path, change, setting):
     repository = shutil.copytree(RELEASED / "onnx-repository", tmp_path / "repository")
     options = {"backend": "onnx", "max_rows": 8, "layout": Layout(version=2)}

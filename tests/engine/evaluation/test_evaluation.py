@@ -156,6 +156,7 @@ def test_copies_of_a_probe_dont_narrow_the_interval_and_differences_are_paired()
         assert Metrics.mean([once, once]).estimates[label].interval == (low, high)
 
 
+@pytest.mark.slow
 def test_the_score_matrix_is_never_held():
     subjects = np.arange(3000)
     pairs, vectors = (

@@ -124,6 +124,7 @@ def test_the_check_is_skipped_only_by_its_flag(tmp_path):
         ({}, {"transform": None}, "on 2 of 4 templates"),
     ],
 )
+@pytest.mark.slow
 def test_each_common_mistake_is_caught(theirs, settings, keys, hint):
     with pytest.raises(CheckpointError) as refusal:
         theirs.reference.check(convert(theirs.state, KEY_MAP | keys, **SETTINGS | settings).checkpoint, 1e-4)
