@@ -6,7 +6,7 @@ import numpy as np
 import triton_python_backend_utils  # noqa: F401  # first, as under `serve` it sets the path that finds the rest
 
 import peers
-from conan_engine.arguments import present
+from conan_engine.arguments import row_mask
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.serving.messages import read_request, write_response
 from conan_engine.serving.model import CHECKPOINT_FILE
@@ -21,7 +21,7 @@ class TritonPythonModel:
         return [write_response(self.answer(**read_request(request))) for request in requests]
 
     def answer(self, embeddings, lengths, role):
-        mask = present(lengths, embeddings.shape[1])
+        mask = row_mask(lengths, embeddings.shape[1])
         vectors, packed = self.plain(embeddings[mask], lengths.ravel(), role.ravel())
         weights = np.zeros(mask.shape, np.float32)
         weights[mask] = packed.numpy()

@@ -86,7 +86,7 @@ class ArgumentChecker:
         if mask is not None:
             is_masked = mask.any(-1)
             if len(shape) == 3:
-                masked = np.flatnonzero((is_masked & present(counts, shape[1])).any(1))
+                masked = np.flatnonzero((is_masked & row_mask(counts, shape[1])).any(1))
             else:
                 masked = np.unique(np.repeat(np.arange(len(counts)), counts)[is_masked])
             for index in masked.tolist():
@@ -214,7 +214,7 @@ def role_code(role: Any) -> int:
     return _ROLE_CODES.get(role, 2) if isinstance(role, str | int) and not isinstance(role, bool) else 2
 
 
-def present(lengths: NDArray[np.integer], width: int) -> NDArray[np.bool_]:
+def row_mask(lengths: NDArray[np.integer], width: int) -> NDArray[np.bool_]:
     """Returns the [B, width] mask of the positions of a padded batch that hold a row."""
     return np.arange(width) < lengths.reshape(-1, 1)
 

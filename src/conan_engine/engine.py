@@ -42,7 +42,7 @@ class Engine:
         path = Path(path)
         check_backend(backend)
         if not path.is_file():
-            raise CheckpointError(f"{path}: no such file")
+            raise CheckpointError(f"{path}: {'it is a folder, not a model file' if path.is_dir() else 'no such file'}")
         export = EXPORTS.get(path.suffix.lower())
         if backend == "auto":
             backend = export or ("cuda" if cuda_is_usable() else "cpu")

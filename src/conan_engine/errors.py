@@ -23,7 +23,10 @@ _REASONS = {
 
 
 class Setting(NamedTuple):
-    """A keyword argument that can correct an error, with the value to try if one is known."""
+    """A keyword argument that can correct an error, with the value to try if one is known.
+
+    The name has a class before it, as in `Reading.columns`, if the argument is that class's and not the failed call's.
+    """
 
     name: str
     value: object = None

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from conan_engine.arguments import ArgumentChecker, Array, Integers, Role, is_one_array, present
+from conan_engine.arguments import ArgumentChecker, Array, Integers, Role, is_one_array, row_mask
 from conan_engine.errors import Cause, InputError, TemplateError
 from conan_kernels.status import MIN_NORM
 
@@ -107,7 +107,7 @@ class Templates:
         if isinstance(source, list):
             first_values = np.concatenate([rows[:, 0] for rows in source])
         else:
-            first_values = source[:, 0] if source.ndim == 2 else source[..., 0][present(self.lengths, source.shape[1])]
+            first_values = source[:, 0] if source.ndim == 2 else source[..., 0][row_mask(self.lengths, source.shape[1])]
         rows: Integers = (np.abs(first_values) <= MIN_NORM).nonzero()[0]  # the first value rules out most rows
         if not len(rows):
             return rows
@@ -145,7 +145,7 @@ class Templates:
             elif len(out) == self.source.shape[0] * self.source.shape[1]:
                 out.reshape(self.source.shape)[:] = self.source
             else:
-                out[:] = self.source[:, : self.longest][present(self.lengths, self.longest)]
+                out[:] = self.source[:, : self.longest][row_mask(self.lengths, self.longest)]
         return out
 
     def padded(self, indices: Integers, width: int, out: NDArray[np.float32] | None = None) -> NDArray[np.float32]:
@@ -168,7 +168,7 @@ class Templates:
                 out[:] = source[self.offsets[indices, None] + row_indices]
             else:
                 out[:] = source[indices[:, None], row_indices]
-        out[~present(lengths, width)] = 0
+        out[~row_mask(lengths, width)] = 0
         return out
 
     def __getitem__(self, index: int) -> Array:

@@ -241,6 +241,7 @@ def test_the_example_in_the_docs(model_file, monkeypatch):
     blocks = (ROOT / "docs/reference/python.md").read_text().split("```python")[1:]
     example = "".join(block.split("```")[0] for block in blocks)
     monkeypatch.chdir(model_file(dim=128)[0].parent)
+    np.save("test.npy", faces(np.random.default_rng(0), 43, 128))
     names = {}
     exec(example, names)
     assert -1 <= names["score"] <= 1 and names["six"].shape == (2, 6, 128) and len(names["usable"]) == 2

@@ -227,7 +227,7 @@ def test_a_pickle_holds_the_checkpoint_and_no_address(monkeypatch):
     pickled = pickle.dumps(interpreted_engine(checkpoint, "fp16"))
     with pytest.raises(UnavailableError, match="no NVIDIA GPU"):
         pickle.loads(pickled)
-    monkeypatch.setattr(backend, "cuda_obstacle", lambda: None)
+    monkeypatch.setattr(backend, "why_cuda_is_unusable", lambda: None)
     monkeypatch.setattr(backend, "gpu", lambda index: InterpretedGpu(warp=1024))
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     engine = pickle.loads(pickled)

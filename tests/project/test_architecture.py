@@ -4,7 +4,6 @@ import ast
 import re
 import subprocess
 import sys
-from importlib import import_module
 
 import pytest
 import typer
@@ -74,19 +73,17 @@ def test_the_public_names():
     errors = "Access Checkpoint Conan Deadline Input Overloaded Server Template Unavailable Unreachable"
     others = ["AsyncClient", "Cause", "Client", "Engine", "Result", "statistics"]
     assert sorted(conan_engine.__all__) == sorted([*(f"{name}Error" for name in errors.split()), *others])
+    assert all(getattr(conan_engine, name).__name__ == name for name in conan_engine.__all__)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("module", [name for name in MODULES if name.endswith(".__init__")])
 def test_a_package_says_what_it_does_and_has_what_it_exports(module):
-    assert ast.get_docstring(MODULES[module])
-    if "__all__" in ast.unparse(MODULES[module]):
-        try:
-            package = import_module(module.removesuffix(".__init__"))
-        except ModuleNotFoundError as error:
-            assert not error.name.startswith("conan_")
-            pytest.skip(f"needs {error.name}")
-        assert all(hasattr(package, name) for name in package.__all__)
+    """Read and not imported, as some packages need a GPU's libraries."""
+    tree = MODULES[module]
+    assigned = {ast.unparse(node.targets[0]): node.value for node in tree.body if isinstance(node, ast.Assign)}
+    defined = {name.rpartition(".")[2] for name in imports(tree)} | {getattr(node, "name", "") for node in tree.body}
+    assert ast.get_docstring(tree)
+    assert set(ast.literal_eval(assigned.get("__all__", "[]"))) <= defined | assigned.keys()
 
 
 @pytest.mark.slow
@@ -138,11 +135,12 @@ def test_every_setting_of_an_error_is_a_flag():
 @pytest.mark.parametrize(
     ("setting", "flag"),
     [
-        (Setting("key"), "--key"),
+        (Setting("Reading.key"), "--key"),
+        (Setting("Endpoints.grpc"), "--grpc-port"),
         (Setting("check_row_norm", False), "--no-check-row-norm"),
         (Setting("keep_misses", True), "--keep-misses"),
         (Setting("negative_slope", 0), "--negative-slope 0"),
-        (Setting("columns", {"subject_id": "folder"}), "--column subject_id=folder"),
+        (Setting("Reading.columns", {"subject_id": "folder"}), "--column subject_id=folder"),
     ],
 )
 def test_a_setting_is_spelt_as_its_flag(setting, flag):

@@ -17,10 +17,23 @@ from conan_export.serving import serve
 from helpers.servers import ANY_PORTS
 from helpers.support import ROOT, command
 
+torch = pytest.importorskip("torch")
+
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text("utf-8") for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 }
 WALKTHROUGHS = ["README.md", "docs/tutorial.md"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """Beside other tests, torch's threads would spend their time waiting for each other."""
+    before = torch.get_num_threads()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")
+        torch.set_num_threads(1)
+        yield
+    torch.set_num_threads(before)
 
 
 def blocks(page):

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from conan_engine.backends import BACKENDS, check_backend
+from conan_engine.backends import check_backend, checkpoint_backends
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.errors import InputError
 from conan_engine.files import PathLike
@@ -44,7 +44,7 @@ def write_repository(
     `tensorrt` run on Triton's own backends. `max_rows` limits a template; for `tensorrt` the `profile` does.
     """
     check_backend(backend, precision)
-    capable = [name for name, spec in BACKENDS.items() if not spec.suffixes and precision in spec.precisions]
+    capable = checkpoint_backends(precision)
     if backend == "auto" and len(capable) == 1:
         backend = capable[0]
     layout = layout or Layout()
@@ -82,6 +82,8 @@ def write_repository(
         if graph:
             triton.write_warmup(config, folder, checkpoint.config, max_rows, PADDED)
         triton.write_config(config, folder)
+        if existing.exists() and config == triton.read_config(existing):  # only the file itself has the user's comments
+            shutil.copyfile(existing / triton.CONFIG_FILE, folder / triton.CONFIG_FILE)
         triton.read_config(folder)  # which shows that it parses
     return replace(result, path=Path(path))
 

@@ -1,4 +1,4 @@
-"""Reads and writes a Triton model's `config.pbtxt`. Every new one starts from that in `model_repository/conan`."""
+"""Reads and writes a Triton model's `config.pbtxt`. New configs start from the one in `model_repository/conan`."""
 
 import re
 from dataclasses import dataclass

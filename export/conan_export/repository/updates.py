@@ -16,14 +16,17 @@ def draft_model(repository: Path, layout: Layout) -> Iterator[Path]:
     """Yields a draft of the model's folder, whose contents enter the repository only if the block succeeds."""
     name = layout.name or MODEL_NAME
     model, version = repository / name, str(layout.version or 1)
-    if not ((layout.name or layout.version) and any(repository.glob(f"*/{CONFIG_FILE}"))):
+    exists = any(repository.glob(f"*/{CONFIG_FILE}"))
+    if exists and not (layout.name or layout.version):
+        raise InputError(f"{repository} isn't empty: add a version to it", Setting("Layout.version"))
+    if not exists:
         with atomic(repository) as draft:
             yield draft / name
     elif not model.exists():
         with atomic(model) as draft:
             yield draft
     elif (model / version).exists():
-        raise InputError(f"{model} has a version {version}: choose another", Setting("version"))
+        raise InputError(f"{model} has a version {version}: choose another", Setting("Layout.version"))
     else:
         # The stack unwinds in reverse, so the version enters first and the config last.
         with ExitStack() as stack:
@@ -48,15 +51,18 @@ def check_compatible(model: Path, old: ModelConfig, new: ModelConfig, new_graph:
             options["check_row_norm"] = label.checks_row_norm and all(one.config.row_norm for one in labels)
     for key, value in after.items():
         if before.get(key) != value:
-            raise InputError(f"{model} differs in its {key}: export with the same options, or under another name")
+            values = f"it has {before.get(key)}, and this export {value}"
+            raise InputError(
+                f"{model} differs in its {key}: {values}. Match it, or use another name", Setting("Layout.name")
+            )
 
 
 def _export_options(config: ModelConfig) -> dict[str, object]:
     """Returns the parts of a config that all of a model's versions must share."""
-    keys = ("backend", "precision", "check_row_norm", "max_rows")
+    keys = ("precision", "backend", "check_row_norm", "max_rows")
     return {
         "Triton backend": config.backend,
-        "dimension": [list(tensor.dims) for tensor in config.input],
+        "dimension": [tensor.dims[-1] for tensor in config.input[:1]],
         "max_batch": config.max_batch_size if config.backend == "tensorrt" else None,
         **{key: config.parameters[key].string_value for key in keys if key in config.parameters},
     }

@@ -1,7 +1,7 @@
 """Runs a Triton server for a checkpoint or a repository. The model inside the server is `conan_engine.serving`.
 
-`launch.serve` composes the rest: `install` finds Triton, and `server` starts it on its `endpoints`, with `security`,
-as a `process` under a `watchdog`. `supervisor` restarts it when it fails, and `versions` reloads the model.
+`launch.serve` composes the rest: `install` finds Triton, and `server` starts it on its `endpoints`, with `security` and
+`certificates`, as a `process` under a `watchdog`. `supervisor` restarts it when it fails, and `versions` reloads it.
 """
 
 from conan_export.repository import Layout

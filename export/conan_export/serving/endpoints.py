@@ -27,7 +27,7 @@ class Endpoints:
         except ValueError:
             raise InputError(f"the host must be an IPv4 address such as 127.0.0.1, not {self.host!r}") from None
 
-    def claim(self) -> "Endpoints":
+    def resolve_ports(self) -> "Endpoints":
         """Checks that the host is allowed and each port is free, and returns a copy with every port chosen."""
         if not self.address.is_loopback and not server_on_path():
             raise InputError(
@@ -43,7 +43,7 @@ class Endpoints:
                     taken = isinstance(error, OSError) and error.errno == errno.EADDRINUSE
                     reason = "is in use" if taken else f"can't be opened ({error})"
                     message = f"the {name} port {self.host}:{port} {reason}"
-                    raise UnavailableError(message, Setting(name.lower())) from None
+                    raise UnavailableError(message, Setting(f"Endpoints.{name.lower()}")) from None
                 ports[name] = listener.getsockname()[1]
         return Endpoints(str(self.address), ports.get("HTTP"), ports["gRPC"], ports.get("metrics"))
 
@@ -55,22 +55,10 @@ class Endpoints:
 
     def urls(self) -> tuple[str, str | None, str | None]:
         """Returns the URLs for gRPC, HTTP and metrics, as a client on this machine writes them."""
-        http = f"http://{self._local_host}:{self.http}" if self.http else None
-        metrics = f"http://{self._local_host}:{self.metrics}/metrics" if self.metrics else None
-        return f"{self._local_host}:{self.grpc}", http, metrics
-
-    def are_open(self) -> bool:
-        """Returns whether every port accepts connections."""
-        try:
-            for port in filter(None, self._ports().values()):
-                socket.create_connection((self._local_host, port), timeout=1).close()
-        except OSError:
-            return False
-        return True
-
-    @property
-    def _local_host(self) -> str:
-        return "127.0.0.1" if self.address.is_unspecified else self.host
+        host = "127.0.0.1" if self.address.is_unspecified else self.host
+        http = f"http://{host}:{self.http}" if self.http else None
+        metrics = f"http://{host}:{self.metrics}/metrics" if self.metrics else None
+        return f"{host}:{self.grpc}", http, metrics
 
     def _ports(self) -> dict[str, int | None]:
         return {"gRPC": self.grpc, "HTTP": self.http, "metrics": self.metrics}

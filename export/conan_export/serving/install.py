@@ -66,7 +66,7 @@ class Installation:
             paths["LD_LIBRARY_PATH"] = [os.environ.get("LD_LIBRARY_PATH"), sysconfig.get_config_var("LIBDIR")]
             paths[_PATH_VARIABLE] = [json.dumps([str(Path(entry).absolute()) for entry in sys.path])]
         joined = {name: os.pathsep.join(filter(None, parts)) for name, parts in paths.items()}
-        # glibc gives threads heaps of their own, each of which would creep up to the largest requests that it has met.
+        # Otherwise each of glibc's per-thread arenas would grow to the size of its largest request.
         return {"MALLOC_ARENA_MAX": "1", **os.environ, **joined}
 
 
@@ -75,7 +75,7 @@ def server_on_path() -> Path | None:
     return Path(found) if found else None
 
 
-def wheel_obstacle() -> str | None:
+def why_wheel_is_unusable() -> str | None:
     """Returns why the wheel's server can't run on this machine, or None if it can."""
     library, version = platform.libc_ver()
     if sys.platform != "linux" or platform.machine() not in SHA256:
@@ -91,8 +91,8 @@ def find_server() -> Installation:
     """Returns the server to run. It downloads the wheel if that is needed and isn't in the cache."""
     if program := server_on_path():
         return Installation(program, from_wheel=False)
-    if obstacle := wheel_obstacle():
-        raise UnavailableError(f"no tritonserver is on PATH, and NVIDIA's wheel won't do: {obstacle}")
+    if reason := why_wheel_is_unusable():
+        raise UnavailableError(f"no tritonserver is on PATH, and NVIDIA's wheel won't do: {reason}")
     digest = SHA256[platform.machine()]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "conan-engine").absolute()
     folder = cache / f"server-{digest[:12]}-python{sysconfig.get_python_version()}"

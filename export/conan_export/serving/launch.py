@@ -12,7 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from conan_engine.backends import BACKENDS, EXPORTS, check_backend, cuda_is_usable, cuda_obstacle
+from conan_engine.backends import (
+    BACKENDS,
+    EXPORTS,
+    check_backend,
+    checkpoint_backends,
+    cuda_is_usable,
+    why_cuda_is_unusable,
+)
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.client.health import HealthCheck
 from conan_engine.engine import Engine
@@ -24,11 +31,12 @@ from conan_export.repository.config import CONFIG_FILE, read_config
 from conan_export.serving.endpoints import Endpoints
 from conan_export.serving.install import server_on_path
 from conan_export.serving.security import Security
-from conan_export.serving.server import Server, Timeouts, renaming, run_server
+from conan_export.serving.server import Server, Timeouts, public_paths_in_errors, run_server
 from conan_export.serving.supervisor import Supervisor, in_background
 from conan_export.serving.versions import StagedRepository, newest_checkpoint
 
-_TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "int8": 1e-1}
+_TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
+_QUANTISED_TOLERANCE = 1e-1
 """Well above each precision's error bound, as this check is for corruption and must never stop a sound server."""
 _CHECK_SECONDS = 60
 
@@ -53,8 +61,8 @@ def serve(
     is restarted, and a repository's new versions are loaded.
     """
     model, layout, security = Path(model), layout or Layout(), security or Security()
-    endpoints = security.allowed(endpoints or Endpoints(), shared_memory)
-    endpoints.claim()  # before any slow work
+    endpoints = security.restrict(endpoints or Endpoints(), shared_memory)
+    endpoints.resolve_ports()  # before any slow work
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="conan-serve-")))
         if model.is_dir():
@@ -69,7 +77,7 @@ def serve(
             _write(model, folder.parent, backend or "auto", precision or "fp32", **options)
         _require_backend(read_config(folder).backend)
         run = partial(run_server, model=folder.name, security=security, timeouts=timeouts)
-        with renaming(folder.parent, model.absolute()):
+        with public_paths_in_errors(folder.parent, model.absolute()):
             starting = run(folder.parent, endpoints, shared_memory=shared_memory, poll=bool(staged), scratch=scratch)
             server = stack.enter_context(starting)
         _verify(server, folder)
@@ -95,10 +103,14 @@ def _write(model: Path, repository: Path, backend: str, precision: str, **option
     checkpoint = Checkpoint.load(model)
     check_backend(backend, precision)
     if backend == "auto":  # left to Triton, each GPU would get an instance, even where the cuda engine can't run
-        preferred = ("cuda", "cpu") if cuda_is_usable() else ("cpu", "cuda")
-        backend = next(name for name in preferred if precision in BACKENDS[name].precisions)
+        capable = checkpoint_backends(precision)
+        backend = "cuda" if "cuda" in capable and cuda_is_usable() else capable[0]
     if backend == "cuda" and not cuda_is_usable():
-        raise UnavailableError(f"the cuda backend can't run here: {cuda_obstacle()}")
+        raise UnavailableError(
+            f"the cuda backend can't run here for {precision}: {why_cuda_is_unusable()}",
+            Setting("backend"),
+            Setting("precision"),
+        )
     _require_backend(BACKENDS[backend].triton_backend)
     write_repository(checkpoint, repository, backend=backend, precision=precision, **options)
 
@@ -108,7 +120,7 @@ def _model_name(repository: Path, name: str | None) -> str:
     names = [config.parent.name for config in repository.glob(f"[!.]*/{CONFIG_FILE}")]
     wanted = name or (names[0] if len(names) == 1 else MODEL_NAME)
     if wanted not in names:
-        settings = [Setting("name")] if names and not name else []
+        settings = [Setting("Layout.name")] if names and not name else []
         raise InputError(f"{repository} isn't a repository of CoNAN: it has no {wanted}/{CONFIG_FILE}", *settings)
     return wanted
 
@@ -132,7 +144,8 @@ def _verify(server: Server, folder: Path) -> int:
     if (path := newest_checkpoint(folder)) and find_spec("numba"):
         expected = Engine.load(path, "cpu").aggregate(templates, role=roles)
         distance = np.linalg.norm(result.vectors - expected.vectors, axis=1).max()
-        tolerance = _TOLERANCES[read_config(folder).parameters["precision"].string_value or "fp32"]
+        precision = read_config(folder).parameters["precision"].string_value or "fp32"
+        tolerance = _TOLERANCES.get(precision, _QUANTISED_TOLERANCE)
         if result.fingerprint != expected.fingerprint or not distance <= tolerance:
             raise UnavailableError("the server's answer to the self-test isn't the checkpoint's")
     return result.fingerprint

@@ -13,6 +13,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 from conan_engine.files import PathLike
 from conan_export.serving import watchdog
 
@@ -34,6 +36,7 @@ class TritonProcess:
     ) -> None:
         self.pid: int | None = None  # Triton's own
         self.log: deque[str] = deque(maxlen=1000)
+        self.failed_loads = 0
         self._prefix, self._token = prefix, token
         self._is_serving, self._token_is_visible = False, True
         self._times_seen_dead: dict[int, int] = {}  # by process id
@@ -77,16 +80,21 @@ class TritonProcess:
             watchdog.remove(self._prefix, [])
         self._reader.join(5)
 
+    def listening_ports(self) -> set[int]:
+        """Returns the TCP ports on which Triton listens. It may be a child of the program, if that is a wrapper."""
+        with suppress(psutil.Error):
+            processes = psutil.Process(self._watchdog.pid).children(recursive=True)
+            sockets = [one for process in processes for one in process.net_connections("tcp")]
+            return {one.laddr.port for one in sockets if one.status == psutil.CONN_LISTEN}
+        return set()
+
     def _dead_children(self) -> set[int]:
         """Returns the ids of the model processes that have ended without Triton noticing."""
-        found = set()
-        for pid in filter(str.isdecimal, os.listdir("/proc")):  # noqa: PTH208  # as text, which is cheaper
-            with suppress(OSError, ValueError):
-                status = _proc_stat(pid)
-                # With threads left it is still ending, which takes seconds on a GPU, and Triton can't yet reap it.
-                if status[0] == "Z" and int(status[1]) == self.pid and int(status[17]) <= 1:
-                    found.add(int(pid))
-        return found
+        with suppress(psutil.Error):
+            children = psutil.Process(self.pid).children() if self.pid else []
+            # With threads left it is still ending, which takes seconds on a GPU, and Triton can't yet reap it.
+            return {one.pid for one in children if one.status() == psutil.STATUS_ZOMBIE and one.num_threads() <= 1}
+        return set()
 
     def _read_log(self) -> None:
         assert self._watchdog.stdout is not None
@@ -101,6 +109,7 @@ class TritonProcess:
                 is_warning = self._is_serving and not re.match(r"I\d{4} |Signal \(15\)", line)
                 _logger.log(logging.WARNING if is_warning else logging.DEBUG, "%s", line)
                 self.log.append(line)
+                self.failed_loads += "failed to load '" in line
 
     def _hide_token(self) -> None:
         """Overwrites the token in Triton's arguments, which a process list reads from the process's memory."""
@@ -108,7 +117,8 @@ class TritonProcess:
             return
         self._token_is_visible = False
         try:
-            start, stop = map(int, _proc_stat(self.pid)[45:47])
+            stat = Path(f"/proc/{self.pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
+            start, stop = map(int, stat[45:47])  # the fields arg_start and arg_end
             with Path(f"/proc/{self.pid}/mem").open("r+b", buffering=0) as memory:
                 arguments = os.pread(memory.fileno(), stop - start, start)
                 offset = arguments.index(f":token={self._token}\0".encode()) + len(":token=")
@@ -118,7 +128,7 @@ class TritonProcess:
 
 
 @contextmanager
-def removing(folders: Sequence[PathLike]) -> Iterator[None]:
+def removed_on_exit(folders: Sequence[PathLike]) -> Iterator[None]:
     """Removes the folders when the block ends, or when this process dies."""
     with _start_watchdog(0, "", [os.fspath(folder) for folder in folders], [], os.environ) as process:
         try:
@@ -151,8 +161,3 @@ def _stop_watchdog(process: subprocess.Popen[str], message: str) -> None:
         process.wait()
     finally:  # one Ctrl-C just now mustn't let this process end before the watchdog does
         process.wait()
-
-
-def _proc_stat(pid: object) -> list[str]:
-    """Returns the fields of /proc/PID/stat from the third on."""
-    return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()

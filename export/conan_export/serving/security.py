@@ -34,7 +34,7 @@ class Security:
     def is_on(self) -> bool:
         return self.certificate is not None or self.token is not None
 
-    def allowed(self, endpoints: Endpoints, shared_memory: bool) -> Endpoints:
+    def restrict(self, endpoints: Endpoints, shared_memory: bool) -> Endpoints:
         """Returns the endpoints with each port closed that can't be protected, and refuses one that was asked for."""
         if shared_memory and not endpoints.address.is_loopback:
             raise InputError("shared memory is for loopback only, as it opens this machine's /dev/shm to clients")
@@ -43,7 +43,9 @@ class Security:
         if endpoints.http:
             raise InputError("TLS and the token protect gRPC only, so the HTTP port stays closed: leave it out")
         if endpoints.metrics and not self.plain_metrics:
-            raise InputError("the metrics port has no TLS or token, so it stays closed", Setting("plain_metrics", True))
+            raise InputError(
+                "the metrics port has no TLS or token, so it stays closed", Setting("Security.plain_metrics", True)
+            )
         return replace(endpoints, http=None, metrics=endpoints.metrics if self.plain_metrics else None)
 
     def prepare(self, folder: Path, shared_memory: bool) -> tuple[list[str], dict[str, Any]]:

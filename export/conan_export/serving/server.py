@@ -15,17 +15,17 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from conan_engine.client.health import HealthCheck
-from conan_engine.errors import DeadlineError, InputError, UnavailableError, UnreachableError
+from conan_engine.errors import ConanError, InputError, UnavailableError
 from conan_engine.files import PathLike
 from conan_engine.protocol import MODEL_NAME
 from conan_engine.serving.model import HANG_SECONDS, HANG_VARIABLE
 from conan_export.serving.endpoints import Endpoints
 from conan_export.serving.install import find_server
-from conan_export.serving.process import TritonProcess, removing
+from conan_export.serving.process import TritonProcess, removed_on_exit
 from conan_export.serving.security import Security
 
 _POLL_SECONDS = 0.05
-_QUERY_SECONDS = 5
+_QUERY_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -49,24 +49,20 @@ class Server:
     _process: TritonProcess
 
     def __init__(
-        self,
-        launch: Callable[[], TritonProcess],
-        name: str,
-        endpoints: Endpoints,
-        client: dict[str, Any],
-        timeouts: Timeouts,
+        self, launch: Callable[[], TritonProcess], endpoints: Endpoints, client: dict[str, Any], timeouts: Timeouts
     ) -> None:
         self.grpc_url, self.http_url, self.metrics_url = endpoints.urls()
         self.model: str = client["model"]
         self.timeouts = timeouts
         self.restarts = 0
-        self._launch, self._name, self._endpoints, self._client = launch, name, endpoints, client
+        self._launch, self._client = launch, client
+        self._ports = set(filter(None, (endpoints.grpc, endpoints.http, endpoints.metrics)))
         self._failure: Future[str] = Future()
 
     @property
     def fingerprint(self) -> int:
         """The fingerprint of the model that is served now, which this asks the server for."""
-        with HealthCheck(self.client_arguments(), 60).connect(retry_for=60) as client:
+        with HealthCheck(self.client_arguments(), _QUERY_SECONDS).connect(retry_for=_QUERY_SECONDS) as client:
             return client.aggregate([], role="gallery").fingerprint
 
     @property
@@ -86,15 +82,16 @@ class Server:
         """Starts Triton, and returns once it answers. Setting `cancel` ends the wait."""
         self._process = self._launch()
 
-        def has_started() -> bool:
+        def is_listening() -> bool:
             if error := self._process.startup_error():
                 raise UnavailableError(f"the Triton server didn't start: {error}")
-            # Triton opens its ports once its models have loaded. If a port was taken meanwhile, the name is another's.
-            return self._endpoints.are_open() and self._query("ServerMetadata").get("name") == self._name
+            # Triton opens its ports once its models have loaded. Until then, another program could have taken them.
+            return self._ports <= self._process.listening_ports()
 
         try:
-            if not _poll(has_started, self.timeouts.start, cancel):
+            if not _poll(is_listening, self.timeouts.start, cancel):
                 raise UnavailableError(f"the Triton server's models didn't load within {self.timeouts.start:g} s")
+            self._query("ServerMetadata")
         except BaseException:
             self.stop(drain=False)
             raise
@@ -112,14 +109,20 @@ class Server:
     def find_crash(self) -> str | None:
         return self._process.find_crash()
 
-    def await_parameter(self, key: str, value: str, seconds: float, cancel: threading.Event) -> bool:
-        """Returns whether, within `seconds`, the server loads a config for the model that has this parameter."""
+    def await_parameter(self, key: str, value: str, cancel: threading.Event) -> bool:
+        """Waits for Triton to reload the model, and returns whether it now has a config with this parameter."""
+        failed_before = self._process.failed_loads
 
         def has_loaded() -> bool:
-            parameters = self._query("ModelConfig").get("config", {}).get("parameters", {})
+            try:
+                parameters = self._query("ModelConfig").get("config", {}).get("parameters", {})
+            except UnavailableError:
+                return False
             return bool(parameters.get(key) == {"string_value": value})
 
-        return _poll(has_loaded, seconds, cancel)
+        # The API doesn't report a failed reload. A failure in the log ends the wait, which otherwise times out.
+        _poll(lambda: has_loaded() or self._process.failed_loads > failed_before, self.timeouts.start, cancel)
+        return has_loaded()
 
     def give_up(self, reason: str) -> None:
         """Records that the server can't be restored, which ends `wait`."""
@@ -130,12 +133,11 @@ class Server:
         raise UnavailableError(self._failure.result(timeout))
 
     def _query(self, method: str) -> dict[str, Any]:
-        """Returns the reply of Triton's API, which is empty while Triton doesn't answer."""
         try:
             with HealthCheck(self.client_arguments(), _QUERY_SECONDS).connect() as client:
                 return client.query(method)[0]
-        except (UnreachableError, DeadlineError):
-            return {}
+        except ConanError as error:
+            raise UnavailableError(f"the Triton server doesn't answer: {error.message}") from None
 
 
 @contextmanager
@@ -157,22 +159,21 @@ def run_server(
     load what changes in the repository. The folder `scratch` is removed with the server.
     """
     security, timeouts = security or Security(), timeouts or Timeouts()
-    endpoints = security.allowed(endpoints or Endpoints(), shared_memory).claim()
+    endpoints = security.restrict(endpoints or Endpoints(), shared_memory).resolve_ports()
     installation, repository = find_server(), Path(repository).absolute()
     if odd := [one.parent.name for one in repository.glob("*/config.pbtxt") if not _is_shell_safe(one.parent.name)]:
         raise InputError(f"a model's name may hold only letters, digits, '.', '_' and '-', unlike {odd[0]!r}")
-    name = f"conan-{secrets.token_hex(6)}"
+    prefix = f"conan-{secrets.token_hex(6)}-"
     # Older servers put paths into a shell command without quoting them, so Triton is given only links of plain name.
     parent = None if _is_shell_safe(tempfile.gettempdir()) else "/tmp"
-    with tempfile.TemporaryDirectory(prefix=f"{name}-", dir=parent) as links, removing([links, scratch or links]):
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=parent) as links, removed_on_exit([links, scratch or links]):
         protection, credentials = security.prepare(Path(links), shared_memory)
         command = [
             str(installation.program),
-            f"--id={name}",
             *(["--model-control-mode=poll", "--repository-poll-secs=1"] if poll else ["--model-control-mode=none"]),
             "--disable-auto-complete-config",
             f"--exit-timeout-secs={math.ceil(timeouts.drain)}",
-            f"--backend-config=python,shm-region-prefix-name={name}-",
+            f"--backend-config=python,shm-region-prefix-name={prefix}",
             *endpoints.arguments(),
             *([f"--grpc-max-connection-age={timeouts.connection * 1000}"] if timeouts.connection else []),
             *protection,
@@ -182,9 +183,9 @@ def run_server(
             Path(links, option).symlink_to(target)
             command.append(f"--{option}={links}/{option}")
         environment = {**installation.environment, HANG_VARIABLE: str(timeouts.hang)}
-        launch = partial(TritonProcess, command, environment, f"{name}-", timeouts.drain + 5, security.token)
-        server = Server(launch, name, endpoints, {"model": model, **credentials}, timeouts)
-        with renaming(f"{links}/model-repository", repository):
+        launch = partial(TritonProcess, command, environment, prefix, timeouts.drain + 5, security.token)
+        server = Server(launch, endpoints, {"model": model, **credentials}, timeouts)
+        with public_paths_in_errors(f"{links}/model-repository", repository):
             server.start(cancel or threading.Event())
         try:
             yield server
@@ -193,7 +194,7 @@ def run_server(
 
 
 @contextmanager
-def renaming(private: PathLike, public: PathLike) -> Iterator[None]:
+def public_paths_in_errors(private: PathLike, public: PathLike) -> Iterator[None]:
     """Makes the block's errors name the folder that the user knows, instead of the private copy that Triton ran."""
     try:
         yield

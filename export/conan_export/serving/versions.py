@@ -9,7 +9,6 @@ import logging
 import os
 import shutil
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -26,7 +25,7 @@ from conan_export.repository.config import (
     version_folders,
     write_config,
 )
-from conan_export.serving.server import Server, renaming
+from conan_export.serving.server import Server, public_paths_in_errors
 
 Trial = Callable[[Path, threading.Event], int]
 """Serves a model's folder in a second Triton, and returns its fingerprint if it works. The event cancels it."""
@@ -67,17 +66,15 @@ class StagedRepository:
         old = (self.live / self.name).readlink()
         unused = new = self._copy(self.source / self.name)
         try:
-            started = time.monotonic()
-            with renaming(new.parent, self.source):
+            with public_paths_in_errors(new.parent, self.source):
                 fingerprint = trial(new, stopping)
-            # Triton's API doesn't report a failed reload, so the trial's duration bounds the wait for a good one.
-            seconds = min(30 + 5 * (time.monotonic() - started), server.timeouts.start)
             self._publish(new)
-            if not server.await_parameter(_COPY_PARAMETER, new.parent.name, seconds, stopping):
-                self._publish(old)
+            if not server.await_parameter(_COPY_PARAMETER, new.parent.name, stopping):
                 raise UnavailableError("the new one worked in its trial, but didn't load beside the old")
             unused = old
         finally:
+            if unused == new:
+                self._publish(old)
             shutil.rmtree(unused.parent)
         version = version_folders(new)[-1].name
         _logger.info("now serving version %s of %s, fingerprint %s", version, self.name, fingerprint)

@@ -34,7 +34,7 @@ def pack_int8(weight: NDArray[np.float32], block: int) -> NDArray[np.float32]:
     scales = np.maximum(np.maximum(blocks.max(-1), -blocks.min(-1)) / 127, _MIN_SCALE)
     levels = blocks / scales[..., None]
     np.rint(levels, out=levels)
-    with np.errstate(over="ignore"):  # such weights give a context that is refused
+    with np.errstate(over="ignore"):  # a sum that overflows makes the context infinite: status OVERFLOW
         trailer = np.stack([scales, levels.sum(-1), blocks.sum(-1)], -1)
     words = np.concatenate([levels.astype(np.int8, order="C").view(np.int32), trailer.view(np.int32)], -1)
     return words.view(np.float32).transpose(0, 2, 3, 1)

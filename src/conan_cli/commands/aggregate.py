@@ -45,9 +45,9 @@ def aggregate(
         write_vectors(draft, dataset, *result)
     vectors, weights, fingerprint = result
 
-    # Only a row with the weight 0 can have been passed over, so most files need no second look.
+    # Only a row with the weight 0 can have been skipped, so most files need no second look.
     if not weights.all() and (blank := len(dataset.row_indices) - len(dataset.with_faces().row_indices)):
-        print(f"note: {blank:,} rows are empty, all NaN or all zero, and were passed over", file=sys.stderr)
+        print(f"note: {blank:,} rows are empty, all NaN or all zero, and were skipped", file=sys.stderr)
     facts = {"output": str(output), "templates": len(vectors), "rows": len(weights), "fingerprint": str(fingerprint)}
     line = f"wrote {output}: {len(vectors):,} templates, {len(weights):,} rows, fingerprint {fingerprint}"
     print(json.dumps(facts) if as_json else line)

@@ -6,7 +6,7 @@ from functools import partial
 from importlib import import_module
 
 from conan_cli.options.output import AsJson
-from conan_engine.backends import BACKENDS, backend_module, cuda_obstacle
+from conan_engine.backends import BACKENDS, backend_module, why_cuda_is_unusable
 from conan_engine.errors import UnavailableError, needs_extra
 
 _PACKAGES = {"cpu": ["numba"], "cuda": ["torch", "triton"], "onnx": ["onnxruntime"]}  # whose versions are shown
@@ -37,8 +37,8 @@ def _attempt(check: Callable[[], str]) -> tuple[bool, str]:
 
 
 def _backend(name: str) -> str:
-    if name == "cuda" and (obstacle := cuda_obstacle()):
-        raise UnavailableError(obstacle)
+    if name == "cuda" and (reason := why_cuda_is_unusable()):
+        raise UnavailableError(reason)
     module = backend_module(name)
     with needs_extra(BACKENDS[name].extra):
         details = [f"{package} {import_module(package).__version__}" for package in _PACKAGES.get(name, [])]
@@ -59,12 +59,12 @@ def _train() -> str:
 
 def _server(needs_native_backends: bool) -> str:
     with needs_extra("serve"):
-        from conan_export.serving.install import REQUIREMENT, server_on_path, wheel_obstacle
+        from conan_export.serving.install import REQUIREMENT, server_on_path, why_wheel_is_unusable
 
     if program := server_on_path():
         return str(program)
     if needs_native_backends:
         raise UnavailableError("Triton's own backends need a tritonserver on PATH: use NVIDIA's Triton container")
-    if obstacle := wheel_obstacle():
-        raise UnavailableError(f"use NVIDIA's Triton container, as the server in its wheel won't do: {obstacle}")
+    if reason := why_wheel_is_unusable():
+        raise UnavailableError(f"use NVIDIA's Triton container, as the server in its wheel won't do: {reason}")
     return f"the Triton server in {REQUIREMENT}, fetched on first use; loopback only"

@@ -17,7 +17,7 @@ READY_VARIABLE = "CONAN_READY_FILE"
 @with_groups
 def probe(
     url: Annotated[str | None, typer.Option(help="The server's address; 127.0.0.1:8001 by default.")] = None,
-    name: Annotated[str, typer.Option(help="The model's name.")] = "conan",
+    name: Annotated[str | None, typer.Option(help="The model's name; conan, or the ready file's.")] = None,
     ready_file: Annotated[
         Path | None, typer.Option(envvar=READY_VARIABLE, help="Without --url: the server that wrote this file.")
     ] = None,
@@ -34,7 +34,8 @@ def probe(
     elif url and "," in url:
         raise InputError("probe checks one server: give one URL")
     else:
-        arguments = {"url": url or "127.0.0.1:8001", "model": name, **credentials.keywords()}
+        arguments = {"url": url or "127.0.0.1:8001", "model": "conan", **credentials.keywords()}
+    arguments["model"] = name or arguments["model"]
     fingerprint = HealthCheck(arguments, timeout).check()
     state, text = ("busy", None) if fingerprint is None else ("ok", str(fingerprint))
     if as_json:

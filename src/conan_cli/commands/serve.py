@@ -79,11 +79,11 @@ def serve(
             server = stack.enter_context(running)
             if not endpoints.address.is_loopback and not tls_cert:
                 print(f"warning: embeddings reach {host} unencrypted: see --tls-cert", file=sys.stderr)
+            urls = {"grpc": server.grpc_url, "http": server.http_url, "metrics": server.metrics_url}
+            facts = {"model": server.model, "fingerprint": str(server.fingerprint), **urls}
             if ready_file:
                 write_ready_file(ready_file, server.client_arguments())
                 stack.callback(ready_file.unlink, missing_ok=True)
-            urls = {"grpc": server.grpc_url, "http": server.http_url, "metrics": server.metrics_url}
-            facts = {"model": server.model, "fingerprint": str(server.fingerprint), **urls}
             line = ", ".join(f"{name} {'closed' if value is None else value}" for name, value in facts.items())
             print(json.dumps(facts) if as_json else f"ready: {line}", flush=True)
             server.wait()

@@ -3,13 +3,12 @@
 from conan_engine.errors import ConanError, Setting
 
 _FLAGS = {
-    "columns": "column",
-    "gallery_lists": "gallery-list",
-    "probe_lists": "probe-list",
-    "version": "model-version",
-    "http": "http-port",
-    "grpc": "grpc-port",
-    "metrics": "metrics-port",
+    "Client.model": "name",
+    "Client.token": "token-file",
+    "Layout.version": "model-version",
+    "Reading.columns": "column",
+    **{f"Reading.{role}_lists": f"{role}-list" for role in ("gallery", "probe")},
+    **{f"Endpoints.{port}": f"{port}-port" for port in ("http", "grpc", "metrics")},
 }
 """The settings whose flag has another name."""
 
@@ -21,7 +20,7 @@ def describe(error: Exception) -> str:
 
 def as_flag(setting: Setting) -> str:
     """Returns a keyword argument as it is typed on the command line, such as `--no-check-row-norm` or `--flip mean`."""
-    name, value = _FLAGS.get(setting.name, setting.name.replace("_", "-")), setting.value
+    name, value = _FLAGS.get(setting.name, setting.name.rpartition(".")[2].replace("_", "-")), setting.value
     if isinstance(value, dict):
         return " ".join(f"--{name} {key}={item}" for key, item in value.items())
     if value is None or isinstance(value, bool):

@@ -1,5 +1,8 @@
 """The backends, each of which runs a model in one way, and the table that describes them.
 
+`cpu` and `cuda` run a checkpoint. `onnx` and `tensorrt` run an exported file through `exported`, once its `labels` and,
+for a rewritten ONNX file, its `known_answer` have been checked.
+
 To add a backend, write a module here whose `load` returns a `Backend`, and give it a row in `BACKENDS`.
 `Engine.load`, the commands' help and the repository writer all read that table.
 """
@@ -68,6 +71,11 @@ def check_backend(name: str, precision: str | None = None) -> None:
         raise InputError(f"the {name} backend has no precision {precision!r}: choose from {choices}")
 
 
+def checkpoint_backends(precision: str) -> list[str]:
+    """Returns the backends that run a checkpoint in this precision, among which `auto` chooses."""
+    return [name for name, spec in BACKENDS.items() if not spec.suffixes and precision in spec.precisions]
+
+
 def precisions_of(name: str) -> tuple[str, ...]:
     """Returns a backend's precisions, or for `auto` those of every backend that runs a checkpoint."""
     specs = [spec for spec in BACKENDS.values() if not spec.suffixes] if name == "auto" else [BACKENDS[name]]
@@ -81,7 +89,7 @@ def backend_module(name: str) -> ModuleType:
         return import_module(f"{__name__}.{name}")
 
 
-def cuda_obstacle() -> str | None:
+def why_cuda_is_unusable() -> str | None:
     """Returns why the `cuda` backend can't run here and what to do about it, or None if it can run."""
     # The driver's device files come first, so that a machine with no GPU never pays for importing torch.
     if not any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg")):
@@ -99,4 +107,4 @@ def cuda_obstacle() -> str | None:
 
 
 def cuda_is_usable() -> bool:
-    return cuda_obstacle() is None
+    return why_cuda_is_unusable() is None

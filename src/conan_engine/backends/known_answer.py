@@ -4,7 +4,7 @@ Export stores two entries in the file's metadata, and a rewritten file must agre
 
 - `known_answer` holds the graph's outputs for fixed requests. It shows that the nodes still compute the model.
 - `values_sha256` is a digest of the label and of the floating-point constants, wherever an optimiser has moved them.
-  No few requests could vouch for the weights, as one wrong weight may matter only for other inputs.
+  A few requests can't verify every weight, as one wrong weight may matter only for other inputs.
 
 The requests and the digest are part of the file format. If either changes, the entries need new names.
 """

@@ -68,7 +68,9 @@ class Label:
     def check_settings(self, path: Path, precision: str | None, check_row_norm: bool) -> None:
         """Refuses settings other than those built in."""
         if precision not in (None, self.precision):
-            raise InputError(f"{path} has {self.precision} built in: export it again", Setting("precision", precision))
+            raise InputError(
+                f"{path} has {self.precision} built in, so export it again", Setting("precision", precision)
+            )
         if self.checks_row_norm and not check_row_norm:
             raise InputError(
                 f"{path} has the row_norm check built in: export it again", Setting("check_row_norm", False)

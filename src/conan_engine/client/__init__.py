@@ -2,6 +2,7 @@
 
 The logic is written once, as coroutines that do no I/O of their own, and each client runs it with its own `runtime`.
 
+- `settings` checks the constructor's arguments.
 - `call` splits a call into requests, and assembles the result. `stream` batches an endless iterable into calls.
 - `core` pipelines the requests and retries them (`retry`) over the servers (`replica`).
 - `grpc` and `http` implement `transport`. A new protocol is another `Transport`, chosen in `replica`.

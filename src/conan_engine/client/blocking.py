@@ -8,6 +8,7 @@ from conan_engine.client.base import BaseClient
 from conan_engine.client.runtime import ThreadRuntime, run_blocking
 from conan_engine.client.stream import BlockingSource, OnRefusal, Stream, StreamResult
 from conan_engine.eager import eager
+from conan_engine.errors import InputError
 from conan_engine.protocol import Limits
 from conan_engine.result import Result
 
@@ -49,6 +50,8 @@ class Client(BaseClient):
 
     def query(self, method: str) -> list[dict[str, Any]]:
         """Returns each server's reply to Triton's `ServerMetadata`, `ModelReady` or `ModelConfig`, as JSON."""
+        if method not in ("ServerMetadata", "ModelReady", "ModelConfig"):
+            raise InputError(f"the method must be ServerMetadata, ModelReady or ModelConfig, not {method!r}")
         return run_blocking(self._core.query(method))
 
     def close(self) -> None:

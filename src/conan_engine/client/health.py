@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -76,16 +77,16 @@ def write_ready_file(path: Path, arguments: Mapping[str, Any]) -> None:
 
 
 def read_ready_file(path: Path) -> dict[str, Any]:
-    """Returns the arguments that `write_ready_file` saved. Their PEM files are kept in this process's memory."""
+    """Returns the arguments that `write_ready_file` saved. Their PEM files have no name, and end with this process."""
     try:
-        arguments: dict[str, Any] = json.loads(path.read_bytes())
+        arguments: dict[str, Any] = dict(json.loads(path.read_bytes()))
         for name in arguments.keys() & _PEM_ARGUMENTS:
-            descriptor = os.memfd_create(name)
-            os.write(descriptor, arguments[name].encode())
-            arguments[name] = f"/proc/self/fd/{descriptor}"
+            with tempfile.TemporaryFile("w") as file:
+                file.write(arguments[name])
+                arguments[name] = f"/proc/self/fd/{os.dup(file.fileno())}"
         Client(**arguments)
     except FileNotFoundError:
         raise errors.UnavailableError(f"the server isn't ready: it hasn't written {path}") from None
-    except (AttributeError, TypeError, ValueError):
+    except (TypeError, ValueError):
         raise errors.InputError(f"{path} isn't a server's ready file") from None
     return arguments

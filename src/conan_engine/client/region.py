@@ -110,7 +110,7 @@ def is_abandoned(name: str) -> bool:
 
 
 def _prefix() -> str:
-    """Returns the start of this user's region names. It names the PID namespace, in which alone a PID has meaning."""
+    """Returns the start of this user's region names. It has the PID namespace, as a PID is unique only there."""
     return f"conan-client-{os.getuid()}-{Path('/proc/self/ns/pid').stat().st_ino}-"
 
 

@@ -33,7 +33,7 @@ class RetryState:
 
     def record_failure(self, server: object, error: ServerError) -> None:
         self.tried.add(server)
-        # A server that timed out may still be at work on the request, and a model that was never there is a typo.
+        # A server that timed out may still be computing. An unknown model on first contact is probably a wrong name.
         if isinstance(error, DeadlineError) or (isinstance(error, UnknownModelError) and not self._had_contact):
             self._excluded.add(server)
 

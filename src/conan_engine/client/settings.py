@@ -101,7 +101,7 @@ def _target(url: str, model: str, tls: Tls, token: str | None) -> Target:
     if wants_tls and not is_secure:
         raise InputError(f"TLS options were given, but {url} is in clear text: use {protocol}s://")
     if token and not is_secure and not (_is_loopback(host) or _is_own_address(host)):
-        raise InputError(f"a token is never sent in clear text beyond loopback: use {protocol}s://{parts.netloc}")
+        raise InputError(f"a token is never sent in clear text to another machine: use {protocol}s://{parts.netloc}")
     return Target(url, protocol, parts.netloc, _is_loopback(host), model, tls if is_secure else None, token)
 
 

@@ -20,15 +20,20 @@ _TLS_FAILURE = (
 )
 _NOT_READY = r"unknown model|is not healthy|Failed to process the request\(s\)|Server (is stopping|not ready|exiting)"
 # Triton's status codes don't tell these apart: a wrong token is UNAVAILABLE, and a dead model INTERNAL.
-_MEANINGS = (
-    (r"is restricted", errors.AccessError, "refused the token, or needs one"),
-    (_TLS_FAILURE, errors.AccessError, "and this client didn't agree on TLS"),
+# Each row has a pattern, the error, what it says, and the arguments of `Client` that can correct it.
+_MEANINGS: tuple[Any, ...] = (
+    (r"is restricted", errors.AccessError, "refused the token, or needs one", "token"),
+    (_TLS_FAILURE, errors.AccessError, "and this client didn't agree on TLS", "tls_ca", "tls_server_name"),
     (r"Exceeds maximum queue size|Request timeout expired", errors.OverloadedError, "is overloaded"),
     (r"message larger than max", errors.ServerError, "refused the request"),
     (r"shared memory region", errors.SharedMemoryError, "refused the request"),
-    (r"unknown model.* is not found", errors.UnknownModelError, "doesn't serve that model"),
+    (r"unknown model.* is not found", errors.UnknownModelError, "doesn't serve that model", "model"),
     (_NOT_READY, errors.UnreachableError, "can't answer just now"),
-    (r"Stream removed|RST_STREAM|Socket closed", errors.UnreachableError, "hung up"),
+    (
+        r"Stream removed|RST_STREAM|Socket closed",
+        errors.UnreachableError,
+        "hung up, as it also does on the wrong protocol or without TLS",
+    ),
 )
 
 
@@ -98,6 +103,8 @@ def request_error(target: Target, message: object, kind: type[errors.ServerError
     if refusal := read_refusal(text):
         return refusal
     summary = "is unavailable" if issubclass(kind, errors.UnreachableError) else "refused the request"
-    kind, summary = next((meaning[1:] for meaning in _MEANINGS if re.search(meaning[0], text)), (kind, summary))
+    kind, summary, *names = next((meaning[1:] for meaning in _MEANINGS if re.search(meaning[0], text)), (kind, summary))
     text = text.replace(target.token, "***") if target.token else text  # a proxy may echo what it was sent
-    return kind(f"{target.url} {summary}: {' '.join(text.split())[:300]}")
+    return kind(
+        f"{target.url} {summary}: {' '.join(text.split())[:300]}", *(errors.Setting(f"Client.{one}") for one in names)
+    )

@@ -118,7 +118,7 @@ def _explained(by_media: bool, is_double_width: bool) -> Iterator[None]:
     except TemplateError as error:
         if error.cause == Cause.DIMENSION and is_double_width:
             detail = f"{error.detail}; a row may be a face's embedding and then its mirror image's"
-            raise TemplateError(error.template, error.cause, detail, Setting("flip")) from None
+            raise TemplateError(error.template, error.cause, detail, Setting("Reading.flip")) from None
         if error.cause == Cause.ROW_NORM and by_media:
             detail = f"{error.detail}. With media pooling each medium is checked alone, and one may be unusual"
             raise TemplateError(error.template, error.cause, detail, *error.settings) from None

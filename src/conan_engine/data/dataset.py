@@ -80,7 +80,9 @@ class Dataset:
     def require_subjects(self) -> Ids:
         """Returns `subject_ids`, after refusing data in which any is unknown."""
         if self.subject_ids is None:
-            raise InputError("there is no subject_id column, which training and evaluation need", Setting("columns"))
+            raise InputError(
+                "there is no subject_id column, which training and evaluation need", Setting("Reading.columns")
+            )
         if not self.has_subjects:
             name = self.first_id(self.subject_ids == "")
             raise InputError(f"template {name!r} has no subject, which training and evaluation need")
@@ -113,7 +115,9 @@ class Dataset:
         """Returns the indices of the "probe" or "gallery" templates."""
         if not self.has_roles:
             fault = "the data has no roles, so its probes can't be told from its gallery: add a role column, or lists"
-            raise InputError(fault, Setting("columns"), Setting("gallery_lists"), Setting("probe_lists"))
+            raise InputError(
+                fault, Setting("Reading.columns"), Setting("Reading.gallery_lists"), Setting("Reading.probe_lists")
+            )
         return np.flatnonzero(self.roles == ROLES.index(role))
 
     def select(self, indices: Integers) -> Dataset:

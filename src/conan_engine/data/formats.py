@@ -1,7 +1,7 @@
 """The file formats by suffix, and the readers of Parquet and JSON.
 
 An array format's reader takes a path, and returns `Arrays`. A table format's reader is a context manager that takes a
-path and a `Layout`, and yields a `TableReader`.
+path and a `ColumnSpec`, and yields a `TableReader`.
 """
 
 import json
@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from conan_engine.data.arrays import open_npy, open_npz, open_safetensors, open_torch
-from conan_engine.data.table import Cells, Layout, TableReader
+from conan_engine.data.table import Cells, ColumnSpec, TableReader
 from conan_engine.data.text import open_text
 from conan_engine.errors import InputError, needs_extra
 
@@ -27,7 +27,7 @@ _JSON_FORMS = "JSON must be a list of records or an object of equally long colum
 
 
 @contextmanager
-def open_parquet(path: Path, layout: Layout) -> Iterator[TableReader]:
+def open_parquet(path: Path, spec: ColumnSpec) -> Iterator[TableReader]:
     """Opens a Parquet file, and verifies its page checksums if it has any."""
     with needs_extra("data"):
         import pyarrow
@@ -65,7 +65,7 @@ def open_parquet(path: Path, layout: Layout) -> Iterator[TableReader]:
 
 
 @contextmanager
-def open_json(path: Path, layout: Layout) -> Iterator[TableReader]:
+def open_json(path: Path, spec: ColumnSpec) -> Iterator[TableReader]:
     """Reads into memory a list of records or of rows, or an object of columns as pandas writes it."""
     content = _parse(path.read_text("utf-8-sig"), f"it isn't valid JSON. {_JSON_FORMS}", object_hook=_compacted)
     rows = _rows_of_object(content) if isinstance(content, dict) else content
@@ -76,7 +76,7 @@ def open_json(path: Path, layout: Layout) -> Iterator[TableReader]:
 
 
 @contextmanager
-def open_json_lines(path: Path, layout: Layout) -> Iterator[TableReader]:
+def open_json_lines(path: Path, spec: ColumnSpec) -> Iterator[TableReader]:
     """Opens a file with one JSON record on each line."""
 
     def records(**options: Any) -> _Records:

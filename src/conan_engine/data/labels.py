@@ -12,7 +12,7 @@ from conan_engine.arguments import ROLES, Floats, Integers
 from conan_engine.data.arrays import Matrix
 from conan_engine.data.dataset import NO_ROLE, Dataset
 from conan_engine.data.ids import Ids, canonical, first_spellings, id_array, index_of
-from conan_engine.data.table import Layout, Table
+from conan_engine.data.table import ColumnSpec, Table
 from conan_engine.data.table_files import read_table
 from conan_engine.errors import InputError, Setting
 from conan_engine.files import PathLike
@@ -81,7 +81,7 @@ def join_lists(
     listed, galleries = set(), {}
     for path, list_role in lists:
         optional = ["subject_id", "role"] if list_role == NO_ROLE else ["subject_id"]
-        table = read_table(path, Layout(["template_id"], optional, columns, elsewhere=optional))
+        table = read_table(path, ColumnSpec(["template_id"], optional, columns, elsewhere=optional))
         names, *labels = (column.tolist() for column in _template_labels(table, need_subjects, list_role))
         if index.keys().isdisjoint(map(canonical, names)):
             raise InputError(f"{path}: it names none of the data's templates, such as {next(iter(index))!r}")
@@ -120,9 +120,11 @@ def read_scores(rows: Table, path: PathLike | None, columns: Mapping[str, str]) 
     table = rows
     if "score" not in rows.columns:
         if not (path := path or ijb_scores(Path(rows.source))):
-            raise InputError(f"{rows.source}: no column is named score", Setting("columns"), Setting("scores"))
-        layout = Layout(["score"], ["path"], columns, _ijb_score_columns)
-        table = read_table(Path(path), layout, aligned_with=(rows.source, len(rows)))
+            raise InputError(
+                f"{rows.source}: no column is named score", Setting("Reading.columns"), Setting("Reading.scores")
+            )
+        spec = ColumnSpec(["score"], ["path"], columns, _ijb_score_columns)
+        table = read_table(Path(path), spec, aligned_with=(rows.source, len(rows)))
         if "path" in rows.columns and "path" in table.columns:
             ours, theirs = rows.columns["path"], table.columns["path"]
             for row in range(len(rows)):

@@ -16,7 +16,7 @@ from conan_engine.data.embedding_tables import read_embedding_table
 from conan_engine.data.folders import HDF5_SUFFIXES, files_in, read_folder
 from conan_engine.data.formats import TABLE_FORMATS
 from conan_engine.data.scratch import blocks_of, stacked
-from conan_engine.data.table import Layout, Table, plain_name
+from conan_engine.data.table import ColumnSpec, Table, plain_name
 from conan_engine.data.table_files import naming, open_arrays, pick_matrix, read_table, require_matrix, table_of_arrays
 from conan_engine.errors import InputError, Setting
 from conan_engine.files import PathLike
@@ -80,7 +80,7 @@ def load_dataset(
     else:
         arrays = {} if path.suffix.lower() in TABLE_FORMATS else open_arrays(path)
         if {"fingerprint", "template_id", "vectors"} <= arrays.keys():
-            # These are finished vectors, so what describes an extractor's files is meant for another file.
+            # These are aggregated vectors, so the settings for raw embeddings don't apply.
             reading = replace(reading, key="vectors", columns={}, flip=None)
         wanted = {
             "role": True,
@@ -91,8 +91,8 @@ def load_dataset(
         }
         optional = [name for name in wanted if wanted[name]]
         elsewhere = ["role", "subject_id"] if lists else []
-        layout = Layout(["template_id"], optional, reading.columns, labels.ijb_row_columns, elsewhere)
-        matrix, rows = _matrix_and_table(path, arrays, reading.key, layout, table)
+        spec = ColumnSpec(["template_id"], optional, reading.columns, labels.ijb_row_columns, elsewhere)
+        matrix, rows = _matrix_and_table(path, arrays, reading.key, spec, table)
         source = Path(rows.source)
         dataset = labels.group_rows(matrix, rows, need_subjects and not lists)
         scores = labels.read_scores(rows, reading.scores, reading.columns) if reading.weight_by_score else None
@@ -101,7 +101,7 @@ def load_dataset(
         dataset = labels.join_lists(dataset, lists, reading.columns, need_subjects, reading.only_listed)
     elif reading.only_listed:
         fault = "keeping only the listed templates needs a list, or a folder's table"
-        raise InputError(fault, Setting("gallery_lists"), Setting("probe_lists"))
+        raise InputError(fault, Setting("Reading.gallery_lists"), Setting("Reading.probe_lists"))
     if reading.flip:
         dataset = _combine_flips(path, dataset, reading.flip)
     if not np.any(dataset.subject_ids != ""):
@@ -110,7 +110,7 @@ def load_dataset(
         dataset = replace(dataset, roles=_filled_roles(dataset, reading.role, default_role, need_roles))
         if need_subjects and dataset.subject_ids is None and source.is_dir():
             fault = "its templates have no subjects: add a table, or take each subject from its folder's name"
-            raise InputError(fault, Setting("columns", {"subject_id": "folder"}))
+            raise InputError(fault, Setting("Reading.columns", {"subject_id": "folder"}))
         if need_subjects:
             dataset.require_subjects()
     return dataset
@@ -154,30 +154,30 @@ def _load_folder(path: Path, reading: Reading, has_lists: bool) -> Dataset:
         if name in _ROW_COLUMNS and not is_used.get(name) and not reading.for_two_files:
             takes = "roles and subjects from its table" if has_lists else "template_id=subject_id and subject_id=folder"
             fault = f"{name}={own} doesn't apply to a folder, which takes only {takes}"
-            raise InputError(f"{path}: {fault}", Setting("columns"))
+            raise InputError(f"{path}: {fault}", Setting("Reading.columns"))
     return read_folder(path, reading.key, by_folder or by_subject, by_subject)
 
 
 def _matrix_and_table(
-    path: Path, arrays: Arrays, key: str | None, layout: Layout, table: Path | None
+    path: Path, arrays: Arrays, key: str | None, spec: ColumnSpec, table: Path | None
 ) -> tuple[Matrix, Table]:
-    """Returns the embeddings, and the columns of `layout` from `table`, or else from the file, or else beside it."""
+    """Returns the embeddings, and the columns of `spec` from `table`, or else from the file, or else beside it."""
     matrix: Matrix
     if is_table := path.suffix.lower() in TABLE_FORMATS:
-        matrix, inside = read_embedding_table(path, key, Layout(()) if table else layout)
+        matrix, inside = read_embedding_table(path, key, ColumnSpec(()) if table else spec)
         if inside is not None:
             return matrix, inside
     else:
         matrix = require_matrix(path, pick_matrix(path, arrays, key))
-        if not table and layout.matches(list(arrays))["template_id"]:
-            return matrix, table_of_arrays(path, arrays, layout, len(matrix))
+        if not table and spec.matches(list(arrays))["template_id"]:
+            return matrix, table_of_arrays(path, arrays, spec, len(matrix))
     if not (table := table or _table_beside(path)):
         needs = "needs a table with one line per row"
         if is_table:
-            fault = f"no column is named {layout.own_name('template_id')}, so it {needs}"
-            raise InputError(f"{path}: {fault}", Setting("columns"), Setting("table"))
+            fault = f"no column is named {spec.own_name('template_id')}, so it {needs}"
+            raise InputError(f"{path}: {fault}", Setting("Reading.columns"), Setting("table"))
         raise InputError(f"{path.with_suffix('.csv')}: no such file; {path} {needs}", Setting("table"))
-    return matrix, read_table(table, layout, aligned_with=(path, len(matrix)))
+    return matrix, read_table(table, spec, aligned_with=(path, len(matrix)))
 
 
 def _fingerprint(path: Path, arrays: Arrays) -> int | None:
@@ -194,14 +194,20 @@ def _filled_roles(dataset: Dataset, role: str | None, default_role: str | None, 
     """Returns the roles, with `role` for templates that have none, or `default_role` if none has any."""
     has_none = dataset.roles == NO_ROLE
     if role and not has_none.any() and (dataset.roles != ROLES.index(role)).any():
-        raise InputError("a given role is only for templates that have none, but these have their own", Setting("role"))
+        raise InputError(
+            "a given role is only for templates that have none, but these have their own", Setting("Reading.role")
+        )
     if given := role or (default_role if has_none.all() else None):
         return np.where(has_none, np.int32(ROLES.index(given)), dataset.roles)
     if has_none.any() and (need_roles or not has_none.all()):
         fault = f"template {dataset.first_id(has_none)!r} has no role"
         if has_none.all():
-            raise InputError(f"{fault}: add a role column, or give all one role", Setting("columns"), Setting("role"))
-        raise InputError(f"{fault}: list it, give it one, or leave it out", Setting("role"), Setting("only_listed"))
+            raise InputError(
+                f"{fault}: add a role column, or give all one role", Setting("Reading.columns"), Setting("Reading.role")
+            )
+        raise InputError(
+            f"{fault}: list it, give it one, or leave it out", Setting("Reading.role"), Setting("Reading.only_listed")
+        )
     return dataset.roles
 
 
@@ -210,7 +216,7 @@ def _combine_flips(path: Path, dataset: Dataset, flip: str) -> Dataset:
     half, odd = divmod(dataset.dim, 2)
     if odd or not _halves_are_alike(dataset.sample_rows()):
         fault = f"its rows are {dataset.dim} wide" if odd else "the two halves of its rows aren't alike"
-        raise InputError(f"{path}: {fault}, so they aren't a face and its mirror image", Setting("flip"))
+        raise InputError(f"{path}: {fault}, so they aren't a face and its mirror image", Setting("Reading.flip"))
 
     def combined(rows: NDArray[Any]) -> Any:
         if flip == "first":

@@ -30,7 +30,7 @@ class TableReader:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ColumnSpec:
     """The columns to look for in a table. An optional column becomes required if the user renames it."""
 
     required: Sequence[str]
@@ -61,7 +61,7 @@ class Layout:
         if missing := self.missing(header):
             fault = f"no column is named {' or '.join(map(self.own_name, missing))}"
             advice = "give the file's name for it or, in a file with no header, its position from 1"
-            raise InputError(f"{fault}: {advice}", Setting("columns", dict.fromkeys(missing, "NAME")))
+            raise InputError(f"{fault}: {advice}", Setting("Reading.columns", dict.fromkeys(missing, "NAME")))
         matches = self.matches(header)
         for name, found in matches.items():
             if len(found) > 1:

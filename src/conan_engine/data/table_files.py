@@ -15,7 +15,7 @@ from conan_engine.arguments import Integers, type_problem
 from conan_engine.data.arrays import Arrays, Matrix, NotAnArrayError
 from conan_engine.data.formats import ARRAY_FORMATS, TABLE_FORMATS
 from conan_engine.data.ids import canonical, first_spellings
-from conan_engine.data.table import Cells, Column, Layout, Table, TableReader
+from conan_engine.data.table import Cells, Column, ColumnSpec, Table, TableReader
 from conan_engine.errors import InputError, Setting
 
 _Indexes = dict[int, list[Integers]]
@@ -64,7 +64,7 @@ def choose(names: list[str], key: str | None, kind: str) -> str:
         return names[0]
     more = " and more" if len(names) > 10 else ""
     fault = f"say which {kind} holds the embeddings" if key is None else f"no {kind} is named {key!r}"
-    raise InputError(f"{fault}: it has {names[:10]}{more}", Setting("key"))
+    raise InputError(f"{fault}: it has {names[:10]}{more}", Setting("Reading.key"))
 
 
 def require_matrix(source: object, rows: Matrix) -> Matrix:
@@ -77,26 +77,26 @@ def require_matrix(source: object, rows: Matrix) -> Matrix:
 
 
 @contextmanager
-def open_table(path: Path, layout: Layout) -> Iterator[TableReader]:
+def open_table(path: Path, spec: ColumnSpec) -> Iterator[TableReader]:
     """Opens a table by its suffix, or as text if that is unknown. Errors in the block get the file's name."""
     with naming(path):
         if not path.exists():
             raise InputError("no such file")
-        with TABLE_FORMATS.get(path.suffix.lower(), TABLE_FORMATS[".txt"])(path, layout) as reader:
+        with TABLE_FORMATS.get(path.suffix.lower(), TABLE_FORMATS[".txt"])(path, spec) as reader:
             yield reader
 
 
-def read_table(path: Path, layout: Layout, aligned_with: tuple[object, int] | None = None) -> Table:
-    """Reads the columns of `layout`. `aligned_with` gives the name and length of a file whose rows it must match."""
-    with open_table(path, layout) as reader:
-        table = TableBuilder(reader, layout, aligned=bool(aligned_with)).table(path)
+def read_table(path: Path, spec: ColumnSpec, aligned_with: tuple[object, int] | None = None) -> Table:
+    """Reads the columns of `spec`. `aligned_with` gives the name and length of a file whose rows it must match."""
+    with open_table(path, spec) as reader:
+        table = TableBuilder(reader, spec, aligned=bool(aligned_with)).table(path)
         if aligned_with and len(table) != aligned_with[1]:
             raise InputError(f"it has {len(table):,} lines of data, but {aligned_with[0]} has {aligned_with[1]:,} rows")
     return table
 
 
-def table_of_arrays(path: Path, arrays: Arrays, layout: Layout, rows: int) -> Table:
-    """Reads the columns of `layout` from a file's arrays, each of which must have one value per row."""
+def table_of_arrays(path: Path, arrays: Arrays, spec: ColumnSpec, rows: int) -> Table:
+    """Reads the columns of `spec` from a file's arrays, each of which must have one value per row."""
     header = list(arrays)
 
     def batches(positions: Sequence[int], size: int) -> Iterator[Cells]:
@@ -110,19 +110,19 @@ def table_of_arrays(path: Path, arrays: Arrays, layout: Layout, rows: int) -> Ta
             yield np.r_[span], {position: column[span] for position, column in columns.items()}
 
     with naming(path):
-        return TableBuilder(TableReader(header, "index", batches), layout).table(path)
+        return TableBuilder(TableReader(header, "index", batches), spec).table(path)
 
 
 class TableBuilder:
-    """Collects the columns of a layout batch by batch. A row costs a few integers, however long its cells are.
+    """Collects the columns of a spec batch by batch. A row costs a few integers, however long its cells are.
 
     `aligned` refuses a table that pandas has reordered. The columns at `extra` are read for the caller.
     """
 
-    def __init__(self, reader: TableReader, layout: Layout, aligned: bool = False, extra: Sequence[int] = ()) -> None:
+    def __init__(self, reader: TableReader, spec: ColumnSpec, aligned: bool = False, extra: Sequence[int] = ()) -> None:
         self._reader = reader
         self._aligned = aligned
-        self._positions = layout.positions(reader.header)
+        self._positions = spec.positions(reader.header)
         self._wanted = [*self._positions.values(), *extra]
         self._numbers = array("q")
         self._codes = {name: array("i") for name in self._positions}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from conan_engine.data.table import Cells, Layout, TableReader
+from conan_engine.data.table import Cells, ColumnSpec, TableReader
 from conan_engine.errors import InputError
 
 _SEPARATORS = ",;\t| "
@@ -35,19 +35,19 @@ class _TextFile(io.TextIOWrapper):
 
 
 @contextmanager
-def open_text(path: Path, layout: Layout) -> Iterator[TableReader]:
-    """Opens a table whose header is the first line that names the most of `layout`'s columns."""
+def open_text(path: Path, spec: ColumnSpec) -> Iterator[TableReader]:
+    """Opens a table whose header is the first line that names the most of `spec`'s columns."""
     binary = path.open("rb") if path.is_file() else io.BytesIO(path.read_bytes())  # a pipe can't be rewound
     with _TextFile(binary, encoding="utf-8-sig", newline="") as file:
         opening = list(islice(file, _HEADER_WITHIN))
-        dialect = _find_dialect(opening, layout)
+        dialect = _find_dialect(opening, spec)
         lines = opening[dialect.first_line - 1 :]
         max_lines = _BATCH_CHARACTERS * len(lines) // sum(map(len, lines)) + 1
 
         def batches(positions: Sequence[int], size: int) -> Iterator[Cells]:
             file.seek(0)
             list(islice(file, dialect.first_line - 1))  # skips any title
-            return _parse(file, dialect, layout, min(size, max_lines))
+            return _parse(file, dialect, spec, min(size, max_lines))
 
         yield TableReader(dialect.header, "line", batches)
 
@@ -63,7 +63,7 @@ def position_names(cells: list[str]) -> list[str]:
     return [str(position) for position in range(1, len(cells) + 1)]
 
 
-def _find_dialect(opening: list[str], layout: Layout) -> _Dialect:
+def _find_dialect(opening: list[str], spec: ColumnSpec) -> _Dialect:
     """Tries each of the opening lines as the header, with each separator."""
     candidates = [
         _Dialect(number, separator, _split(line, separator))
@@ -74,14 +74,14 @@ def _find_dialect(opening: list[str], layout: Layout) -> _Dialect:
     if not candidates:
         raise InputError("it is empty")
     of_first_line = candidates[: len(_SEPARATORS)]
-    for candidate in [one for one in of_first_line if layout.headerless(one.header)] or of_first_line:
-        if names := _by_position(candidate.header, layout) or layout.headerless(candidate.header):
-            return candidate._replace(header=list(map(layout.own_name, names)), has_header=False)
+    for candidate in [one for one in of_first_line if spec.headerless(one.header)] or of_first_line:
+        if names := _by_position(candidate.header, spec) or spec.headerless(candidate.header):
+            return candidate._replace(header=list(map(spec.own_name, names)), has_header=False)
 
     def badness(candidate: _Dialect) -> tuple[int, int, bool, bool]:
         header = candidate.header
-        unnamed = list(layout.matches(header).values()).count([])  # a title can name a column, but not the most
-        return len(layout.missing(header)), unnamed, candidate.separator == " ", len(header) < 2
+        unnamed = list(spec.matches(header).values()).count([])  # the real header has more names than a title
+        return len(spec.missing(header)), unnamed, candidate.separator == " ", len(header) < 2
 
     return min(candidates, key=badness)
 
@@ -93,15 +93,15 @@ def _split(line: str, separator: str) -> list[str]:
     return []
 
 
-def _by_position(cells: list[str], layout: Layout) -> list[str] | None:
+def _by_position(cells: list[str], spec: ColumnSpec) -> list[str] | None:
     """Returns the names 1, 2, 3, ... if the user gave the columns by position and this line has enough cells."""
-    given = list(map(layout.own_name, layout.required))
+    given = list(map(spec.own_name, spec.required))
     if not given or not all(map(str.isdecimal, given)) or is_numbered(cells):
         return None
     return position_names(cells) if len(cells) >= max(2, *map(int, given)) else None
 
 
-def _parse(file: _TextFile, dialect: _Dialect, layout: Layout, size: int) -> Iterator[Cells]:
+def _parse(file: _TextFile, dialect: _Dialect, spec: ColumnSpec, size: int) -> Iterator[Cells]:
     """Yields every column of the lines that aren't empty. `file` must be at the dialect's first line."""
     import pandas
 
@@ -110,7 +110,7 @@ def _parse(file: _TextFile, dialect: _Dialect, layout: Layout, size: int) -> Ite
 
     width, line = len(dialect.header), dialect.first_line
     names = range(width + 1)  # one spare column takes a separator at a line's end
-    as_text = chain([width], *layout.matches(dialect.header).values()) if layout.parse_numbers else names
+    as_text = chain([width], *spec.matches(dialect.header).values()) if spec.parse_numbers else names
     separator = r"\s+" if dialect.separator == " " else dialect.separator
     options = {"skipinitialspace": True, "skip_blank_lines": False, "na_filter": False, "low_memory": False}
     try:

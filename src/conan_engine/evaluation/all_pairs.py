@@ -1,7 +1,5 @@
 """The protocol that scores every probe against every gallery template."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial

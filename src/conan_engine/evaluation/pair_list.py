@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from conan_engine.arguments import ROLES, Floats, Integers
 from conan_engine.data import Dataset
 from conan_engine.data.ids import canonical, index_of
-from conan_engine.data.table import Layout
+from conan_engine.data.table import ColumnSpec
 from conan_engine.data.table_files import read_table
 from conan_engine.errors import InputError, Setting
 from conan_engine.evaluation.metrics import FARS, Metrics
@@ -62,8 +62,8 @@ class PairList:
         The header is optional, and so is the label if the dataset has subjects.
         """
         indices = index_of(dataset.template_ids)
-        layout = Layout(_SIDES, ["label"], columns or {}, partial(_headerless_columns, indices))
-        table = read_table(Path(path), layout)
+        spec = ColumnSpec(_SIDES, ["label"], columns or {}, partial(_headerless_columns, indices))
+        table = read_table(Path(path), spec)
         pairs = np.stack(
             [table.decode(side, lambda name: indices[canonical(name)], "must be in the data") for side in _SIDES]
         )
@@ -71,7 +71,7 @@ class PairList:
             is_mated = table.decode("label", lambda cell: _LABELS[cell.casefold()], "must be 1 or 0", np.bool_)
         elif not dataset.has_subjects:
             problem = f"{path}: no column is named label, and the data has no subjects to give it"
-            raise InputError(problem, Setting("columns", {"label": "N"}))
+            raise InputError(problem, Setting("Reading.columns", {"label": "N"}))
         else:
             is_mated = dataset.people[pairs[0]] == dataset.people[pairs[1]]
         del table
@@ -84,7 +84,7 @@ class PairList:
             raise InputError(
                 f"the data has no roles, and the pair list can't give them, as {name!r} is in both of its columns: "
                 "add a role column, or give all templates one role",
-                Setting("role"),
+                Setting("Reading.role"),
             )
         self.notes.append("The data has no roles, so the pair list's first column was taken as the gallery.")
         roles = np.where(self._is_on_side[0], ROLES.index("gallery"), ROLES.index("probe"))

@@ -1,7 +1,5 @@
 """The ROC curve of any protocol's scores, with a subject-level bootstrap. A score of -inf is never accepted."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple

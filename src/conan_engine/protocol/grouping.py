@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from conan_engine.arguments import Integers, present
+from conan_engine.arguments import Integers, row_mask
 from conan_engine.protocol.signature import Tensors
 from conan_engine.result import Outputs
 from conan_engine.templates import Templates
@@ -37,7 +37,7 @@ class Group:
             return
         outputs.vectors[self.indices] = answer["vectors"]
         outputs.status[self.indices] = answer["status"][:, 0]
-        mask = present(templates.lengths[self.indices], self.width)
+        mask = row_mask(templates.lengths[self.indices], self.width)
         row_indices = templates.offsets[self.indices, None] + np.arange(self.width)
         outputs.weights[row_indices[mask]] = answer["weights"][mask]
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from conan_engine.arguments import present
+from conan_engine.arguments import row_mask
 from conan_engine.backends import cuda_is_usable
 from conan_engine.engine import Engine
 from conan_engine.errors import CheckpointError, InputError, TemplateError
@@ -106,7 +106,7 @@ class ServedModel:
             weights = outputs.weights.reshape(batch, width)
         else:
             weights = np.zeros((batch, width), np.float32)
-            weights[present(lengths, width)] = outputs.weights
+            weights[row_mask(lengths, width)] = outputs.weights
         status, fingerprints = outputs.status.reshape(batch, 1), self._fingerprint.repeat(batch, 0)
         return {"vectors": outputs.vectors, "weights": weights, "status": status, "fingerprint": fingerprints}
 

@@ -1,4 +1,4 @@
-"""The bounded queue of one model instance, and the thread that works it off in batches of bounded size.
+"""The bounded queue of one model instance, and the thread that drains it in batches of bounded size.
 
 Triton's own bound, `max_queue_size`, has a fault: with it, nothing wakes the batcher when an instance comes free, and a
 request that arrived meanwhile waits up to 500 ms. So Triton's queue is left unbounded, and is kept empty instead. When

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from conan_engine.arguments import ROLES, present
+from conan_engine.arguments import ROLES, row_mask
 from conan_engine.data import Dataset
 from conan_engine.engine import statistics
 from conan_kernels import STATISTICS
@@ -25,7 +25,7 @@ class PackedBatch:
         self.roles = to_device(templates.roles.astype(np.int64))  # [B]
         self.is_probe = self.roles == ROLES.index("probe")
         self._starts = to_device(templates.offsets[:-1])
-        self._mask = to_device(present(templates.lengths, int(templates.lengths.max())))  # [B, longest]
+        self._mask = to_device(row_mask(templates.lengths, int(templates.lengths.max())))  # [B, longest]
 
     @cached_property
     def statistics(self) -> dict[str, Tensor]:

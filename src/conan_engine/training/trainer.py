@@ -96,7 +96,7 @@ class Trainer(Generic[M]):
         temperature = settings.loss_temperature
         loss = supervised_contrastive(outputs, temperature, across_roles=settings.across_roles, memory=self._memory)
         if method.uses_pooled_loss:
-            # Normalising and the probe layer both hide false detections from the loss, so the weights would keep them.
+            # Normalising and the probe layer hide false detections, so the model wouldn't learn to down-weight them.
             parts = pooled[0].numel() / templates.dim
             sums = outputs._replace(vectors=pooled.flatten(1) / math.sqrt(parts))
             loss += settings.pooled_loss * supervised_contrastive(sums, temperature, across_roles=False)

@@ -234,3 +234,12 @@ def test_one_array_takes_no_python_for_each_template(fleet, shape):
     with fleet.client("grpc", "d128") as client:
         client.wait_until_ready()
         assert function_calls(1000) < function_calls(10) + 900
+
+
+def test_queries_give_the_same_replies_over_both_protocols(fleet, protocol):
+    with fleet.client(protocol, "d128") as client:
+        assert client.query("ModelReady") == [{"ready": True}]
+        assert client.query("ModelConfig")[0]["config"]["name"] == "d128"
+        assert client.query("ServerMetadata")[0]["name"] == "triton"
+        with pytest.raises(InputError, match="ModelReady"):
+            client.query("SystemSharedMemoryUnregister")

@@ -1,8 +1,10 @@
 """TLS and the token: gRPC against a protected server, and HTTPS through a proxy that ends TLS."""
 
+import socket
 import ssl
 import traceback
 
+import psutil
 import pytest
 
 from conan_cli.options.client import ClientOptions, read_token
@@ -99,6 +101,11 @@ def test_a_token_is_refused_for_clear_text_beyond_loopback(url):
 @pytest.mark.parametrize("url", ["localhost:1", "http://[::1]:1", "grpcs://faces.example:1", "https://faces.example"])
 def test_a_token_is_taken_for_loopback_or_tls(url):
     assert Client(url, token=TOKEN).url == url
+
+
+def test_a_token_is_taken_for_this_machines_own_addresses():
+    own = [one.address for each in psutil.net_if_addrs().values() for one in each if one.family == socket.AF_INET]
+    assert own and all(Client(f"{address}:1", token=TOKEN).url for address in own)  # which connects to nothing
 
 
 def test_bad_options_get_a_line_without_the_token(files, tmp_path):

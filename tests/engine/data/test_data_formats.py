@@ -114,7 +114,7 @@ def test_nothing_ambiguous_is_guessed(tmp_path):
     (tmp_path / "X.csv").write_text(text())
     with pytest.raises(InputError, match=r"say which array .*'faces', 'mirrored'") as refusal:
         load_dataset("X.npz")
-    assert refusal.value.settings == (Setting("key"),)
+    assert refusal.value.settings == (Setting("Reading.key"),)
     with pytest.raises(InputError, match="no array is named 'face'"):
         load_dataset("X.npz", None, Reading(key="face"))
     assert_is_the_sample(load_dataset("X.npz", None, Reading(key="faces")))
@@ -133,12 +133,12 @@ def test_other_names_and_a_role_for_all(tmp_path):
         load_dataset("X.npy", None, Reading(columns=columns | {"media_id": "clip"}))
     with pytest.raises(InputError, match="only for templates that have none") as refusal:
         load_dataset("X.npy", None, Reading(columns=columns, role="probe"))
-    assert refusal.value.settings == (Setting("role"),)
+    assert refusal.value.settings == (Setting("Reading.role"),)
 
     (tmp_path / "X.csv").write_text(text(without("role")))
     with pytest.raises(InputError, match="template '7' has no role") as refusal:
         load_dataset("X.npy")
-    assert refusal.value.settings == (Setting("columns"), Setting("role"))
+    assert refusal.value.settings == (Setting("Reading.columns"), Setting("Reading.role"))
     assert load_dataset("X.npy", None, Reading(role="gallery")).roles.tolist() == [1, 1, 1]
 
 
@@ -186,7 +186,7 @@ def test_a_matrix_twice_as_wide_as_the_model_points_to_flip(model_file):
     np.savez("X.npz", faces=np.tile(MATRIX, 8), **COLUMNS)
     with pytest.raises(TemplateError, match=r"'7' has the wrong dimension: 32, not 16; .* mirror image's") as refusal:
         aggregate_dataset(Engine.load(model_file(dim=16)[0], "cpu"), load_dataset("X.npz"))
-    assert refusal.value.settings == (Setting("flip"),)
+    assert refusal.value.settings == (Setting("Reading.flip"),)
 
 
 def write_folder(root, files):

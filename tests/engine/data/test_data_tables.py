@@ -107,7 +107,7 @@ def test_an_empty_cell_is_a_frame_with_no_face(save):
     getattr(table, save)(name := f"X.{save[3:]}")
     with pytest.raises(InputError, match=r"say which column .*'box', 'v'") as refusal:
         load_dataset(name)
-    assert refusal.value.settings == (Setting("key"),)
+    assert refusal.value.settings == (Setting("Reading.key"),)
     assert load_dataset(name, None, Reading(key="v", role="probe")).with_faces().rows().tolist() == [[1.5] * 3] * 2
 
 
@@ -262,7 +262,7 @@ def test_a_folders_files_are_grouped_by_subject(tmp_path, folders, ids, roles):
     assert len(by_file) == 5 and by_file.subjects() == dataset.subjects()
     with pytest.raises(InputError, match="template_id=track doesn't apply to a folder") as refusal:
         load_dataset("X", None, Reading(columns={"template_id": "track"}))
-    assert refusal.value.settings == (Setting("columns"),)
+    assert refusal.value.settings == (Setting("Reading.columns"),)
     shared = Reading(columns={"template_id": "track"}, for_two_files=True)
     assert len(load_dataset("X", None, shared, need_roles=False)) == 5
 
@@ -315,6 +315,6 @@ def test_columns_by_position():
     dataset = load_dataset("X.npz", need_roles=False)
     with pytest.raises(InputError, match="with no header, its position from 1") as refusal:
         PairList.read("splits.txt", dataset)
-    assert refusal.value.settings == (Setting("columns", {"template_1": "NAME", "template_2": "NAME"}),)
+    assert refusal.value.settings == (Setting("Reading.columns", {"template_1": "NAME", "template_2": "NAME"}),)
     found = PairList.read("splits.txt", dataset, {"template_1": "3", "template_2": "4", "label": "5"})
     assert found.counts == {"mated_pairs": 2, "non_mated_pairs": 1}

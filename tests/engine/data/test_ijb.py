@@ -79,7 +79,7 @@ def test_one_gallery_of_the_two(ijb, tmp_path):
     }
     with pytest.raises(InputError, match=r"template '1\d' has no role") as refusal:
         load_dataset(*ijb.files, Reading(**lists))
-    assert Setting("only_listed") in refusal.value.settings
+    assert Setting("Reading.only_listed") in refusal.value.settings
     dataset = load_dataset(*ijb.files, Reading(**lists, only_listed=True), need_subjects=True)
     assert sorted(dataset.template_ids.astype(int)) == [*range(10), *range(20, 60)]
 

@@ -1,7 +1,9 @@
 """A server that dies, hangs or is merely busy, under `serve` and under `probe`."""
 
 import json
+import select
 import signal
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -12,7 +14,7 @@ import pytest
 from conan_engine import Client, DeadlineError, Engine, ServerError, UnavailableError, UnreachableError
 from conan_engine.client.health import HealthCheck
 from conan_export.repository import Layout, write_repository
-from conan_export.serving import Endpoints, serve, supervisor
+from conan_export.serving import Endpoints, Security, serve, supervisor
 from conan_export.serving.install import Installation
 from conan_export.serving.server import Timeouts, run_server
 from helpers.servers import (
@@ -184,6 +186,7 @@ def test_the_command_restarts_triton_and_then_stops_in_good_order(model_file, tm
         assert process.stderr.readline() == "restarting Triton: Triton ended with code 137\n"
         assert process.stderr.readline() == "Triton is back\n"
         assert command("probe", "--ready-file", ready_file, "--timeout", 60).stdout.startswith("ok: model conan")
+        assert "(see --name)" in command("probe", "--ready-file", ready_file, "--name", "other").stderr
         footprint = Footprint(process.pid)
         process.send_signal(signal.SIGTERM)
         assert process.wait() == 0
@@ -203,13 +206,18 @@ def test_a_check_outlasts_a_query_that_meets_a_version_swap(fleet, monkeypatch):
     assert not failures
 
 
-def test_another_server_on_the_same_port_is_not_taken_for_ours(fleet, faulty, monkeypatch):
-    port = int(fleet.server.grpc_url.rpartition(":")[2])
-    monkeypatch.setattr(Endpoints, "claim", lambda endpoints: endpoints)  # as if it was taken just after the check
-    with (
-        pytest.raises(UnavailableError, match="didn't start"),
-        run_server(faulty(), Endpoints(http=None, grpc=port, metrics=None)),
-    ):
+def test_a_program_that_took_the_port_is_never_sent_the_token(faulty, monkeypatch):
+    monkeypatch.setattr(Endpoints, "resolve_ports", lambda endpoints: endpoints)  # as if it came just after the check
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        endpoints, security = Endpoints(grpc=other.getsockname()[1]), Security(token="a-test-token")
+        with pytest.raises(UnavailableError, match="didn't start"), run_server(faulty(), endpoints, security=security):
+            pytest.fail("it counted as started")
+        assert not select.select([other], [], [], 0)[0], "something connected"
+
+
+def test_a_server_that_listens_but_cannot_answer_fails_at_once(faulty, monkeypatch):
+    monkeypatch.setattr(Installation, "arguments", lambda *_: ["--grpc-restricted-protocol=metadata:key=value"])
+    with pytest.raises(UnavailableError, match=r"doesn't answer.*restricted"), run_server(faulty()):
         pytest.fail("it counted as started")
 
 

@@ -9,7 +9,7 @@ from conan_engine import Client, Engine, InputError
 from conan_engine.client.health import HealthCheck
 from conan_export.repository import Layout, write_repository
 from conan_export.repository.config import read_config, write_config
-from conan_export.serving import Timeouts, serve, versions
+from conan_export.serving import serve, versions
 from conan_export.serving.endpoints import Endpoints
 from conan_export.serving.install import find_server
 from helpers import cases
@@ -87,12 +87,24 @@ def test_a_version_that_fails_only_beside_the_old_one_is_rolled_back(model_file,
     write_repository(old, tmp_path / "out", backend="cpu")
     write_repository(new, tmp_path / "new", backend="cpu")
     with serve(tmp_path / "out") as server:
-        server.timeouts = Timeouts(start=3)  # the trial keeps its own
         with (tmp_path / "new/conan/1/model.py").open("a") as code:
             print(f"import os; assert os.getppid() != {server.pid}, 'out of memory'", file=code)
         (tmp_path / "new/conan/1").rename(tmp_path / "out/conan/2")
         eventually(lambda: "didn't load beside the old" in caplog.text, 120)
         assert server.fingerprint == old.fingerprint and server.restarts == 0
+        assert 1 <= sum("failed to load 'conan' version 2" in line for line in server.log) <= 2
+
+
+def test_an_error_during_a_reload_keeps_the_old_version(model_file, tmp_path, caplog, monkeypatch):
+    old = model_file(**SMALL)[1]
+    write_repository(old, tmp_path / "out", backend="cpu")
+    with serve(tmp_path / "out") as server:
+        monkeypatch.setattr(server, "await_parameter", lambda *_: 1 / 0)
+        write_repository(model_file(**SMALL, seed=1)[1], tmp_path / "out", backend="cpu", layout=Layout(version=2))
+        eventually(lambda: "keeps serving: ZeroDivisionError" in caplog.text, 120)
+        triton_of(server).kill()
+        eventually(lambda: server.restarts, 120)
+        assert server.fingerprint == old.fingerprint
 
 
 def test_an_export_with_every_option_runs_in_a_bare_tritonserver(model_file, tmp_path):
@@ -100,7 +112,7 @@ def test_an_export_with_every_option_runs_in_a_bare_tritonserver(model_file, tmp
     options = "--name faces --model-version 7 --queue-delay-us 200 --max-batch 16 --instances 2 --max-queue 99"
     done = command("export", path, "--format", "repository", "--backend", "cpu", *options.split(), "-o", tmp_path / "m")
     assert done.returncode == 0, done.stderr
-    found, ports = find_server(), Endpoints(http=None, metrics=None).claim()
+    found, ports = find_server(), Endpoints(http=None, metrics=None).resolve_ports()
     line = [found.program, f"--model-repository={tmp_path}/m", *(f"--{k}={v}" for k, v in found.folders.items())]
     line += ["--grpc-address=127.0.0.1", f"--grpc-port={ports.grpc}", "--allow-http=false", "--allow-metrics=false"]
     with subprocess.Popen(line, env=found.environment) as triton:
@@ -134,12 +146,20 @@ def test_a_version_or_a_model_is_added_and_edits_are_kept(model_file, tmp_path):
     for checkpoint, options, words in [
         (new, {}, "isn't empty"),
         (new, {"layout": Layout(version=2)}, "has a version 2"),
-        (new, {"layout": Layout(version=3), "precision": "int8"}, "differs in its backend"),
+        (new, {"layout": Layout(version=3), "precision": "int8"}, "precision: it has fp32, and this export int8"),
         (model_file(**{**SMALL, "dim": 192})[1], {"layout": Layout(version=3)}, "differs in its dimension"),
     ]:
         with pytest.raises(InputError, match=words):
             write_repository(checkpoint, out, **options)
         assert tree(out) == before
+
+
+def test_a_config_that_needs_no_change_keeps_its_comments(model_file, tmp_path):
+    write_repository(model_file(**SMALL)[1], out := tmp_path / "out")
+    config = out / "conan/config.pbtxt"
+    config.write_text(text := config.read_text() + "# a comment\n")
+    write_repository(model_file(**SMALL, seed=1)[1], out, layout=Layout(version=2))
+    assert config.read_text() == text
 
 
 def test_a_native_version_brings_its_own_warm_up(model_file, tmp_path):

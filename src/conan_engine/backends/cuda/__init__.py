@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from conan_engine.backends import cuda_obstacle
+from conan_engine.backends import why_cuda_is_unusable
 from conan_engine.backends.cuda.graphs import Graphs, batches
 from conan_engine.backends.cuda.inputs import RowAddresses, staged_rows, upload
 from conan_engine.backends.cuda.network import Network
@@ -98,8 +98,8 @@ class CudaBackend:
 
 
 def on_current_gpu(checkpoint: Checkpoint, precision: str, check_row_norm: bool) -> CudaBackend:
-    if obstacle := cuda_obstacle():
-        raise UnavailableError(f"the cuda backend can't run here: {obstacle}")
+    if reason := why_cuda_is_unusable():
+        raise UnavailableError(f"the cuda backend can't run here: {reason}")
     return CudaBackend(gpu(torch.cuda.current_device()), checkpoint, precision, check_row_norm)
 
 
