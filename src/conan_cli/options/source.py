@@ -44,7 +44,7 @@ class ModelOrServer(ClientOptions):
         given = [name for name in self.model_only if getattr(self, name) != getattr(type(self), name)]
         if given and model is None:
             settings = [Setting(name, getattr(self, name)) for name in given]
-            raise InputError("these options go with a model file, as a server has its own", *settings)
+            raise InputError("a server has its own settings, so these options go with a model file", *settings)
         return model is not None or self.url is not None
 
     def engine(self, model: Path, **options: Any) -> "Engine":

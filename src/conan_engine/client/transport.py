@@ -27,7 +27,12 @@ _MEANINGS: tuple[Any, ...] = (
     (r"Exceeds maximum queue size|Request timeout expired", errors.OverloadedError, "is overloaded"),
     (r"message larger than max", errors.ServerError, "refused the request"),
     (r"shared memory region", errors.SharedMemoryError, "refused the request"),
-    (r"unknown model.* is not found", errors.UnknownModelError, "doesn't serve that model", "model"),
+    (
+        r"unknown model.* is not found|model '.*' is not available",
+        errors.UnknownModelError,
+        "doesn't serve that model",
+        "model",
+    ),
     (_NOT_READY, errors.UnreachableError, "can't answer just now"),
     (
         r"Stream removed|RST_STREAM|Socket closed",
