@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -111,18 +111,18 @@ class Server:
 
     def await_parameter(self, key: str, value: str, cancel: threading.Event) -> bool:
         """Waits for Triton to reload the model, and returns whether it now has a config with this parameter."""
-        failed_before = self._process.failed_loads
+        failed_before, has_loaded = self._process.failed_loads, False
 
-        def has_loaded() -> bool:
-            try:
+        def has_ended() -> bool:
+            nonlocal has_loaded
+            with suppress(UnavailableError):
                 parameters = self._query("ModelConfig").get("config", {}).get("parameters", {})
-            except UnavailableError:
-                return False
-            return bool(parameters.get(key) == {"string_value": value})
+                has_loaded = parameters.get(key) == {"string_value": value}
+            # The API doesn't report a failed reload. A failure in the log ends the wait, which otherwise times out.
+            return has_loaded or self._process.failed_loads > failed_before
 
-        # The API doesn't report a failed reload. A failure in the log ends the wait, which otherwise times out.
-        _poll(lambda: has_loaded() or self._process.failed_loads > failed_before, self.timeouts.start, cancel)
-        return has_loaded()
+        _poll(has_ended, self.timeouts.start, cancel)
+        return has_loaded
 
     def give_up(self, reason: str) -> None:
         """Records that the server can't be restored, which ends `wait`."""

@@ -4,9 +4,6 @@ from collections.abc import Collection
 
 from conan_engine.backends import BACKENDS
 
-CHECKPOINT_BACKENDS = [name for name, spec in BACKENDS.items() if not spec.suffixes]
-"""The backends that run a checkpoint, as opposed to an exported file."""
-
 
 def backend_help(names: Collection[str] = BACKENDS) -> str:
     """Returns the help of a `--backend` option that takes these backends."""

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import typer
 
-from conan_cli.options.backends import CHECKPOINT_BACKENDS, backend_help, precision_help
+from conan_cli.options.backends import backend_help, precision_help
 from conan_cli.options.client import URL_HELP, ClientOptions
 from conan_cli.options.groups import panel
+from conan_engine.backends import CHECKPOINT_BACKENDS
 from conan_engine.errors import InputError, Setting, needs_extra
 
 if TYPE_CHECKING:

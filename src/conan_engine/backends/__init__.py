@@ -42,6 +42,8 @@ BACKENDS = {
     "onnx": BackendSpec("export", ("fp32", "fp16"), "onnxruntime", "KIND_AUTO", (".onnx",)),
     "tensorrt": BackendSpec("tensorrt", ("fp32", "fp16"), "tensorrt", "KIND_GPU", (".plan", ".engine")),
 }
+CHECKPOINT_BACKENDS = [name for name, spec in BACKENDS.items() if not spec.suffixes]
+"""The backends that run a checkpoint, as opposed to an exported file."""
 EXPORTS = {suffix: name for name, spec in BACKENDS.items() for suffix in spec.suffixes}
 """The suffixes of exported files, and the backend that runs each."""
 
@@ -73,13 +75,13 @@ def check_backend(name: str, precision: str | None = None) -> None:
 
 def checkpoint_backends(precision: str) -> list[str]:
     """Returns the backends that run a checkpoint in this precision, among which `auto` chooses."""
-    return [name for name, spec in BACKENDS.items() if not spec.suffixes and precision in spec.precisions]
+    return [name for name in CHECKPOINT_BACKENDS if precision in BACKENDS[name].precisions]
 
 
 def precisions_of(name: str) -> tuple[str, ...]:
     """Returns a backend's precisions, or for `auto` those of every backend that runs a checkpoint."""
-    specs = [spec for spec in BACKENDS.values() if not spec.suffixes] if name == "auto" else [BACKENDS[name]]
-    return tuple(dict.fromkeys(precision for spec in specs for precision in spec.precisions))
+    names = CHECKPOINT_BACKENDS if name == "auto" else [name]
+    return tuple(dict.fromkeys(precision for one in names for precision in BACKENDS[one].precisions))
 
 
 @cache
