@@ -26,9 +26,10 @@ class Load:
 
     def due(self, index: int, now: float) -> float | None:
         """Returns when a request that a sender takes `now` is due, or None if the load is over."""
+        is_first = index == 0  # one is sent, however late the threads began
         if self.arrivals is None:
-            return now if now < self.seconds or index == 0 else None  # one is sent, however late the threads began
-        if index >= len(self.arrivals) or now >= self.seconds + GRACE_SECONDS:
+            return now if now < self.seconds or is_first else None
+        if index >= len(self.arrivals) or (now >= self.seconds + GRACE_SECONDS and not is_first):
             return None
         return self.arrivals[index]
 

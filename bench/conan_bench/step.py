@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from conan_bench.counters import ServerTimes
 from conan_bench.load import Load, Sample, Trace
 from conan_engine.errors import OverloadedError
 
@@ -33,30 +34,8 @@ _LATE_MS = 1.0
 _LATE_SHARE = 0.25  # of the p99 latency. A delay in the generator is noted if its own p99 passes both limits
 _UNACCOUNTED_MS = 10
 _UNACCOUNTED_SHARE = 0.75
-_HEALTH_CHECK_RATE = 10  # templates a second, which is more than health checks send
+_HEALTH_CHECK_RATE = 2  # requests a second, which is more than health checks send
 _BACKLOG_SLOPE = 0.02  # the latency gained each second at a rate 2 % above capacity
-
-
-@dataclass(frozen=True)
-class ServerTimes:
-    """Triton's own means over the requests that it answered during a step, from any client."""
-
-    requests: int
-    templates: int
-    queue_ms: float
-    compute_ms: float  # of the whole batch that a request ran in
-    batch: float  # templates
-
-    @classmethod
-    def between(cls, before: list[dict[str, Any]], after: list[dict[str, Any]]) -> ServerTimes | None:
-        """Subtracts two `Client.statistics`. Returns None if one is empty, nothing ran, or a reload reset them."""
-        old = _totals(before)
-        new = _totals(after)
-        step = new - old
-        if not (before and new >= old and step["requests"] and step["batches"]):
-            return None
-        queue_ms, compute_ms = (step[name] / 1e6 / step["requests"] for name in ("queue_ns", "compute_ns"))
-        return cls(step["requests"], step["templates"], queue_ms, compute_ms, step["templates"] / step["batches"])
 
 
 @dataclass
@@ -126,7 +105,8 @@ class Step:
         if not server:
             self.notes.append("no_server_times")
             return
-        if server.templates > self.requests * batch + _HEALTH_CHECK_RATE * (self.seconds + 1):
+        # A client may split a call, but into no more requests than it has templates.
+        if server.requests > self.requests * batch + _HEALTH_CHECK_RATE * (self.seconds + 1):
             self.notes.append("other_clients")
         mean = self.latency_ms["mean"]
         if mean - server.queue_ms - server.compute_ms > max(_UNACCOUNTED_MS, _UNACCOUNTED_SHARE * mean):
@@ -151,20 +131,6 @@ class Step:
         """Returns whether every request was answered, no backlog grew, and the p99 latency was within `p99_ms`."""
         is_steady = self.answered == self.requests and "backlog" not in self.notes
         return is_steady and self.latency_ms is not None and self.latency_ms["p99"] <= p99_ms
-
-
-def _totals(statistics: list[dict[str, Any]]) -> Counter[str]:
-    """Sums Triton's counters over versions and servers. gRPC's JSON form gives numbers as text, and omits zeros."""
-    totals = Counter[str]()
-    for entry in statistics:
-        totals["templates"] += int(entry.get("inference_count", 0))
-        totals["batches"] += int(entry.get("execution_count", 0))
-        phases = entry.get("inference_stats", {})
-        totals["requests"] += int(phases.get("success", {}).get("count", 0))
-        totals["queue_ns"] += int(phases.get("queue", {}).get("ns", 0))
-        for phase in ("compute_input", "compute_infer", "compute_output"):
-            totals["compute_ns"] += int(phases.get(phase, {}).get("ns", 0))
-    return totals
 
 
 def _percentile(values: NDArray[Any], percent: int) -> float:

@@ -6,9 +6,10 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
+from conan_bench.counters import ServerTimes
 from conan_bench.load import Load
 from conan_bench.report import BenchmarkReport
-from conan_bench.step import ServerTimes, Step
+from conan_bench.step import Step
 from conan_bench.targets import Target
 from conan_engine.errors import InputError, Setting
 
@@ -75,14 +76,12 @@ class Sweep:
             return Load(senders, seconds, arrival_times(rate, seconds, self.arrivals == "even", target.workload.seed))
 
         load = load_for(self.duration)
-        if self.warmup:
-            target.apply(load_for(self.warmup))
-        before = target.statistics()
-        traces = target.apply(load)
-        after = target.statistics()
-        step = Step.from_traces(load, traces, rate, target.workload.batch, remote=target.client is not None)
+        warmup = target.apply(load_for(self.warmup)) if self.warmup else []
+        target.server_counts(sum(sample.answered for trace in warmup for sample in trace.samples))
+        batch = target.workload.batch
+        step = Step.from_traces(load, target.apply(load), rate, batch, remote=target.client is not None)
         if target.client:
-            step.add_server_times(ServerTimes.between(before, after), target.workload.batch)
+            step.add_server_times(ServerTimes.of(target.server_counts(step.answered), step.answered * batch), batch)
         return step
 
 

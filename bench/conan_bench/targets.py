@@ -6,16 +6,18 @@ import multiprocessing
 import os
 import signal
 import time
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from threading import Thread
 from typing import TYPE_CHECKING, Any
 
+from conan_bench.counters import ServerCounters
 from conan_bench.load import Load, Trace, run_load
 from conan_bench.workload import Request, Workload
 from conan_engine.client import Client
-from conan_engine.errors import ServerError, UnavailableError
+from conan_engine.errors import UnavailableError
 
 if TYPE_CHECKING:
     from conan_engine import Engine
@@ -32,9 +34,11 @@ class Target:
         self._aggregate = aggregator.aggregate
         self.workers: list[ProcessPoolExecutor] = []
         self.client: Client | None = None
+        self._counters: ServerCounters | None = None
         if isinstance(aggregator, Client):
             self.client = aggregator
             limits = aggregator.limits
+            self._counters = ServerCounters(aggregator.statistics)
             self.requests = workload.requests(limits.dim, limits.max_rows, limits.row_norm)
         else:
             self.requests = workload.requests(aggregator.config.dim, aggregator.max_rows, aggregator.config.row_norm)
@@ -55,12 +59,9 @@ class Target:
         trace = run_load(self.send, self.requests, load.share(0, parts), start)
         return [trace, *(other.result() for other in others)]
 
-    def statistics(self) -> list[dict[str, Any]]:
-        """Returns Triton's counters, or none if the target is an engine or the server withholds them."""
-        try:
-            return self.client.statistics() if self.client else []
-        except ServerError:
-            return []
+    def server_counts(self, answered: int) -> Counter[str]:
+        """Returns what a server has counted since the last call, in which time it has `answered` this many calls."""
+        return self._counters.advance(answered) if self._counters else Counter()
 
 
 @contextmanager
@@ -77,6 +78,7 @@ def server_target(url: str, workload: Workload, processes: int = 1, **options: A
         try:
             for opening in [worker.submit(_open_in_worker, url, workload, options) for worker in target.workers]:
                 opening.result()
+            target.server_counts(answered=processes)  # each process's first request
             yield target
         except BrokenProcessPool:
             raise UnavailableError("a process of the load generator died") from None

@@ -9,13 +9,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from conan_bench import counters
 from conan_bench import load as loads
+from conan_bench.counters import ServerCounters, ServerTimes
 from conan_bench.load import Load, Sample, Trace, run_load
-from conan_bench.step import ServerTimes, Step
+from conan_bench.step import Step
 from conan_bench.sweep import Sweep, arrival_times, search
 from conan_bench.workload import Workload
 from conan_engine import Engine, InputError
-from conan_engine.errors import DeadlineError, OverloadedError, Setting
+from conan_engine.errors import DeadlineError, OverloadedError, ServerError, Setting
 
 REQUESTS = Workload("1-3").requests(4, 3, None)
 
@@ -110,6 +112,11 @@ def test_requests_that_a_stall_kept_back_are_unsent(monkeypatch):
     assert (step.answered, step.unsent) == (1, 3) and "backlog" in step.notes
 
 
+@pytest.mark.parametrize("arrivals", [None, [0, 0.5]])
+def test_one_request_is_sent_however_late_the_senders_start(arrivals):
+    assert len(run_load(lambda _: 1, REQUESTS, Load(3, 1, arrivals), time.monotonic() - 600).samples) == 1
+
+
 @given(st.integers(1, 9), st.integers(0, 40), st.integers(1, 9))
 def test_shares_add_up_to_the_load(parts, more_senders, rate):
     load = Load(parts + more_senders, 5, arrival_times(rate, 5, False, 0))
@@ -153,25 +160,54 @@ def test_the_search_stops_at_its_bounds(passes, expected):
     assert tried == expected
 
 
-def test_the_servers_times_are_of_the_step_alone():
-    def statistics(requests):
-        parts = {"queue": 2, "compute_input": 1, "compute_infer": 5, "compute_output": 1, "success": 11}
-        times = {part: {"count": str(requests), "ns": str(ms * requests * 10**6)} for part, ms in parts.items()}
-        return {"inference_count": 6 * requests, "execution_count": requests // 2, "inference_stats": times}
+def statistics(requests, batches=None):
+    """Triton's counters for packed requests, which are one inference each, in batches of two."""
+    parts = {"queue": 2, "compute_input": 1, "compute_infer": 5, "compute_output": 1, "success": 11}
+    times = {part: {"count": str(requests), "ns": str(ms * requests * 10**6)} for part, ms in parts.items()}
+    batches = requests // 2 if batches is None else batches
+    sizes = [{"batch_size": "2", "compute_infer": {"count": str(batches)}}]
+    return {"inference_count": requests, "execution_count": batches, "inference_stats": times, "batch_stats": sizes}
 
+
+def counters_of(*readings):
+    remaining = iter(readings)
+
+    def read():
+        if (reading := next(remaining)) is None:
+            raise ServerError("withheld")
+        return reading
+
+    return ServerCounters(read)
+
+
+def test_the_servers_times_are_of_the_step_alone():
     before, after = [statistics(10), {}], [statistics(30), statistics(20)]
-    assert ServerTimes.between(before, after) == ServerTimes(40, 240, 2, 7, 12)
-    assert ServerTimes.between(after, before) is ServerTimes.between(after, after) is None
-    assert ServerTimes.between([], after) is ServerTimes.between(before, []) is None
+    assert ServerTimes.of(counters_of(before, after).advance(40), 240) == ServerTimes(40, 240, 2, 7, 12, 2)
+    for readings in [(after, before), (after, after), (None, after), (before, None)]:
+        assert ServerTimes.of(counters_of(*readings).advance(0), 240) is None
+
+
+def test_late_counters_are_awaited(monkeypatch):
+    monkeypatch.setattr(counters, "SETTLE_SECONDS", 600)
+    server = counters_of([statistics(0)], [statistics(8)], [statistics(10, 4)], [statistics(10)], [statistics(14)])
+    steps = server.advance(10), server.advance(4)
+    assert [(step["requests"], step["batches"]) for step in steps] == [(10, 5), (4, 2)]
+
+
+def test_counters_that_stay_short_are_awaited_only_once(monkeypatch):
+    server = counters_of(*([statistics(requests)] for requests in (0, 4, 4, 8)))
+    for seconds in (-1, 600):
+        monkeypatch.setattr(counters, "SETTLE_SECONDS", seconds)
+        assert server.advance(10)["requests"] == 4
 
 
 @pytest.mark.parametrize(
     ("server", "notes"),
     [
-        (ServerTimes(101, 304, 20, 15, 3), []),
+        (ServerTimes(301, 300, 20, 15, 3, 1), []),
         (None, ["no_server_times"]),
-        (ServerTimes(200, 600, 20, 15, 3), ["other_clients"]),
-        (ServerTimes(100, 300, 1, 1, 3), ["unaccounted"]),
+        (ServerTimes(400, 300, 20, 15, 3, 1), ["other_clients"]),
+        (ServerTimes(100, 300, 1, 1, 3, 1), ["unaccounted"]),
     ],
 )
 def test_notes_on_the_servers_times(server, notes):

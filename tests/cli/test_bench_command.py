@@ -6,15 +6,16 @@ import signal
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
+from subprocess import PIPE
 
 import numpy as np
 import pytest
 
 from conan_bench.workload import Workload, write_perf_input
-from conan_export.repository import Layout
-from conan_export.serving import serve
+from conan_export.repository import Layout, write_repository
 from conan_export.serving.security import Security
-from helpers.servers import Footprint, certificates, eventually
+from conan_export.serving.server import run_server
+from helpers.servers import Footprint, certificates, eventually, skip_draining
 from helpers.support import command
 
 pytestmark = pytest.mark.slow
@@ -24,6 +25,14 @@ WITHOUT_EXTRAS = """
 import sys
 sys.modules.update(dict.fromkeys(["numba", "torch", "safetensors", "matplotlib", "pandas", "pyarrow", "onnx"]))
 from conan_cli.main import main
+main()
+"""
+PAUSING = """
+import sys
+from conan_bench.sweep import Sweep
+from conan_cli.main import main
+run = Sweep.run
+Sweep.run = lambda sweep, target, progress: run(sweep, target, lambda step: (progress(step), sys.stdin.read()))
 main()
 """
 
@@ -39,9 +48,10 @@ def report_of(done):
 
 
 @contextmanager
-def after_one_step(*arguments):
-    line = [sys.executable, "-m", "conan_cli", "bench", *map(str, arguments)]
-    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+def after_one_step(*arguments, pause=False):
+    """With `pause`, the command then waits until its standard input is closed."""
+    line = [sys.executable, *(("-c", PAUSING) if pause else ("-m", "conan_cli")), "bench", *map(str, arguments)]
+    with subprocess.Popen(line, stdin=PIPE, stdout=PIPE, stderr=PIPE, text=True) as process:
         try:
             assert any("templates/s" in text for text in process.stderr)
             yield process
@@ -78,23 +88,28 @@ def test_a_running_server_with_no_extras(fleet, protocol):
 
 
 @pytest.mark.server
-def test_a_protected_server_that_is_overloaded_and_then_goes_away(model_file, tmp_path):
+def test_a_protected_server_that_is_overloaded_and_then_goes_away(model_file, tmp_path, monkeypatch):
+    skip_draining(monkeypatch)
     keys, token = certificates(tmp_path / "keys"), tmp_path / "token"
     token.write_text("a-token-for-this-test")
     security = Security(certificate=keys.certificate, key=keys.key, token=token.read_text())
+    write_repository(model_file(dim=128)[1], tmp_path / "repository", backend="cpu", layout=Layout(max_queue=1))
     with ExitStack() as stack:
-        server = stack.enter_context(serve(model_file(dim=128)[0], security=security, layout=Layout(max_queue=1)))
-        target = ("--url", server.grpc_url, "--tls-ca", keys.ca, "--token-file", token)
-        done = command("bench", *target, "--concurrency", 64, "--rows", 2000, *SHORT, "--duration", 1, "--json")
-        [step] = report_of(done)["steps"]
-        assert step["refused"] and step["answered"] + step["refused"] == step["requests"] and step["server"]
-        assert token.read_text() not in done.stdout + done.stderr
+        # It is unsupervised, as a health check could fill the queue.
+        server = stack.enter_context(run_server(tmp_path / "repository", security=security))
+        target = ("--url", server.grpc_url, "--tls-ca", keys.ca, "--token-file", token, *SHORT)
 
-        steps = ("--concurrency", ",".join("1" * 100), "--duration", 0.01, "--warmup", 0)
-        with after_one_step(*target, *steps, "-o", tmp_path / "bench.json") as process:
-            process.send_signal(signal.SIGSTOP)
+        def overloaded_step():
+            done = command("bench", *target, "--concurrency", 64, "--rows", 2000, "--duration", 1, "--json")
+            [step] = report_of(done)["steps"]
+            assert token.read_text() not in done.stdout + done.stderr
+            return step if step["refused"] and step["answered"] else None
+
+        step = eventually(overloaded_step, 300)
+        assert step["answered"] + step["refused"] == step["requests"] and step["server"]
+
+        with after_one_step(*target, "--concurrency", "1,1", "-o", tmp_path / "bench.json", pause=True) as process:
             stack.close()
-            process.send_signal(signal.SIGCONT)
             table, _ = process.communicate()
     last = json.loads((tmp_path / "bench.json").read_text())["steps"][-1]
     assert process.returncode == 1 and "x UnreachableError, such as" in table
