@@ -6,8 +6,10 @@ Values are checked by the backends, which read them anyway. Rows become float32 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -90,8 +92,20 @@ class Templates:
         others = [checked[index] for index in kept.tolist()]
         return cls(others, counts[kept], checked.roles[kept], dim, device, Malformed(checker.errors, counts, kept))
 
+    @staticmethod
+    def join(parts: Sequence[Templates]) -> Templates:
+        """Returns one or more host batches of one dimension as a single batch, without copying any rows.
+
+        Their layouts and float types may differ. Each part's `malformed` is still needed to make its own result.
+        """
+        return parts[0] if len(parts) == 1 else _Joined(parts)
+
     def __len__(self) -> int:
         return len(self.lengths)
+
+    def arrays(self) -> list[Array]:
+        """Returns the arrays that hold the rows, in order. Each is packed or padded, and holds whole templates."""
+        return self.source if isinstance(self.source, list) else [self.source]
 
     def on_host(self) -> Templates:
         """Returns the templates as NumPy arrays, copying them from the GPU if they are there."""
@@ -181,6 +195,32 @@ class Templates:
         packed = not isinstance(self.source, list) and self.source.ndim == 2
         source = self.source[self.offsets[first] : self.offsets[stop]] if packed else self.source[first:stop]
         return Templates(source, self.lengths[first:stop], self.roles[first:stop], self.dim, self.device)
+
+
+class _Joined(Templates):
+    """Several batches as one. Its `source` is a list of views, made only for a backend that can't read `arrays`."""
+
+    def __init__(self, parts: Sequence[Templates]) -> None:
+        self._parts, self.dim = tuple(parts), parts[0].dim
+        self.lengths = np.concatenate([part.lengths for part in parts])
+        self.roles = np.concatenate([part.roles for part in parts])
+        self.__post_init__()
+
+    def arrays(self) -> list[Array]:
+        return [array for part in self._parts for array in part.arrays()]
+
+    @cached_property
+    def source(self) -> list[Array]:  # type: ignore[override]
+        return [rows for part in self._parts for rows in _views(part)]
+
+
+def _views(templates: Templates) -> list[Array]:
+    source = templates.source
+    if isinstance(source, list):
+        return source
+    if source.ndim == 2:
+        return [source[start:stop] for start, stop in pairwise(templates.offsets.tolist())]
+    return [source[index, :length] for index, length in enumerate(templates.lengths.tolist())]
 
 
 def chunk_bounds(offsets: Integers, max_rows: int, max_templates: int = sys.maxsize) -> Iterator[tuple[int, int]]:

@@ -42,6 +42,19 @@ def test_chunks_hold_every_template_once_within_the_budgets(lengths, form, dtype
     assert seen == len(templates)
 
 
+@given(st.lists(st.tuples(some_lengths, forms, st.sampled_from([np.float16, np.float32])), min_size=1, max_size=4))
+def test_joined_batches_act_as_one(arguments):
+    lists, parts = zip(*(numbered(*each) for each in arguments), strict=True)
+    joined, templates = Templates.join(parts), [rows for each in lists for rows in each]
+    assert joined.lengths.tolist() == [len(rows) for rows in templates] and joined.longest == max(joined.lengths)
+    assert joined.roles.tolist() == [role for part in parts for role in part.roles]
+    assert np.shares_memory(joined[len(joined) - 1], parts[-1].arrays()[-1])
+    packed = [chunk.pack(np.empty((chunk.offsets[-1], DIM), np.float32)) for _, chunk in joined.chunks(100, 5)]
+    np.testing.assert_array_equal(np.concatenate(packed), np.concatenate(templates))
+    padded = joined.padded(np.arange(len(joined)), joined.longest)
+    np.testing.assert_array_equal(padded, cases.pad(templates, 0)[0][:, : joined.longest])
+
+
 @pytest.mark.parametrize("arguments", [([ROWS], None), (ROWS[None], [2]), (ROWS, [1, 3])])
 def test_plain_float32_rows_arent_copied(arguments):
     assert np.shares_memory(Templates.read(*arguments, "probe", DIM).ragged()[0], ROWS)
