@@ -50,9 +50,15 @@ def hasty(monkeypatch):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_nothing_is_left_after_a_signal(model_file, tmp_path, number):
     path, checkpoint = model_file(**SMALL)
-    with serving(path, tmp_path / "scratch") as process:
+    older = model_file(**SMALL, seed=1)[1]
+    versions, options = {"1": str(checkpoint.fingerprint)}, []
+    if number == signal.SIGKILL:  # with a staged copy, and a process for each version
+        write_repository(older, path := tmp_path / "out", backend="cpu")
+        write_repository(checkpoint, path, backend="cpu", layout=Layout(version=2))
+        versions, options = {"2": versions["1"], "1": str(older.fingerprint)}, ["--keep-versions", 2]
+    with serving(path, tmp_path / "scratch", *options) as process:
         ready = json.loads(process.stdout.readline())
-        assert ready["fingerprint"] == str(checkpoint.fingerprint)
+        assert (ready["fingerprint"], ready["versions"]) == (str(checkpoint.fingerprint), versions)
         with Client(ready["grpc"]) as client:
             cases.check(client, checkpoint, "1, 2 and 3 rows")
         footprint = Footprint(process.pid)

@@ -62,3 +62,7 @@ class Endpoints:
 
     def _ports(self) -> dict[str, int | None]:
         return {"gRPC": self.grpc, "HTTP": self.http, "metrics": self.metrics}
+
+
+PRIVATE = Endpoints(http=None, metrics=None)
+"""Where a server is tried out: on a free loopback port, for gRPC only."""

@@ -28,17 +28,18 @@ from conan_engine.files import PathLike
 from conan_engine.protocol import MODEL_NAME
 from conan_export.repository import Layout, write_repository
 from conan_export.repository.config import CONFIG_FILE, read_config
-from conan_export.serving.endpoints import Endpoints
+from conan_export.serving.endpoints import PRIVATE, Endpoints
 from conan_export.serving.install import server_on_path
 from conan_export.serving.security import Security
-from conan_export.serving.server import Server, Timeouts, public_paths_in_errors, run_server
+from conan_export.serving.server import Server, Timeouts, Versions, public_paths_in_errors, run_server
 from conan_export.serving.supervisor import Supervisor, in_background
-from conan_export.serving.versions import StagedRepository, newest_checkpoint
+from conan_export.serving.versions import StagedRepository, newest_checkpoint, read_fingerprint, served_versions
 
 _TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
 _QUANTISED_TOLERANCE = 1e-1
 """Well above each precision's error bound, as this check is for corruption and must never stop a sound server."""
 _CHECK_SECONDS = 60
+_MAX_VERSIONS = 100
 
 
 @contextmanager
@@ -49,6 +50,7 @@ def serve(
     precision: str | None = None,
     check_row_norm: bool = True,
     max_rows: int | None = None,
+    keep_versions: int | None = None,
     layout: Layout | None = None,
     endpoints: Endpoints | None = None,
     security: Security | None = None,
@@ -58,8 +60,11 @@ def serve(
     """Serves a checkpoint or an exported repository until the block ends, by default on free loopback ports.
 
     The block starts once the self-test has passed on each open port. While it runs, a server that fails
-    is restarted, and a repository's new versions are loaded.
+    is restarted, and a repository's new versions are loaded. The newest `keep_versions` of them stay loaded, for
+    requests that name an older one. By default the model's config decides, which as exported keeps one.
     """
+    if keep_versions is not None and not (isinstance(keep_versions, int) and 1 <= keep_versions <= _MAX_VERSIONS):
+        raise InputError(f"1 to {_MAX_VERSIONS} versions can be kept, not {keep_versions!r}", Setting("keep_versions"))
     model, layout, security = Path(model), layout or Layout(), security or Security()
     endpoints = security.restrict(endpoints or Endpoints(), shared_memory)
     endpoints.resolve_ports()  # before any slow work
@@ -69,8 +74,10 @@ def serve(
             settings = backend, precision, check_row_norm, max_rows, replace(layout, name=None)
             if settings != (None, None, True, None, Layout()):
                 raise InputError(f"{model} is a repository, which has its settings built in: export it again")
-            staged = StagedRepository(model.absolute(), _model_name(model, layout.name), scratch)
+            staged = StagedRepository(model.absolute(), _model_name(model, layout.name), scratch, keep_versions)
             folder = staged.live / staged.name
+        elif keep_versions not in (None, 1) and model.exists():
+            raise InputError(f"{model} has one version: to keep several, serve a repository", Setting("keep_versions"))
         else:
             staged, folder = None, scratch / "repository" / (layout.name or MODEL_NAME)
             options = {"check_row_norm": check_row_norm, "max_rows": max_rows, "layout": layout}
@@ -80,12 +87,12 @@ def serve(
         with public_paths_in_errors(folder.parent, model.absolute()):
             starting = run(folder.parent, endpoints, shared_memory=shared_memory, poll=bool(staged), scratch=scratch)
             server = stack.enter_context(starting)
-        _verify(server, folder)
+        server.versions = _verify(server, folder)
         stack.enter_context(in_background(Supervisor(server).run))
 
-        def trial(candidate: Path, cancel: threading.Event) -> int:
+        def trial(candidate: Path, cancel: threading.Event) -> Versions:
             _require_backend(read_config(candidate).backend)
-            with run(candidate.parent, Endpoints(http=None, metrics=None), cancel=cancel) as second:
+            with run(candidate.parent, PRIVATE, cancel=cancel) as second:
                 try:
                     return _verify(second, candidate)
                 finally:
@@ -133,8 +140,8 @@ def _require_backend(backend: str) -> None:
         )
 
 
-def _verify(server: Server, folder: Path) -> int:
-    """Runs the self-test on each open port, compares it with the checkpoint's, and returns the fingerprint."""
+def _verify(server: Server, folder: Path) -> Versions:
+    """Runs the self-test on each open port, compares it with the checkpoint's, and returns the loaded versions."""
     try:
         for url in filter(None, (server.http_url, server.grpc_url)):
             templates, roles, result = HealthCheck(server.client_arguments() | {"url": url}, _CHECK_SECONDS).self_test()
@@ -148,4 +155,5 @@ def _verify(server: Server, folder: Path) -> int:
         tolerance = _TOLERANCES.get(precision, _QUANTISED_TOLERANCE)
         if result.fingerprint != expected.fingerprint or not distance <= tolerance:
             raise UnavailableError("the server's answer to the self-test isn't the checkpoint's")
-    return result.fingerprint
+    newest, *older = reversed(served_versions(folder))
+    return {int(newest.name): result.fingerprint} | {int(one.name): read_fingerprint(one) for one in older}

@@ -17,14 +17,17 @@ import psutil
 
 from conan_engine.files import PathLike
 from conan_export.serving import watchdog
+from conan_export.serving.log_limiter import LogLimiter
 
-_PYTHON_FAILED = r"((?:error while loading shared libraries|Fatal Python error): .*)"
+_PYTHON_FAILED = r"(?P<reason>(?:error while loading shared libraries|Fatal Python error): .*)"
 _ERROR_PATTERNS = (
     _PYTHON_FAILED,
-    r"failed to load '.*?' version \d+: (?:[A-Za-z ]+: )?(?:TritonModelException: )?(.*)",
-    r'^E\d{4} .*?\] "?(.*)',
+    r"failed to load '.*?' version (?P<version>\d+): (?:[A-Za-z ]+: )?(?:TritonModelException: )?(?P<reason>.*)",
+    r'^E\d{4} .*?\] "?(?P<reason>.*)',
 )
 """What to quote from the log of a server that didn't start, from the most specific to the least."""
+_SPARE_DESCRIPTORS = 8
+"""With fewer than this left, Triton counts as having none, since it opens and closes a few all the time."""
 _logger = logging.getLogger(__name__)
 
 
@@ -55,7 +58,9 @@ class TritonProcess:
         # Triton waits forever for a Python that failed to start, which only its log shows.
         for pattern in _ERROR_PATTERNS if has_ended else [_PYTHON_FAILED]:
             if found := next(filter(None, (re.search(pattern, line) for line in lines)), None):
-                return found[1].partition("\\n")[0].rstrip('"')  # without the traceback
+                reason = found["reason"].partition("\\n")[0].rstrip('"')  # without the traceback
+                version = found.groupdict().get("version")
+                return f"version {version}: {reason}" if version and f"/{version}/" not in reason else reason
         if not has_ended:
             return None
         return lines[-1] if lines else f"it ended with code {self._watchdog.wait()}"
@@ -68,6 +73,15 @@ class TritonProcess:
         self._times_seen_dead = {pid: self._times_seen_dead.get(pid, 0) + 1 for pid in self._dead_children()}
         if max(self._times_seen_dead.values(), default=0) > 3:
             return "a model's process died, or ended itself as hung"
+        return None
+
+    def exhausted_descriptor_limit(self) -> int | None:
+        """Returns Triton's limit on file descriptors, if it has reached it."""
+        with suppress(psutil.Error):
+            if self.pid:
+                triton = psutil.Process(self.pid)
+                limit, _ = triton.rlimit(psutil.RLIMIT_NOFILE)
+                return limit if triton.num_fds() > limit - _SPARE_DESCRIPTORS else None
         return None
 
     def stop(self, *, drain: bool) -> None:
@@ -98,6 +112,7 @@ class TritonProcess:
 
     def _read_log(self) -> None:
         assert self._watchdog.stdout is not None
+        limiter = LogLimiter()
         with self._watchdog.stdout as lines:
             for line in map(str.rstrip, lines):
                 if self.pid is None and line.startswith(watchdog.STARTED):
@@ -106,10 +121,13 @@ class TritonProcess:
                 if re.match(r"[IWE]\d{4} ", line):  # Triton has read its arguments by its first log line
                     self._hide_token()
                 line = line.replace(self._token, "[token]") if self._token else line
-                is_warning = self._is_serving and not re.match(r"I\d{4} |Signal \(15\)", line)
-                _logger.log(logging.WARNING if is_warning else logging.DEBUG, "%s", line)
+                if self._is_serving and not re.match(r"I\d{4} |Signal \(15\)", line):
+                    limiter.warn(line)
+                else:
+                    _logger.debug("%s", line)
                 self.log.append(line)
                 self.failed_loads += "failed to load '" in line
+        limiter.flush()
 
     def _hide_token(self) -> None:
         """Overwrites the token in Triton's arguments, which a process list reads from the process's memory."""

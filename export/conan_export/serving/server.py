@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,10 +18,13 @@ from conan_engine.errors import ConanError, InputError, UnavailableError
 from conan_engine.files import PathLike
 from conan_engine.protocol import MODEL_NAME
 from conan_engine.serving.model import HANG_SECONDS, HANG_VARIABLE
-from conan_export.serving.endpoints import Endpoints
+from conan_export.serving.endpoints import PRIVATE, Endpoints
 from conan_export.serving.install import find_server
 from conan_export.serving.process import TritonProcess, removed_on_exit
 from conan_export.serving.security import Security
+
+Versions = dict[int, int | None]
+"""The fingerprint of each loaded version, from the newest to the oldest. It is None where it can't be read."""
 
 _POLL_SECONDS = 0.05
 _QUERY_SECONDS = 60
@@ -49,13 +51,18 @@ class Server:
     _process: TritonProcess
 
     def __init__(
-        self, launch: Callable[[], TritonProcess], endpoints: Endpoints, client: dict[str, Any], timeouts: Timeouts
+        self,
+        launch: Callable[[Endpoints], TritonProcess],
+        endpoints: Endpoints,
+        client: dict[str, Any],
+        timeouts: Timeouts,
     ) -> None:
         self.grpc_url, self.http_url, self.metrics_url = endpoints.urls()
         self.model: str = client["model"]
         self.timeouts = timeouts
         self.restarts = 0
-        self._launch, self._client = launch, client
+        self.versions: Versions = {}  # `serve` keeps this up to date
+        self._launch, self._endpoints, self._client = launch, endpoints, client
         self._ports = set(filter(None, (endpoints.grpc, endpoints.http, endpoints.metrics)))
         self._failure: Future[str] = Future()
 
@@ -80,7 +87,7 @@ class Server:
 
     def start(self, cancel: threading.Event) -> None:
         """Starts Triton, and returns once it answers. Setting `cancel` ends the wait."""
-        self._process = self._launch()
+        self._process = self._launch(self._endpoints)
 
         def is_listening() -> bool:
             if error := self._process.startup_error():
@@ -108,6 +115,20 @@ class Server:
 
     def find_crash(self) -> str | None:
         return self._process.find_crash()
+
+    def exhausted_descriptor_limit(self) -> int | None:
+        return self._process.exhausted_descriptor_limit()
+
+    @contextmanager
+    def on_private_port(self, cancel: threading.Event) -> Iterator["Server"]:
+        """Runs this stopped server where no client knows it, with the same repository, options and certificate."""
+        self._endpoints.resolve_ports()  # a port that another program has taken would go unnoticed there
+        private = Server(self._launch, PRIVATE.resolve_ports(), self._client, self.timeouts)
+        private.start(cancel)
+        try:
+            yield private
+        finally:
+            private.stop(drain=False)
 
     def await_parameter(self, key: str, value: str, cancel: threading.Event) -> bool:
         """Waits for Triton to reload the model, and returns whether it now has a config with this parameter."""
@@ -174,7 +195,6 @@ def run_server(
             "--disable-auto-complete-config",
             f"--exit-timeout-secs={math.ceil(timeouts.drain)}",
             f"--backend-config=python,shm-region-prefix-name={prefix}",
-            *endpoints.arguments(),
             *([f"--grpc-max-connection-age={timeouts.connection * 1000}"] if timeouts.connection else []),
             *protection,
             *installation.arguments(shared_memory),
@@ -183,7 +203,10 @@ def run_server(
             Path(links, option).symlink_to(target)
             command.append(f"--{option}={links}/{option}")
         environment = {**installation.environment, HANG_VARIABLE: str(timeouts.hang)}
-        launch = partial(TritonProcess, command, environment, prefix, timeouts.drain + 5, security.token)
+
+        def launch(at: Endpoints) -> TritonProcess:
+            return TritonProcess([*command, *at.arguments()], environment, prefix, timeouts.drain + 5, security.token)
+
         server = Server(launch, endpoints, {"model": model, **credentials}, timeouts)
         with public_paths_in_errors(f"{links}/model-repository", repository):
             server.start(cancel or threading.Event())

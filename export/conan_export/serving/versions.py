@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from conan_engine.backends.labels import check_export
+from conan_engine.backends.labels import check_export, read_label
 from conan_engine.checkpoint import Checkpoint
-from conan_engine.errors import ConanError, UnavailableError
+from conan_engine.errors import ConanError, InputError, Setting, UnavailableError
 from conan_engine.serving.model import CHECKPOINT_FILE
 from conan_export.repository.config import (
     CONFIG_FILE,
@@ -25,10 +25,10 @@ from conan_export.repository.config import (
     version_folders,
     write_config,
 )
-from conan_export.serving.server import Server, public_paths_in_errors
+from conan_export.serving.server import Server, Versions, public_paths_in_errors
 
-Trial = Callable[[Path, threading.Event], int]
-"""Serves a model's folder in a second Triton, and returns its fingerprint if it works. The event cancels it."""
+Trial = Callable[[Path, threading.Event], Versions]
+"""Serves a model's folder in a second Triton, and returns its versions if it works. The event cancels it."""
 
 _POLL_SECONDS = 1
 _COPY_PARAMETER = "staged_copy"
@@ -37,11 +37,14 @@ _logger = logging.getLogger(__name__)
 
 
 class StagedRepository:
-    """The repository `live`, of links to copies of the models in `source`. The model `name` is kept up to date."""
+    """The repository `live`, of links to copies of the models in `source`. The model `name` is kept up to date.
 
-    def __init__(self, source: Path, name: str, scratch: Path) -> None:
+    Its newest `keep` versions are served, or without `keep` those of its config's version policy.
+    """
+
+    def __init__(self, source: Path, name: str, scratch: Path, keep: int | None = None) -> None:
         self.source, self.name, self.live = source, name, scratch / "live"
-        self._scratch, self._numbers = scratch, itertools.count()
+        self._scratch, self._numbers, self._keep = scratch, itertools.count(), keep
         self._tried = self._snapshot()
         self.live.mkdir()
         for config in source.glob(f"[!.]*/{CONFIG_FILE}"):
@@ -67,7 +70,7 @@ class StagedRepository:
         unused = new = self._copy(self.source / self.name)
         try:
             with public_paths_in_errors(new.parent, self.source):
-                fingerprint = trial(new, stopping)
+                versions = trial(new, stopping)
             self._publish(new)
             if not server.await_parameter(_COPY_PARAMETER, new.parent.name, stopping):
                 raise UnavailableError("the new one worked in its trial, but didn't load beside the old")
@@ -76,13 +79,14 @@ class StagedRepository:
             if unused == new:
                 self._publish(old)
             shutil.rmtree(unused.parent)
-        version = version_folders(new)[-1].name
-        _logger.info("now serving version %s of %s, fingerprint %s", version, self.name, fingerprint)
+        server.versions, newest = versions, max(versions)
+        older = describe_older(versions)
+        _logger.info("now serving version %s of %s, fingerprint %s%s", newest, self.name, versions[newest], older)
 
     def _snapshot(self) -> object:
         """Returns a value that changes whenever a file that would be served does."""
         try:
-            found = {path: path.stat() for path in _files(self.source / self.name)}
+            found = {path: path.stat() for path in _files(self.source / self.name, self._keep)}
         except (ConanError, OSError) as error:
             return str(error)
         return {path: (stat.st_ino, stat.st_size, stat.st_mtime_ns) for path, stat in found.items()}
@@ -90,17 +94,18 @@ class StagedRepository:
     def _copy(self, folder: Path) -> Path:
         """Copies a model into a new, numbered repository, and returns its folder there."""
         copy = self._scratch / str(next(self._numbers)) / folder.name
+        keep = self._keep if folder.name == self.name else None
         try:
-            for version in _served(folder):  # an ensemble's is empty
+            for version in served_versions(folder, keep):  # an ensemble's is empty
                 (copy / version.name).mkdir(parents=True)
                 (copy / version.name / "__pycache__").touch()  # blocks Python's, which Triton would take for a change
-            for path in _files(folder):
+            for path in _files(folder, keep):
                 target = copy / path.relative_to(folder)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, target)
                 target.chmod(path.stat().st_mode | 0o600)
             if folder.name == self.name or newest_checkpoint(copy):
-                _update_config(copy)
+                _update_config(copy, keep)
             for graph in (version / name for version in version_folders(copy) for name in NATIVE_FILES.values()):
                 if graph.is_file() and folder.name == self.name:  # Triton's own backends would run a damaged one
                     check_export(folder / graph.relative_to(copy), graph.read_bytes())
@@ -115,33 +120,56 @@ class StagedRepository:
         link.replace(self.live / copy.name)
 
 
+def served_versions(folder: Path, keep: int | None = None) -> list[Path]:
+    """Returns the folders of the newest `keep` versions, or else of those that the config names. The newest is last."""
+    config, folders = read_config(folder), version_folders(folder)
+    if keep and config.HasField("version_policy"):  # it may hold a version back on purpose
+        raise InputError(f"{folder / CONFIG_FILE} has a version_policy of its own", Setting("keep_versions"))
+    policy = config.version_policy
+    if policy.HasField("specific"):
+        return [version for version in folders if int(version.name) in policy.specific.versions]
+    return folders if policy.HasField("all") else folders[-(keep or policy.latest.num_versions or 1) :]
+
+
 def newest_checkpoint(folder: Path) -> Path | None:
-    """Returns the checkpoint of the version that answers requests, if that version has one."""
-    policy = read_config(folder).version_policy.specific.versions
-    versions = [version for version in version_folders(folder) if not policy or int(version.name) in policy]
+    """Returns the checkpoint of the version that answers requests which name none, if that version has one."""
+    versions = served_versions(folder)
     return versions[-1] / CHECKPOINT_FILE if versions and (versions[-1] / CHECKPOINT_FILE).is_file() else None
 
 
-def _served(folder: Path) -> list[Path]:
-    """Returns the version folders that Triton may load."""
-    return version_folders(folder)[0 if read_config(folder).HasField("version_policy") else -1 :]
+def read_fingerprint(version: Path) -> int | None:
+    """Returns the fingerprint of the model in a version's folder, or None if no reader for its file is installed."""
+    if (version / CHECKPOINT_FILE).is_file():
+        return Checkpoint.load(version / CHECKPOINT_FILE).fingerprint
+    graphs = [version / name for name in NATIVE_FILES.values() if (version / name).is_file()]
+    with suppress(UnavailableError):
+        return read_label(graphs[0]).fingerprint if graphs else None
+    return None
 
 
-def _files(folder: Path) -> Iterator[Path]:
-    """Yields a model's files, except hidden ones and those of older versions that Triton wouldn't load."""
-    older = set(version_folders(folder)) - set(_served(folder))
+def describe_older(versions: Versions) -> str:
+    """Returns the text that follows the newest version in a message. It is empty if only that one is loaded."""
+    older = list(versions.items())[1:]
+    return "".join(f"; also version {number}, fingerprint {fingerprint or 'unknown'}" for number, fingerprint in older)
+
+
+def _files(folder: Path, keep: int | None) -> Iterator[Path]:
+    """Yields a model's files, except hidden ones and those of versions that aren't served."""
+    unused = set(version_folders(folder)) - set(served_versions(folder, keep))
     for parent, folders, files in os.walk(folder, followlinks=True):
         folders[:] = [
-            one for one in folders if one[0] != "." and one != "__pycache__" and Path(parent, one) not in older
+            one for one in folders if one[0] != "." and one != "__pycache__" and Path(parent, one) not in unused
         ]
         yield from (Path(parent, name) for name in files if name[0] != ".")
 
 
-def _update_config(folder: Path) -> None:
-    """Numbers a copy in its config, and describes the newest checkpoint's rows, as it may have been added by hand."""
+def _update_config(folder: Path, keep: int | None) -> None:
+    """Writes a copy's number and version policy into its config, and describes the newest checkpoint's rows."""
     config = read_config(folder)
+    if keep:
+        config.version_policy.latest.num_versions = keep
     config.parameters[_COPY_PARAMETER].string_value = folder.parent.name
-    if path := newest_checkpoint(folder):
+    if path := newest_checkpoint(folder):  # which may have been added by hand
         with suppress(ConanError):  # Triton reports a damaged checkpoint
             describe_rows(config, Checkpoint.load(path).config)
     write_config(config, folder)

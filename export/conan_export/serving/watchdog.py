@@ -11,6 +11,7 @@ import contextlib
 import ctypes
 import json
 import os
+import resource
 import select
 import shutil
 import signal
@@ -53,6 +54,10 @@ def _run(command: list[str], grace: float, wakeup_reader: int, wakeup_writer: in
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # for when the watchdog itself is killed
         os.write(1, f"{STARTED}{os.getpid()}\n".encode())
 
+    # Each connection takes a descriptor, and the usual soft limit is only 1,024.
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # the kernel's own ceiling may have been lowered since
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     # SIGPIPE stays ignored, so that the server can still drain when the reader of its log has died.
     server = subprocess.Popen(
         command, stdin=subprocess.DEVNULL, process_group=0, restore_signals=False, preexec_fn=announce

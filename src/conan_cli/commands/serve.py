@@ -37,6 +37,9 @@ def serve(
     metrics_port: Annotated[int | None, _port(8002)] = None,
     max_rows: Annotated[int | None, typer.Option(help="The most rows in a template; 65,536 by default.")] = None,
     check_row_norm: Annotated[bool, typer.Option(help="Refuse rows that aren't scaled as in training.")] = True,
+    keep_versions: Annotated[
+        int | None, typer.Option(help="How many of a repository's newest versions stay loaded; 1 by default.")
+    ] = None,
     as_json: AsJson = False,
     tls_cert: Annotated[Path | None, _security("The server's PEM certificate chain, for gRPC. Closes HTTP.")] = None,
     tls_key: Annotated[Path | None, _security("Its private key.")] = None,
@@ -57,6 +60,7 @@ def serve(
             with needs_extra("serve"):
                 from conan_engine.client.health import write_ready_file
                 from conan_export import serving
+                from conan_export.serving.versions import describe_older
 
             security = serving.Security(tls_cert, tls_key, tls_client_ca, read_token(token_file), plain_metrics)
             if http_port is None and not security.is_on:
@@ -70,6 +74,7 @@ def serve(
                 precision=precision,
                 check_row_norm=check_row_norm,
                 max_rows=max_rows,
+                keep_versions=keep_versions,
                 layout=layout.layout(),
                 endpoints=endpoints,
                 security=security,
@@ -80,12 +85,16 @@ def serve(
             if not endpoints.address.is_loopback and not tls_cert:
                 print(f"warning: embeddings reach {host} unencrypted: see --tls-cert", file=sys.stderr)
             urls = {"grpc": server.grpc_url, "http": server.http_url, "metrics": server.metrics_url}
-            facts = {"model": server.model, "fingerprint": str(server.fingerprint), **urls}
+            versions = server.versions
+            facts = {"model": server.model, "fingerprint": str(versions[max(versions)]), **urls}
             if ready_file:
                 write_ready_file(ready_file, server.client_arguments())
                 stack.callback(ready_file.unlink, missing_ok=True)
             line = ", ".join(f"{name} {'closed' if value is None else value}" for name, value in facts.items())
-            print(json.dumps(facts) if as_json else f"ready: {line}", flush=True)
+            loaded = {
+                "versions": {number: fingerprint and str(fingerprint) for number, fingerprint in versions.items()}
+            }
+            print(json.dumps(facts | loaded) if as_json else f"ready: {line}{describe_older(versions)}", flush=True)
             server.wait()
     except KeyboardInterrupt:
         print("stopped", file=sys.stderr)

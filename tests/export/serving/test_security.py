@@ -10,7 +10,7 @@ from tritonclient.utils import InferenceServerException
 
 from conan_engine import AccessError, Client, InputError, ServerError
 from conan_export.repository import Layout, write_repository
-from conan_export.serving import serve
+from conan_export.serving import serve, supervisor, versions
 from conan_export.serving.endpoints import Endpoints
 from conan_export.serving.security import Security
 from helpers import cases
@@ -44,6 +44,8 @@ def strangers(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def hasty(monkeypatch):
+    monkeypatch.setattr(supervisor, "_CHECK_PAUSE_SECONDS", 0.2)
+    monkeypatch.setattr(versions, "_POLL_SECONDS", 0.1)
     skip_draining(monkeypatch)
 
 

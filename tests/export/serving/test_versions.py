@@ -2,19 +2,23 @@
 
 import shutil
 import subprocess
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
+import numpy as np
 import pytest
 
 from conan_engine import Client, Engine, InputError
-from conan_engine.client.health import HealthCheck
 from conan_export.repository import Layout, write_repository
-from conan_export.repository.config import read_config, write_config
+from conan_export.repository.config import read_config, version_folders, write_config
 from conan_export.serving import serve, versions
 from conan_export.serving.endpoints import Endpoints
-from conan_export.serving.install import find_server
+from conan_export.serving.install import Installation, find_server
 from helpers import cases
-from helpers.servers import SMALL, eventually, metric, nvidia, skip_draining, stubs_of, triton_of
-from helpers.support import command
+from helpers.servers import PROTOCOLS, SMALL, eventually, metric, nvidia, skip_draining, stubs_of, triton_of
+from helpers.support import command, faces
 from helpers.traffic import Traffic, make_calls
 
 pytestmark = pytest.mark.server
@@ -27,6 +31,7 @@ Engine.run = lambda self, templates, run=Engine.run: (lambda out: out.vectors.fi
 
 @pytest.fixture(autouse=True)
 def hasty(monkeypatch):
+    monkeypatch.setattr(versions, "_POLL_SECONDS", 0.1)
     skip_draining(monkeypatch)
 
 
@@ -34,8 +39,48 @@ def tree(folder):
     return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
-def test_versions_change_under_load_and_broken_ones_never_serve(model_file, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(versions, "_POLL_SECONDS", 0.2)
+@contextmanager
+def naming(server, version, engine):
+    """NVIDIA's clients, which call one version on both protocols, and must get that version's answer every time."""
+    rows, over, answered = faces(np.random.default_rng(0), 3, 128), threading.Event(), Counter()
+    expected = engine.aggregate([rows], role="probe").vectors
+    arrays = {"embeddings": rows[None], "lengths": np.int32([[3]]), "role": np.int32([[0]])}
+
+    def call(protocol):
+        library, url = nvidia(protocol), getattr(server, f"{protocol}_url").removeprefix("http://")
+        inputs = [
+            library.InferInput(name, one.shape, "FP32" if one.ndim == 3 else "INT32").set_data_from_numpy(one)
+            for name, one in arrays.items()
+        ]
+        with library.InferenceServerClient(url) as client:
+            while not over.wait(0.005):
+                answer = client.infer("conan", inputs, model_version=str(version))
+                assert answer.as_numpy("fingerprint") == engine.fingerprint
+                assert np.linalg.norm(answer.as_numpy("vectors") - expected) <= 1e-5
+                answered[protocol] += 1
+
+    def flows():
+        before = answered.copy()
+        eventually(lambda: all(answered[one] > before[one] + 5 for one in PROTOCOLS) or any(x.done() for x in calls))
+
+    with ThreadPoolExecutor() as pool:
+        calls = [pool.submit(call, protocol) for protocol in PROTOCOLS]
+        try:
+            flows()
+            yield
+            flows()
+        finally:
+            over.set()
+    for one in calls:
+        one.result()
+
+
+def loaded(server):
+    with nvidia("grpc").InferenceServerClient(server.grpc_url) as raw:
+        return sorted(map(int, raw.get_model_metadata("conan").versions))
+
+
+def test_versions_change_under_load_and_broken_ones_never_serve(model_file, tmp_path, caplog):
     (old_path, old), (new_path, new) = model_file(**SMALL), model_file(**SMALL, seed=1, row_norm=[0.1, 50.0])
     repository, model = tmp_path / "repository", tmp_path / "repository/conan"
     write_repository(old, repository, backend="cpu")
@@ -70,41 +115,105 @@ def test_versions_change_under_load_and_broken_ones_never_serve(model_file, tmp_
             rejected("not a Triton model config")
             answering(new)
         assert not traffic.faults and server.restarts == 0 and len(stubs_of(server)) == 1
-
-        triton_of(server).kill()
-        eventually(lambda: server.restarts, 120)
-        assert HealthCheck(server.client_arguments(), 60).check() == new.fingerprint
+        assert server.versions == {2: new.fingerprint}
 
         for version in "234":  # a rollback
             shutil.rmtree(model / version)
         (model / "config.pbtxt").write_text(config)
-        eventually(lambda: HealthCheck(server.client_arguments(), 60).check() == old.fingerprint, 120)
+        eventually(lambda: server.versions == {1: old.fingerprint}, 120)
+        assert server.fingerprint == old.fingerprint
 
 
-def test_a_version_that_fails_only_beside_the_old_one_is_rolled_back(model_file, tmp_path, caplog):
-    """As when a GPU has no room for two copies."""
+def test_the_previous_version_answers_through_an_upgrade_and_a_rollback(model_file, tmp_path, caplog, monkeypatch):
+    """It also shows that starting and reloading need no line of Triton's log."""
+    monkeypatch.setattr(Installation, "arguments", lambda *_: ["--log-info=false"])
+    caplog.set_level("INFO")
+    files = {number: model_file(**SMALL, seed=number) for number in (1, 2, 3)}
+    fingerprints, out = {number: one.fingerprint for number, (_, one) in files.items()}, tmp_path / "out"
+
+    def export(number):
+        write_repository(files[number][1], out, backend="cpu", layout=Layout(version=number))
+
+    def now_serving(newest, older):
+        line = f"version {newest} of conan, fingerprint {fingerprints[newest]}; also version {older}, fingerprint "
+        eventually(lambda: f"now serving {line}{fingerprints[older]}" in caplog.messages, 120)
+        caplog.clear()
+        assert server.versions == {number: fingerprints[number] for number in (newest, older)}
+        assert loaded(server) == [older, newest] and server.fingerprint == fingerprints[newest]
+
+    export(1)
+    with serve(out, keep_versions=2) as server:
+        with naming(server, 1, Engine.load(files[1][0], "cpu")):
+            export(2)
+            now_serving(2, 1)
+        with naming(server, 2, Engine.load(files[2][0], "cpu")):
+            export(3)
+            now_serving(3, 2)
+            shutil.move(out / "conan/3", tmp_path)
+            now_serving(2, 1)
+            (out / "conan/1/model.safetensors").write_bytes(b"")
+            eventually(lambda: any("keeps serving" in x and f"{out}/conan/1/" in x for x in caplog.messages), 120)
+        assert server.restarts == 0 and "successfully loaded" not in "".join(server.log)
+
+        triton_of(server).kill()
+        eventually(lambda: server.restarts, 120)
+        with naming(server, 1, Engine.load(files[1][0], "cpu")):
+            assert loaded(server) == [1, 2] and server.fingerprint == fingerprints[2]
+
+
+def test_a_failed_reload_keeps_the_old_version_also_through_a_restart(model_file, tmp_path, caplog, monkeypatch):
     old, new = model_file(**SMALL)[1], model_file(**SMALL, seed=1)[1]
     write_repository(old, tmp_path / "out", backend="cpu")
     write_repository(new, tmp_path / "new", backend="cpu")
     with serve(tmp_path / "out") as server:
-        with (tmp_path / "new/conan/1/model.py").open("a") as code:
-            print(f"import os; assert os.getppid() != {server.pid}, 'out of memory'", file=code)
+        code = tmp_path / "new/conan/1/model.py"  # it fails only beside the old one, as when a GPU has no room for two
+        code.write_text(f"import os; assert os.getppid() != {server.pid}, 'out of memory'\n{code.read_text()}")
         (tmp_path / "new/conan/1").rename(tmp_path / "out/conan/2")
         eventually(lambda: "didn't load beside the old" in caplog.text, 120)
         assert server.fingerprint == old.fingerprint and server.restarts == 0
         assert 1 <= sum("failed to load 'conan' version 2" in line for line in server.log) <= 2
 
-
-def test_an_error_during_a_reload_keeps_the_old_version(model_file, tmp_path, caplog, monkeypatch):
-    old = model_file(**SMALL)[1]
-    write_repository(old, tmp_path / "out", backend="cpu")
-    with serve(tmp_path / "out") as server:
         monkeypatch.setattr(server, "await_parameter", lambda *_: 1 / 0)
-        write_repository(model_file(**SMALL, seed=1)[1], tmp_path / "out", backend="cpu", layout=Layout(version=2))
+        write_repository(new, tmp_path / "out", backend="cpu", layout=Layout(version=3))
         eventually(lambda: "keeps serving: ZeroDivisionError" in caplog.text, 120)
         triton_of(server).kill()
         eventually(lambda: server.restarts, 120)
-        assert server.fingerprint == old.fingerprint
+        assert server.fingerprint == old.fingerprint and server.versions == {1: old.fingerprint}
+
+
+@pytest.mark.parametrize(
+    ("policy", "keep", "expected"),
+    [
+        ("", None, "10"),
+        ("", 2, "3 10"),
+        ("", 9, "1 2 3 10"),
+        ("version_policy { latest { num_versions: 3 } }", None, "2 3 10"),
+        ("version_policy { specific { versions: [1, 3, 4] } }", None, "1 3"),
+        ("version_policy { all {} }", None, "1 2 3 10"),
+    ],
+)
+def test_the_versions_that_are_staged(model_file, tmp_path, policy, keep, expected):
+    for number in (1, 2, 3, 10):
+        write_repository(model_file(**SMALL)[1], out := tmp_path / "out", layout=Layout(version=number))
+    with (out / "conan/config.pbtxt").open("a") as config:
+        config.write(policy)
+    before, copy = tree(out), versions.StagedRepository(out, "conan", tmp_path, keep).live / "conan"
+    assert [one.name for one in versions.served_versions(copy)] == expected.split()
+    assert version_folders(copy) == versions.served_versions(copy) and tree(out) == before
+
+
+def test_versions_that_cannot_be_kept_are_refused(model_file, tmp_path):
+    path, checkpoint = model_file(**SMALL)
+    write_repository(checkpoint, out := tmp_path / "out")
+    with (out / "conan/config.pbtxt").open("a") as config:
+        config.write("version_policy { specific { versions: [1] } }")
+    for model, keep, words in [
+        (out, 2, "version_policy of its own"),
+        (path, 2, "serve a repository"),
+        (out, 0, "not 0"),
+    ]:
+        with pytest.raises(InputError, match=f"{words}.*keep_versions"), serve(model, keep_versions=keep):
+            pytest.fail("it was served")
 
 
 def test_an_export_with_every_option_runs_in_a_bare_tritonserver(model_file, tmp_path):
@@ -170,6 +279,7 @@ def test_a_native_version_brings_its_own_warm_up(model_file, tmp_path):
     write_repository(model_file(**SMALL, row_norm=[0.1, 50.0])[1], out, backend="onnx", max_rows=8, layout=layout)
     config, after = read_config(out / "conan"), tree(out)
     assert after.keys() - before.keys() == {"conan/2", "conan/2/model.onnx"}
+    assert versions.read_fingerprint(out / "conan/1") == model_file(**SMALL)[1].fingerprint
     assert after["conan/warmup/embeddings-8"] != before["conan/warmup/embeddings-8"]
     assert [sample.batch_size for sample in config.model_warmup] == [1, 4]
     assert config.dynamic_batching.default_queue_policy.max_queue_size == 9
