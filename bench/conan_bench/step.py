@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -114,23 +115,29 @@ class Step:
 
     @property
     def label(self) -> str:
-        if self.rate is None:
-            return f"{self.concurrency} at once"
-        return f"{self.rate:,.0f}/s" if self.rate >= 100 else f"{self.rate:.3g}/s"
+        return f"{self.concurrency} at once" if self.rate is None else rate_label(self.rate)
+
+    @property
+    def p99_ms(self) -> float:
+        """The p99 latency, which is infinite if nothing was answered."""
+        return self.latency_ms["p99"] if self.latency_ms else math.inf
 
     @property
     def failed(self) -> int:
         return sum(self.errors.values())
 
     def __str__(self) -> str:
-        latency = f", p99 {self.latency_ms['p99']:,.2f} ms" if self.latency_ms else ""
+        latency = f", p99 {self.p99_ms:,.2f} ms" if self.latency_ms else ""
         lost = f", {self.requests - self.answered:,} not answered" if self.answered < self.requests else ""
         return f"{self.label}: {self.templates_per_second:,.0f} templates/s{latency}{lost}"
 
     def is_within(self, p99_ms: float) -> bool:
         """Returns whether every request was answered, no backlog grew, and the p99 latency was within `p99_ms`."""
-        is_steady = self.answered == self.requests and "backlog" not in self.notes
-        return is_steady and self.latency_ms is not None and self.latency_ms["p99"] <= p99_ms
+        return self.answered == self.requests and "backlog" not in self.notes and self.p99_ms <= p99_ms
+
+
+def rate_label(rate: float) -> str:
+    return f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.3g}/s"
 
 
 def _percentile(values: NDArray[Any], percent: int) -> float:

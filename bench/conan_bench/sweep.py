@@ -2,21 +2,23 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
 
 from conan_bench.counters import ServerTimes
 from conan_bench.load import Load
 from conan_bench.report import BenchmarkReport
+from conan_bench.search import Search
+from conan_bench.sizing import Sizing
 from conan_bench.step import Step
 from conan_bench.targets import Target
 from conan_engine.errors import InputError, Setting
 
 _MAX_SENDERS = 4096
 _MAX_REQUESTS = 5_000_000
-_SEARCH_STEPS = 10
-_SEARCH_RESOLUTION = 1.05
+_MAX_REPEATS = 100
 _SEARCH_MIN_REQUESTS = 10
 _SEARCH_START = 0.8  # as a share of the best throughput so far
 
@@ -32,6 +34,8 @@ class Sweep:
     senders: int  # at a fixed rate
     duration: float  # seconds, as is `warmup`
     warmup: float
+    repeats: int = 5  # the steps that confirm the search's winner
+    sizing: Sizing | None = None
 
     def __post_init__(self) -> None:
         if not 0 < self.duration <= 3600:
@@ -40,6 +44,10 @@ class Sweep:
             raise InputError("the warm-up must last from 0 to a minute longer than a step", Setting("warmup"))
         if self.p99 is not None and not 0 < self.p99 < math.inf:
             raise InputError("the latency limit must be a positive number of milliseconds", Setting("p99"))
+        if self.sizing and self.p99 is None:
+            raise InputError("a target rate needs a latency limit", Setting("p99"))
+        if not 1 <= self.repeats <= _MAX_REPEATS:
+            raise InputError(f"from 1 to {_MAX_REPEATS} steps can confirm a rate", Setting("repeats"))
         for name, counts in {"concurrency": self.concurrency, "senders": [self.senders]}.items():
             if not all(1 <= count <= _MAX_SENDERS for count in counts):
                 raise InputError(f"from 1 to {_MAX_SENDERS} requests can be in flight", Setting(name))
@@ -49,31 +57,31 @@ class Sweep:
 
     def run(self, target: Target, progress: Callable[[Step], None]) -> BenchmarkReport:
         """Measures every step, and passes each to `progress` as it ends."""
-        steps: list[Step] = []
+        numbers = count()
 
-        def add_step(senders: int, rate: float | None = None) -> Step:
-            steps.append(self._measure(target, senders, rate))
-            progress(steps[-1])
-            return steps[-1]
+        def measure(senders: int, rate: float | None = None) -> Step:
+            step = self._measure(target, senders, rate, next(numbers))
+            progress(step)
+            return step
 
-        for concurrency in self.concurrency:
-            add_step(concurrency)
-        for rate in self.rate:
-            add_step(self.senders, rate)
-        if p99 := self.p99:
+        steps = [*map(measure, self.concurrency), *(measure(self.senders, rate) for rate in self.rate)]
+        search = sizing = None
+        if self.p99:
+            search = Search(lambda rate: measure(self.senders, rate), self.p99, self.repeats)
             first = _SEARCH_START * max(step.requests_per_second for step in steps)
-            lowest = _SEARCH_MIN_REQUESTS / self.duration
-            highest = _MAX_REQUESTS / self.duration / _SEARCH_RESOLUTION
-            search(lambda rate: add_step(self.senders, rate).is_within(p99), first, lowest, highest)
-        settings = {name: getattr(self, name) for name in ("arrivals", "senders", "duration", "warmup")}
+            search.run(first, _SEARCH_MIN_REQUESTS / self.duration, _MAX_REQUESTS / max(self.duration, self.warmup))
+            sizing = self.sizing.assess(search.rate, target.servers) if self.sizing else None
+        settings = {name: getattr(self, name) for name in ("arrivals", "senders", "duration", "warmup", "repeats")}
         settings["processes"] = len(target.workers) + 1
-        return BenchmarkReport(target.description, asdict(target.workload), settings, steps, self.p99)
+        return BenchmarkReport(target.describe(), target.workload.describe(), settings, steps, search, sizing)
 
-    def _measure(self, target: Target, senders: int, rate: float | None) -> Step:
+    def _measure(self, target: Target, senders: int, rate: float | None, number: int) -> Step:
+        seed = target.workload.seed, number  # repeats of one schedule would understate the spread
+
         def load_for(seconds: float) -> Load:
             if rate is None:
                 return Load(senders, seconds)
-            return Load(senders, seconds, arrival_times(rate, seconds, self.arrivals == "even", target.workload.seed))
+            return Load(senders, seconds, arrival_times(rate, seconds, self.arrivals == "even", seed))
 
         load = load_for(self.duration)
         warmup = target.apply(load_for(self.warmup)) if self.warmup else []
@@ -85,27 +93,8 @@ class Sweep:
         return step
 
 
-def arrival_times(rate: float, seconds: float, even: bool, seed: int) -> list[float]:
+def arrival_times(rate: float, seconds: float, even: bool, seed: int | Sequence[int]) -> list[float]:
     """Returns evenly spaced times, or else those of a Poisson process with exactly its expected number of arrivals."""
-    count = round(rate * seconds)
-    times = np.arange(count) / rate if even else np.sort(np.random.default_rng(seed).uniform(0, seconds, count))
+    total = round(rate * seconds)
+    times = np.arange(total) / rate if even else np.sort(np.random.default_rng(seed).uniform(0, seconds, total))
     return list(times.tolist())
-
-
-def search(passes: Callable[[float], bool], rate: float, lowest: float, highest: float) -> None:
-    """Tries `rate`, doubles or halves it within the bounds until one has passed and one has failed, then bisects."""
-    low, high = 0.0, math.inf
-    for _ in range(_SEARCH_STEPS):
-        rate = min(max(rate, lowest), highest)
-        if not low < rate < high or high <= low * _SEARCH_RESOLUTION:
-            return
-        if passes(rate):
-            low = rate
-        else:
-            high = rate
-        if high == math.inf:
-            rate = 2 * low
-        elif low == 0:
-            rate = high / 2
-        else:
-            rate = math.sqrt(low * high)

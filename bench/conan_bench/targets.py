@@ -9,15 +9,20 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from threading import Thread
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from conan_bench.counters import ServerCounters
 from conan_bench.load import Load, Trace, run_load
 from conan_bench.workload import Request, Workload
+from conan_engine.arguments import Floats
 from conan_engine.client import Client
-from conan_engine.errors import UnavailableError
+from conan_engine.errors import TemplateError, UnavailableError
+from conan_engine.result import Result
 
 if TYPE_CHECKING:
     from conan_engine import Engine
@@ -34,9 +39,11 @@ class Target:
         self._aggregate = aggregator.aggregate
         self.workers: list[ProcessPoolExecutor] = []
         self.client: Client | None = None
+        self.servers = 1
         self._counters: ServerCounters | None = None
+        self._earlier_regions = _mapped_regions()
         if isinstance(aggregator, Client):
-            self.client = aggregator
+            self.client, self.servers = aggregator, len(aggregator.url.split(","))
             limits = aggregator.limits
             self._counters = ServerCounters(aggregator.statistics)
             self.requests = workload.requests(limits.dim, limits.max_rows, limits.row_norm)
@@ -47,9 +54,20 @@ class Target:
 
     def send(self, request: Request) -> int:
         """Sends a request once, and returns the answer's fingerprint."""
-        if len(request.lengths) == 1:  # as users pass one template
-            return self._aggregate([request.rows], role=request.roles.item()).fingerprint
-        return self._aggregate(request.rows, lengths=request.lengths, role=request.roles).fingerprint
+        return self._call(request).fingerprint
+
+    def send_each(self) -> Floats:
+        """Sends each request once, and returns all the vectors. A refused template raises here, and not in a step."""
+        vectors = np.concatenate([self._call(request).vectors for request in self.requests])
+        self.server_counts(answered=len(self.requests))
+        return vectors
+
+    def describe(self) -> dict[str, Any]:
+        """Returns what a report says about the target, including whether a client has used shared memory so far."""
+        if not self.client:
+            return self.description
+        has_region = bool(_mapped_regions() - self._earlier_regions)
+        return self.description | {"servers": self.servers, "shared_memory": has_region}
 
     def apply(self, load: Load) -> list[Trace]:
         """Divides the load among this process and the workers, and returns a trace from each that took part."""
@@ -62,6 +80,23 @@ class Target:
     def server_counts(self, answered: int) -> Counter[str]:
         """Returns what a server has counted since the last call, in which time it has `answered` this many calls."""
         return self._counters.advance(answered) if self._counters else Counter()
+
+    def _call(self, request: Request) -> Result:
+        try:
+            if len(request.lengths) == 1:  # as users pass one template
+                return self._aggregate([request.rows], role=request.roles.item())
+            return self._aggregate(request.rows, lengths=request.lengths, role=request.roles)
+        except TemplateError as error:
+            name = error.template if request.ids is None else str(request.ids[int(error.template)])
+            raise error.named(name) from None
+
+
+def _mapped_regions() -> set[str]:
+    """Returns the names of the regions that this process shares with servers. A client maps one only to use it."""
+    with suppress(OSError):  # only Linux has this file, and only there does a client use shared memory
+        words = Path("/proc/self/maps").read_text(errors="replace").split()
+        return {word for word in words if word.startswith("/dev/shm/conan")}
+    return set()
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,11 +26,12 @@ _PERF_BYTES = 16 << 20
 class Request(NamedTuple):
     """The arguments of one `aggregate` call."""
 
-    rows: NDArray[np.float32]  # [sum(lengths), D]
+    rows: NDArray[np.floating[Any]]  # [sum(lengths), D]
     lengths: Integers
     roles: NDArray[np.int32]
+    ids: NDArray[Any] | None = None  # of the templates, if they are from a data file
 
-    def templates(self) -> list[NDArray[np.float32]]:
+    def templates(self) -> list[NDArray[np.floating[Any]]]:
         return np.split(self.rows, np.cumsum(self.lengths)[:-1])
 
 
@@ -50,8 +51,7 @@ class Workload:
         shortest, longest = self._length_range()
         if longest > max_rows:
             raise InputError(f"a template could have {longest:,} rows, but the limit is {max_rows:,}", Setting("rows"))
-        if self.batch * longest * 4 * dim > _MAX_REQUEST_BYTES:
-            raise InputError(f"a request could pass {_MAX_REQUEST_BYTES >> 30} GiB", Setting("rows"), Setting("batch"))
+        check_request_bytes(self.batch * longest * 4 * dim, Setting("rows"))
         rng = np.random.default_rng(self.seed)
         shape = max(_TEMPLATES // self.batch, 1), self.batch
         if self.rows == "mixed":
@@ -67,6 +67,10 @@ class Workload:
         slices = [pool[start : start + size] for start, size in zip(starts, sizes, strict=True)]
         return list(map(Request, slices, lengths, roles))
 
+    def describe(self) -> dict[str, Any]:
+        """Returns what a report says about the workload."""
+        return {"rows": self.rows, "batch": self.batch, "seed": self.seed, "data": None, "dtype": "float32"}
+
     def _length_range(self) -> tuple[int, int]:
         if self.rows == "mixed":
             return 1, _MAX_MIXED_ROWS
@@ -74,6 +78,12 @@ class Workload:
         if not found or not 1 <= int(found[1]) <= int(found[2] or found[1]):
             raise InputError(f"{self.rows!r} isn't a count such as 32, a range such as 4-64, or mixed", Setting("rows"))
         return int(found[1]), int(found[2] or found[1])
+
+
+def check_request_bytes(size: float, *settings: Setting) -> None:
+    """Refuses a request of `size` bytes if that is too many. `settings` reduce it, as does the batch size."""
+    if size > _MAX_REQUEST_BYTES:
+        raise InputError(f"a request could pass {_MAX_REQUEST_BYTES >> 30} GiB", *settings, Setting("batch"))
 
 
 def mixed_lengths(rng: np.random.Generator, shape: int | tuple[int, ...]) -> tuple[Integers, NDArray[np.int32]]:
@@ -88,11 +98,11 @@ def write_perf_input(requests: Sequence[Request], widths: Sequence[int], path: P
     templates = [(rows, int(role)) for one in requests for rows, role in zip(one.templates(), one.roles, strict=True)]
     longest = max((rows for rows, _ in templates), key=len)
     entries = []
-    for rows, role in templates[: min(_PERF_TEMPLATES, max(_PERF_BYTES // longest.nbytes, 1))]:
+    for rows, role in templates[: min(_PERF_TEMPLATES, max(_PERF_BYTES // (4 * longest.size), 1))]:
         # perf_analyzer makes a batch of consecutive entries, which must have one shape.
         needed = len(longest if len(requests[0].lengths) > 1 else rows)
         width = next((width for width in widths if width >= needed), needed)
-        padded = np.pad(rows, [(0, width - len(rows)), (0, 0)])
+        padded = np.pad(rows.astype(np.float32), [(0, width - len(rows)), (0, 0)])
         embeddings = {"content": {"b64": base64.b64encode(padded.tobytes()).decode()}, "shape": padded.shape}
         entries.append({"embeddings": embeddings, "lengths": [len(rows)], "role": [role]})
     path.write_text(json.dumps({"data": entries}), encoding="ascii")

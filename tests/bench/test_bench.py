@@ -14,7 +14,7 @@ from conan_bench import load as loads
 from conan_bench.counters import ServerCounters, ServerTimes
 from conan_bench.load import Load, Sample, Trace, run_load
 from conan_bench.step import Step
-from conan_bench.sweep import Sweep, arrival_times, search
+from conan_bench.sweep import Sweep, arrival_times
 from conan_bench.workload import Workload
 from conan_engine import Engine, InputError
 from conan_engine.errors import DeadlineError, OverloadedError, ServerError, Setting
@@ -60,6 +60,7 @@ def test_a_bad_workload(rows, batch):
         ("rate", [0.1]),
         ("rate", [1e6]),  # too many requests for the warm-up only
         ("p99", 0),
+        ("repeats", 0),
         ("duration", 3601),
         ("warmup", 62),
     ],
@@ -144,20 +145,6 @@ def test_the_generator_says_when_it_is_the_limit():
     assert not step_of(prompt, 100).is_within(4.9)
     assert step_of(prompt, 100, cpu_seconds=0.95).notes == ["generator_cpu"]
     assert step_of([(due, 0, due + 0.004, done) for due, _, _, done in prompt], 100).notes == ["generator_late"]
-
-
-@given(st.floats(0.05, 20), st.floats(1, 1e5))
-def test_the_search_ends_just_below_the_limit(share, first):
-    tried, limit = [], share * first
-    search(lambda rate: tried.append(rate) or rate <= limit, first, 0.01, 1e9)
-    assert limit / 1.05 <= max(rate for rate in tried if rate <= limit) and len(tried) <= 10
-
-
-@pytest.mark.parametrize(("passes", "expected"), [(False, [40, 20, 15]), (True, [40, 80, 100])])
-def test_the_search_stops_at_its_bounds(passes, expected):
-    tried = []
-    search(lambda rate: tried.append(rate) or passes, 40, 15, 100)
-    assert tried == expected
 
 
 def statistics(requests, batches=None):

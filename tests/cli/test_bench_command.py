@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 import signal
 import subprocess
 import sys
@@ -12,11 +13,12 @@ import numpy as np
 import pytest
 
 from conan_bench.workload import Workload, write_perf_input
+from conan_cli.options.bench import TargetOptions
 from conan_export.repository import Layout, write_repository
 from conan_export.serving.security import Security
 from conan_export.serving.server import run_server
 from helpers.servers import Footprint, certificates, eventually, skip_draining
-from helpers.support import command
+from helpers.support import command, faces
 
 pytestmark = pytest.mark.slow
 
@@ -59,27 +61,56 @@ def after_one_step(*arguments, pause=False):
             process.kill()
 
 
+def write_data(path, spoiled=None):
+    """Writes nine float16 templates, in which template `t<i>` has i rows, and returns the options that read them."""
+    owners = np.repeat(np.arange(1, 10), np.arange(1, 10))
+    rows = faces(np.random.default_rng(0), len(owners), 128).astype(np.float16)
+    rows[owners == spoiled, 0] = np.inf
+    np.save(path, rows)
+    path.with_suffix(".csv").write_text(
+        "track,role\n" + "".join(f"t{i},{('probe', 'gallery')[i % 2]}\n" for i in owners)
+    )
+    return "--data", path, "--column", "template_id=track"
+
+
 def test_a_model_in_process(model_file, tmp_path):
     path, checkpoint = model_file(dim=128, row_norm=[20, 30])
     output, plot = tmp_path / "bench.json", tmp_path / "bench.svg"
-    loads = ("--concurrency", "1,3", "--rate", 50, "--p99", 60_000, "--rows", "mixed", "--batch", 4)
-    done = command("bench", path, *loads, "--duration", 0.1, "--warmup", 0, "-o", output, "--plot", plot)
-    assert done.returncode == 0, done.stderr
+    loads = ("--concurrency", "1,3", "--rate", 50, "--rows", "mixed", "--batch", 4, "--duration", 0.05, "--warmup", 0)
+    target = ("--p99", 60_000, "--repeats", 1, "--target-rate", 1e9)
+    done = command("bench", path, *loads, *target, "--senders", 4, "-o", output, "--plot", plot)
+    assert done.returncode == 3, done.stderr
     report = json.loads(output.read_text())
     steps, best = report["steps"], report["highest_rate"]["step"]
     assert report["target"]["fingerprint"] == str(checkpoint.fingerprint)
     assert [(step["concurrency"], step["rate"]) for step in steps[:3]] == [(1, None), (3, None), (None, 50)]
-    assert steps[2]["requests"] == 5 and len(steps) > 3
+    assert steps[2]["requests"] == 2 and len(steps) > 3
     assert steps[0]["templates_per_second"] == pytest.approx(4 * steps[0]["answered"] / steps[0]["seconds"])
-    steady = [step["rate"] for step in steps if step["rate"] and "backlog" not in step["notes"]]
-    assert (best and best["rate"]) == max(steady, default=None)
+    # On a busy machine, every rate may build a backlog.
+    assert best is None or (best in steps[3:] and report["sizing"]["servers_needed"] == math.ceil(1e9 / best["rate"]))
     assert "3 at once" in done.stdout and "within a p99 of 60000 ms" in done.stdout and "queue" not in done.stdout
     assert "Fixed arrival rate" in plot.read_text()
+
+
+def test_a_data_file_in_two_precisions(model_file, tmp_path):
+    options = ("--precision", "fp32,int8", "--concurrency", 1, "--batch", 2, *SHORT, "--json")
+    reports = report_of(command("bench", model_file(dim=128)[0], *write_data(tmp_path / "X.npy"), *options))[
+        "precisions"
+    ]
+    assert [report["target"]["precision"] for report in reports] == ["fp32", "int8"]
+    assert reports[0]["distance"]["max"] == 0 < reports[1]["distance"]["max"] < 5e-2
+    assert all(report["workload"]["dtype"] == "float16" and report["steps"][0]["answered"] for report in reports)
+
+
+def test_a_refused_template_of_a_data_file_is_named(fleet, tmp_path):
+    done = command("bench", "--url", fleet.url("grpc"), "--name", "d128", *write_data(tmp_path / "X.npy", 7), *SHORT)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1) and "template 't7'" in done.stderr
 
 
 def test_a_running_server_with_no_extras(fleet, protocol):
     target = ("--url", fleet.url(protocol), "--name", "strict")
     report = report_of(without_extras(*target, "--concurrency", 2, "--rate", 20, "--batch", 3, *SHORT, "--json"))
+    assert report["target"]["shared_memory"] is False
     for step in report["steps"]:
         assert step["fingerprints"] == [str(fleet.checkpoints["strict"].fingerprint)]
         # The server counted the same requests, so the warm-up is in neither account.
@@ -117,9 +148,18 @@ def test_a_protected_server_that_is_overloaded_and_then_goes_away(model_file, tm
     assert last["errors"] == {"UnreachableError": last["requests"]}
 
 
-def test_several_processes_share_a_schedule(fleet):
+@pytest.mark.server
+def test_its_own_server_can_use_shared_memory(model_file, monkeypatch):
+    skip_draining(monkeypatch)
+    options = TargetOptions(serve="grpc", precision="fp32", shared_memory=True, timeout=120)
+    with ExitStack() as stack:
+        described = options.open(model_file(dim=128)[0], Workload("4096"), stack).describe()
+    assert described["shared_memory"] is True and described["precision"] == "fp32"
+
+
+def test_several_processes_share_a_schedule(fleet, tmp_path):
     arguments = ("--url", fleet.url("grpc"), "--name", "d128", "--processes", 2, "--rate", 55, *SHORT, "--json")
-    [step] = report_of(command("bench", *arguments))["steps"]
+    [step] = report_of(command("bench", *arguments, *write_data(tmp_path / "X.npy")))["steps"]
     assert step["requests"] == 11 and step["answered"] == step["server"]["requests"] == 11 - step["unsent"]
 
 
@@ -167,6 +207,12 @@ def test_the_perf_analyzer_input_has_a_native_models_sizes(tmp_path):
         ("MODEL --tls-ca ca.pem", "go with --url"),
         ("MODEL --rows 9-2", "(see --rows)"),
         ("MODEL --processes 2", "needs --serve"),
+        ("MODEL --shared-memory", "needs --serve"),
+        ("MODEL --backend cpu --precision fp32,fp16", "has no precision 'fp16'"),
+        ("MODEL --rows 4 --data X.npy", "either --rows or --data"),
+        ("MODEL --table X.csv", "go with --data"),
+        ("MODEL --target-rate 100", "(see --p99)"),
+        ("MODEL --p99 20 --servers 2", "go with --target-rate"),
         ("MODEL --rate nan", "must come to 1 to"),
         ("MODEL --concurrency 1,x", "whole numbers"),
         ("MODEL --duration nan", "--duration"),
