@@ -18,7 +18,9 @@ Role = str | int | Sequence[str | int] | Array
 ROLES = ("probe", "gallery")
 
 _ROLE_CODES: dict[object, int] = {"probe": 0, "gallery": 1, 0: 0, 1: 1}
+_ROLE_ARRAYS = np.array([0], np.int32), np.array([1], np.int32)
 _OBJECT = np.dtype(object)
+_FLOATS = frozenset(map(np.dtype, (np.float16, np.float32, np.float64)))
 _NO_ROWS = np.empty((0, 0), np.float32)
 _MASKED = "has masked values: leave out those rows, or mark padding with lengths"
 
@@ -52,7 +54,12 @@ class ArgumentChecker:
         except TypeError:
             kind = type(templates).__name__
             raise InputError(f"templates must be a list of [N, D] arrays or one array, not {kind}") from None
-        source, counts, devices = list(items), [], set()
+        source = list(items)
+        if source and type(first := source[0]) is np.ndarray and first.ndim == 2:
+            width = dim or first.shape[1]
+            if width and len(counts := _lengths_of_plain(source, width)) == len(source):  # the usual case
+                return source, np.fromiter(counts, np.int64, len(counts)), width, None
+        counts, devices = [], set()
         for index, rows in enumerate(source):
             if type(rows) is not np.ndarray or rows.dtype.kind != "f":
                 rows = source[index] = self._read_template(index, rows)
@@ -96,9 +103,9 @@ class ArgumentChecker:
     def read_roles(self, role: Role, count: int) -> NDArray[np.int32]:
         """Returns [B] role codes, from one role for all templates or one for each."""
         if type(role) in (str, int) and role in _ROLE_CODES:
-            return np.array(_ROLE_CODES[role], np.int32).repeat(count)
+            return _ROLE_ARRAYS[_ROLE_CODES[role]].repeat(count)
         if isinstance(role, list | tuple):
-            codes = np.array([role_code(one) for one in role], np.int32)
+            codes = _role_codes(role)
         elif getattr(role, "ndim", 0) or isinstance(role, range):
             given = _one_per_template(role, "role")
             if given.dtype.kind in "iu":
@@ -108,9 +115,9 @@ class ArgumentChecker:
                 if known and len(codes) == count:
                     return codes
             else:
-                codes = np.array([role_code(one) for one in given.tolist()], np.int32)
+                codes = _role_codes(given.tolist())
         elif (code := role_code(role)) < len(ROLES):
-            return np.array(code, np.int32).repeat(count)
+            return _ROLE_ARRAYS[code].repeat(count)
         else:
             raise TemplateError(0, Cause.ROLE)
         if len(codes) != count:
@@ -224,6 +231,23 @@ def is_one_array(templates: Any) -> bool:
     if not hasattr(type(templates), "shape"):
         return False
     return getattr(templates, "dtype", None) != _OBJECT or not templates.shape
+
+
+def _lengths_of_plain(templates: list[Any], dim: int) -> list[int]:
+    """Returns the lengths of those templates that need no conversion or refusal: NumPy arrays of floats [N, dim]."""
+    ndarray = np.ndarray
+    return [
+        shape[0]
+        for rows in templates
+        if type(rows) is ndarray and rows.dtype in _FLOATS
+        if len(shape := rows.shape) == 2 and shape[1] == dim and shape[0]
+    ]
+
+
+def _role_codes(roles: Sequence[Any]) -> NDArray[np.int32]:
+    """Returns `role_code` of each role. Plain strings and integers are looked up without a Python call for each."""
+    codes = [_ROLE_CODES.get(one, 2) if type(one) is str or type(one) is int else role_code(one) for one in roles]
+    return np.array(codes, np.int32)
 
 
 def _has_masked_values(value: object) -> bool:
