@@ -117,7 +117,7 @@ class Templates:
 
     def with_zero_rows(self) -> Integers:
         """Returns the indices of the host templates that have an all-zero row."""
-        source = self.source[0] if isinstance(self.source, list) and len(self.source) == 1 else self.source
+        source = self._simplest_source()
         if isinstance(source, list):
             first_values = np.concatenate([rows[:, 0] for rows in source])
         else:
@@ -136,12 +136,20 @@ class Templates:
         for first, stop in chunk_bounds(self.offsets, max_rows, max_templates):
             yield first, self if stop - first == len(self) else self._slice(first, stop)
 
+    def select(self, indices: Integers) -> Templates:
+        """Returns the templates at one or more ascending `indices` as a batch, without copying their rows."""
+        first, stop = indices.item(0), indices.item(-1) + 1
+        if len(indices) == stop - first:
+            return self if len(indices) == len(self) else self._slice(first, stop)
+        source = [self[index] for index in indices.tolist()]
+        return Templates(source, self.lengths[indices], self.roles[indices], self.dim, self.device)
+
     def ragged(self, empty: Callable[..., NDArray[np.float32]] = np.empty) -> tuple[NDArray[np.float32], Integers]:
         """Returns the host rows as one contiguous float32 [R, D], and each template's start in it.
 
         The caller's memory is used where it fits that form. Otherwise the rows are packed into `empty(shape, dtype)`.
         """
-        source = self.source[0] if isinstance(self.source, list) and len(self.source) == 1 else self.source
+        source = self._simplest_source()
         if not isinstance(source, list) and source.dtype == np.float32 and _is_contiguous(source):
             if source.ndim == 2:
                 return source, self.offsets[:-1]
@@ -151,15 +159,16 @@ class Templates:
 
     def pack(self, out: NDArray[np.float32]) -> NDArray[np.float32]:
         """Copies the host rows, without padding, into `out` [sum(lengths), D]."""
+        source = self._simplest_source()
         with np.errstate(over="ignore", invalid="ignore"):  # what overflows float32 is refused by its magnitude
-            if isinstance(self.source, list):
-                np.concatenate(self.source, out=out)
-            elif self.source.ndim == 2:
-                out[:] = self.source
-            elif len(out) == self.source.shape[0] * self.source.shape[1]:
-                out.reshape(self.source.shape)[:] = self.source
+            if isinstance(source, list):
+                np.concatenate(source, out=out)
+            elif source.ndim == 2:
+                out[:] = source
+            elif len(out) == source.shape[0] * source.shape[1]:
+                out.reshape(source.shape)[:] = source
             else:
-                out[:] = self.source[:, : self.longest][row_mask(self.lengths, self.longest)]
+                out[:] = source[:, : self.longest][row_mask(self.lengths, self.longest)]
         return out
 
     def padded(self, indices: Integers, width: int, out: NDArray[np.float32] | None = None) -> NDArray[np.float32]:
@@ -190,6 +199,10 @@ class Templates:
         if isinstance(self.source, list) or self.source.ndim == 3:
             return self.source[index][: self.lengths[index]]
         return self.source[self.offsets[index] : self.offsets[index + 1]]
+
+    def _simplest_source(self) -> list[Array] | Array:
+        """Returns `source`, but a list of one template as a packed array, which is quicker to work on."""
+        return self.source[0] if isinstance(self.source, list) and len(self.source) == 1 else self.source
 
     def _slice(self, first: int, stop: int) -> Templates:
         packed = not isinstance(self.source, list) and self.source.ndim == 2
@@ -230,7 +243,7 @@ def chunk_bounds(offsets: Integers, max_rows: int, max_templates: int = sys.maxs
     """
     first = 0
     while first < len(offsets) - 1:
-        fitting = int(np.searchsorted(offsets, offsets[first] + max_rows, "right")) - 1
+        fitting = int(offsets.searchsorted(offsets.item(first) + max_rows, "right")) - 1
         stop = min(max(fitting, first + 1), first + max_templates)
         yield first, stop
         first = stop

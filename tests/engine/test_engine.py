@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from conan_engine import Engine
+from conan_engine.templates import Templates
 from helpers import cases, oracle
 from helpers.support import alternating_roles, faces, on_host
 
@@ -135,6 +136,17 @@ def test_every_form_of_input_gives_the_same(load, backend, dim, storage):
         cases.assert_answers(result, expected, bound)
     cases.assert_answers(engine.aggregate([store(templates[4])], role="probe"), expected[4:5], bound)
     cases.assert_answers(engine.aggregate(store(np.stack(templates[5:7])), role=roles[5:7]), expected[5:7], bound)
+
+
+def test_joined_batches_give_the_same(load, backend):
+    engine, _ = load(**SMALL)
+    templates, roles = mixed(128)
+    templates = [rows.astype(np.float16).astype(np.float32) for rows in templates]
+    packed = np.concatenate(templates[2:5], dtype=np.float16), [len(rows) for rows in templates[2:5]]
+    parts = [(templates[:2], None, roles[:2]), (*packed, roles[2:5]), (*cases.pad(templates[5:]), roles[5:])]
+    joined = Templates.join([Templates.read(*part, 128) for part in parts])
+    result, expected = engine.run(joined).result(joined, engine.fingerprint), engine.aggregate(templates, role=roles)
+    cases.assert_answers(result, answers(expected), cases.INVARIANCE_BOUNDS[backend[1]])
 
 
 def test_float64_rows_are_rounded_before_the_statistics(load, backend):

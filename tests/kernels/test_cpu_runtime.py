@@ -1,5 +1,6 @@
 """The CPU engine as part of a process: other processors, the compile cache, threads, forks, Ctrl-C and memory."""
 
+import gc
 import os
 import platform
 import shutil
@@ -8,6 +9,7 @@ import sys
 import textwrap
 import tracemalloc
 import weakref
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +19,11 @@ import conan_kernels
 from conan_engine import Engine, statistics
 from conan_engine.backends import cpu
 from conan_engine.checkpoint import Checkpoint
-from conan_engine.templates import MAX_ROWS
+from conan_engine.templates import MAX_ROWS, Templates
 from conan_export.onnx import export_onnx
 from conan_kernels.cpu import compiler, program
+from conan_kernels.cpu.buffers import BufferPool
+from conan_kernels.cpu.rows import locate_rows
 from helpers import cases
 from helpers.support import ROOT, assert_statistics_match, faces
 
@@ -66,13 +70,14 @@ def test_other_instruction_sets(name, features, lanes):
 def test_a_second_process_compiles_nothing_and_needs_no_torch(model_file, with_engine):
     Engine.load(model_file(dim=128)[0], "cpu")
     script = """
+        from conan_kernels.cpu.rows import fill_table
         from conan_kernels.cpu.schedule import prepare_job, run_tasks
         rows.flags.writeable = False
         assert is_right()
-        counts = [(len(f.signatures), len(f.stats.cache_misses)) for f in (prepare_job, run_tasks)]
+        counts = [(len(f.signatures), len(f.stats.cache_misses)) for f in (fill_table, prepare_job, run_tasks)]
         print(counts, "torch" in sys.modules)
     """
-    assert with_engine(script) == "[(1, 0), (1, 0)] False"
+    assert with_engine(script) == "[(1, 0), (1, 0), (1, 0)] False"
 
 
 @pytest.fixture
@@ -164,6 +169,29 @@ def test_no_reference_to_the_input_is_kept(model_file):
     assert watcher() is None
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_an_interrupted_job_keeps_its_rows_alive(model_file, monkeypatch, dtype):
+    engine, held, watchers = Engine.load(model_file(dim=128)[0], "cpu"), [], []
+
+    def watch(arrays, *others):
+        watchers[:] = [weakref.ref(array if array.base is None else array.base) for array in arrays]
+        return locate_rows(arrays, *others)
+
+    def interrupt(work, _threads):
+        held.append(work)  # as a pool thread would
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(cpu, "locate_rows", watch)
+    monkeypatch.setattr(program, "THREADS", 2)
+    monkeypatch.setattr(program, "run_parallel", interrupt)
+    with suppress(KeyboardInterrupt):
+        engine.aggregate([np.ones((2000, 128), dtype) for _ in range(3)], role="probe")
+    gc.collect()
+    assert held and all(watcher() is not None for watcher in watchers)
+    held.clear()
+    assert all(watcher() is None for watcher in watchers)
+
+
 def peak_memory(call):
     tracemalloc.start()
     try:
@@ -194,9 +222,34 @@ def test_a_long_float16_template_isnt_copied(model_file):
     assert peak_memory(lambda: engine.aggregate([rows], role="probe"))[1] <= 1.5 * rows.nbytes
 
 
-def test_memory_doesnt_grow_with_the_number_of_templates(model_file):
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("form", ["list", "packed", "padded", "joined", "list with one float64"])
+def test_rows_are_read_in_place(model_file, monkeypatch, form, dtype):
+    engine, lengths = Engine.load(model_file(dim=128)[0], "cpu"), np.full(100, 100)
+    packed = np.frombuffer(b"." + np.ones((10_000, 128), dtype).tobytes(), dtype, offset=1).reshape(-1, 128)
+    listed = np.split(packed, 100)
+    given = {
+        "list": [(listed, None)],
+        "packed": [(packed, lengths)],
+        "padded": [(packed.reshape(100, 100, 128), lengths - 1)],
+        "joined": [(listed, None), (packed.astype(np.float16), lengths), (packed[None].astype(np.float32), [500])],
+        "list with one float64": [([*listed[:50], listed[50].astype(np.float64), *listed[51:]], None)],
+    }[form]
+
+    def call():
+        return engine.run(Templates.join([Templates.read(*part, "probe", 128) for part in given]))
+
+    monkeypatch.setattr(program, "_SCRATCH", BufferPool())
+    call()  # allocates the scratch memory
+    monkeypatch.setattr(cpu, "_ROW_COPIES", BufferPool())  # or a copy could reuse an earlier call's buffer
+    outputs, peak = peak_memory(call)
+    assert not outputs.status.any() and peak - outputs.vectors.nbytes - outputs.weights.nbytes < packed.nbytes / 20
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+def test_memory_doesnt_grow_with_the_number_of_templates(model_file, dtype):
     engine = Engine.load(model_file(dim=128)[0], "cpu")
-    rows = faces(np.random.default_rng(0), 16, 128).astype(np.float16)
+    rows = faces(np.random.default_rng(0), 16, 128).astype(dtype)
 
     def beyond_the_result(count):
         batch = np.broadcast_to(rows, (count, *rows.shape))

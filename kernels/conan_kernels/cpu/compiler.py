@@ -1,8 +1,8 @@
 """The three decorators that compile CPU code, and the features of the target processor.
 
 An `@intrinsic` writes LLVM IR, which is inlined into its caller. A `@kernel` is Python that Numba compiles, and that
-calls intrinsics and other kernels. An `@entry_point` is a kernel that Python can call. It releases the GIL, and is
-cached on disk with all that it calls. Model sizes are run-time values, so one build serves every model.
+calls intrinsics and other kernels. An `@entry_point` is a kernel that Python can call. It is cached on disk with all
+that it calls, and by default releases the GIL. Model sizes are run-time values, so one build serves every model.
 """
 
 from __future__ import annotations
@@ -27,23 +27,29 @@ FEATURES = frozenset(feature[1:] for feature in _TARGET[2].split(",") if feature
 LANES = 16 if "avx512f" in FEATURES else 8 if "avx" in FEATURES else 4
 """The number of SIMD lanes: how many float32 values fit in one vector register."""
 REGISTERS = 32 if "avx512f" in FEATURES or _TARGET[0].startswith(("aarch64", "arm64")) else 16
+HAS_FLOAT16_CONVERSION = "f16c" in FEATURES
 # LLVM leaves the dot product out of an Arm host's features, and infers it from the processor's name.
 HAS_ARM_DOT = "dotprod" in FEATURES or _TARGET[1].startswith(("neoverse", "ampere1", "apple-m", "grace"))
 
 # Kernels allocate nothing, so they go without reference counts, which threads would contend for.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
 def kernel(function: Function) -> Function:
     """Compiles a function that only other kernels call."""
-    return cast(Function, numba.njit(function, no_cpython_wrapper=True, **_OPTIONS))
+    return cast(Function, numba.njit(function, nogil=True, no_cpython_wrapper=True, **_OPTIONS))
 
 
-def entry_point(*arguments: Any) -> Callable[[Function], Function]:
+def array_type(dtype: Any, ndim: int = 1, *, readonly: bool = False) -> Any:
+    """Returns the Numba type of a contiguous array, as an argument of an entry point."""
+    return numba.types.Array(dtype, ndim, "C", readonly=readonly)
+
+
+def entry_point(*arguments: Any, nogil: bool = True) -> Callable[[Function], Function]:
     """Compiles a kernel that Python calls, at once and for these argument types alone, or loads it from the cache."""
 
     def decorate(function: Function) -> Function:
-        compiled = numba.njit(function, **_OPTIONS)
+        compiled = numba.njit(function, nogil=nogil, **_OPTIONS)
         with suppress(RuntimeError):  # neither the package's folder nor the user's cache is writable
             compiled._cache = CheckedCache(function, _build_digest())
         compiled.compile(arguments)

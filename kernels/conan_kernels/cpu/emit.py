@@ -30,7 +30,8 @@ def at(builder: Builder, pointer: Value, offset: Value | int) -> Value:
 
 
 def load(builder: Builder, pointer: Value, offset: Value | int, ir_type: Any = VECTOR) -> Value:
-    return builder.load(builder.bitcast(at(builder, pointer, offset), ir_type.as_pointer()), align=4)
+    """Loads from any address, as a caller's rows may not even be aligned to their item size."""
+    return builder.load(builder.bitcast(at(builder, pointer, offset), ir_type.as_pointer()), align=1)
 
 
 def store(builder: Builder, pointer: Value, offset: Value | int, value: Value) -> None:

@@ -150,8 +150,8 @@ class Program:
 
     def run(
         self,
-        rows: Floats,
-        starts: NDArray[np.int64],
+        row_table: NDArray[np.int64],
+        arrays: object,
         offsets: NDArray[np.int64],
         roles: NDArray[np.int32],
         out: Floats,
@@ -160,20 +160,20 @@ class Program:
     ) -> None:
         """Fills `out` (vectors [B, width], or statistics [B, 6 width]), `weights` (at `offsets`) and `status` [B].
 
-        Template b is the `offsets[b + 1] - offsets[b]` rows of `rows` [R, width] from `starts[b]` on.
-        Pass float16 rows viewed as float32 [R, width / 2].
+        `row_table` comes from `rows.locate_rows`, and must have an address for every template. `arrays` holds all that
+        it points into, and is kept alive for as long as a thread may read them.
         """
-        work = len(weights) * self.width * _WORK_PER_VALUE + max(len(starts), _MIN_BATCH) * self._weight_words
+        work = len(weights) * self.width * _WORK_PER_VALUE + max(len(status), _MIN_BATCH) * self._weight_words
         threads = min(THREADS, work // _WORK_PER_THREAD + 1)
         # The job's record is never reused, as a pool thread may read it after the job has ended.
-        inputs = (np.empty(_JOB_WORDS, np.int64), self._address, rows, starts, offsets, roles, out, weights, status)
+        inputs = (np.empty(_JOB_WORDS, np.int64), self._address, row_table, offsets, roles, out, weights, status)
         scratch = _SCRATCH.acquire()
         while (job := schedule.prepare_job(*inputs, scratch, threads)) < 0:
             scratch = _SCRATCH.grow(scratch, -job)
         if threads == 1:
             schedule.run_tasks(job, 0)
         else:
-            run_parallel(partial(_run_worker, job, (self, inputs, scratch)), threads)
+            run_parallel(partial(_run_worker, job, (self, arrays, inputs, scratch)), threads)
         # An interrupted call doesn't get here, as pool threads may still be writing to its scratch.
         _SCRATCH.release(scratch)
 

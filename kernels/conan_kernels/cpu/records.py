@@ -8,6 +8,8 @@ The *state* is a float32 matrix with one row for each template, which holds all 
 inputs and outputs by offset in that row. Probes get the first rows, so that the probe layer runs on them alone.
 """
 
+from typing import Any
+
 import numba
 import numpy as np
 from llvmlite import ir
@@ -22,6 +24,11 @@ SUMMARISE, QUANTISE, DENSE, WEIGH, FINISH = range(5)
 def _record(int_fields: str, float_fields: str = "") -> np.dtype[np.void]:
     integers = [(name, np.int64) for name in int_fields.split()]
     return np.dtype(integers + [(name, np.float64) for name in float_fields.split()], align=True)
+
+
+def record_cast(record: np.dtype[np.void]) -> Any:
+    """Returns an intrinsic that casts an address to this struct."""
+    return address_cast(numba.from_dtype(record), ir.ArrayType(INT8, record.itemsize))
 
 
 STEP = _record(
@@ -48,7 +55,7 @@ MODEL = _record(
 JOB = _record(
     "next_task tasks_done"  # atomic counters, which `run_tasks` expects at bytes 0 and 8
     " count probes segments"  # the numbers of templates, of probes among them, and of their segments
-    " rows is_half starts offsets roles"  # the input; with `is_half`, two float16 values count as one float32
+    " row_table offsets roles"  # the input: see `rows`
     " state vectors weights status"  # the output
     " state_rows first_segments segments_done"  # int64 arrays by template; the last holds atomic counters
     " segment_templates"  # an int64 array of each segment's template
@@ -57,6 +64,4 @@ JOB = _record(
 )
 
 # Python passes addresses, not arrays, as Numba is slow to recognise the type of an array of records.
-step_at = address_cast(numba.from_dtype(STEP), ir.ArrayType(INT8, STEP.itemsize))
-model_at = address_cast(numba.from_dtype(MODEL), ir.ArrayType(INT8, MODEL.itemsize))
-job_at = address_cast(numba.from_dtype(JOB), ir.ArrayType(INT8, JOB.itemsize))
+step_at, model_at, job_at = map(record_cast, (STEP, MODEL, JOB))

@@ -10,13 +10,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import numba
-from numba import float32, int32, int64, types
+from numba import float32, int32, int64, uint8
 
-from conan_kernels.cpu.compiler import LANES, entry_point, kernel
+from conan_kernels.cpu.compiler import LANES, array_type, entry_point, kernel
 from conan_kernels.cpu.dense import apply_panel, quantise
 from conan_kernels.cpu.pooling import SEGMENT
 from conan_kernels.cpu.records import DENSE, QUANTISE, STEP, SUMMARISE, WEIGH, job_at, model_at, step_at
+from conan_kernels.cpu.rows import IS_HALF
 from conan_kernels.cpu.simd import at, floats_at, int32s_at, int64s_at
 from conan_kernels.cpu.sorting import SPARE_ROWS
 from conan_kernels.cpu.tasks import finish, summarise, weigh
@@ -31,27 +31,20 @@ _LIGHT_GROUP = 8  # templates in one task of a QUANTISE or FINISH step
 _LONG_TEMPLATE = 16_384  # rows, above which the memory for sorting limits the number of workers
 
 
-def _array(dtype: Any, ndim: int = 1, *, readonly: bool = False) -> Any:
-    return types.Array(dtype, ndim, "C", readonly=readonly)
-
-
-_INDICES, _MATRIX = _array(int64, readonly=True), _array(float32, 2)
-
-
 @kernel
 def _aligned(size: int) -> int:
     return (size + ALIGNMENT - 1) & -ALIGNMENT
 
 
 @entry_point(
-    *(_array(int64), int64, _array(float32, 2, readonly=True), _INDICES, _INDICES, _array(int32, readonly=True)),
-    *(_MATRIX, _array(float32), _array(int32), _array(numba.uint8), int64),
+    *(array_type(int64), int64),
+    *(array_type(int64, 2), array_type(int64, readonly=True), array_type(int32, readonly=True)),
+    *(array_type(float32, 2), array_type(float32), array_type(int32), array_type(uint8), int64),
 )
 def prepare_job(
     record: Any,
     model_address: int,
-    rows: Any,
-    starts: Any,
+    row_table: Any,
     offsets: Any,
     roles: Any,
     out: Any,
@@ -62,26 +55,28 @@ def prepare_job(
 ) -> int:
     """Fills `record` with a JOB and returns its address, or minus the bytes needed if `scratch` is too small.
 
-    `rows` that are half as wide as the model's hold pairs of float16 values. If the rows of `out` are as long as the
-    state's, as for the statistics alone, `out` serves as the state. Otherwise it gets the vectors.
+    If the rows of `out` are as long as the state's, as for the statistics alone, `out` serves as the state. Otherwise
+    it gets the vectors.
     """
     address, base = int64(record.ctypes.data), int64(scratch.ctypes.data)
     job = job_at(address)
     model = model_at(model_address)
-    count = len(starts)
-    segments = probes = longest = 0
+    count = len(row_table)
+    segments = probes = longest = longest_half = input_size = 0
     for template in range(count):
         length = offsets[template + 1] - offsets[template]
         segments += (length + SEGMENT - 1) // SEGMENT
         probes += roles[template] == 0
         longest = max(longest, length)
+        longest_half = max(longest_half, length * row_table[template, IS_HALF])
+        input_size += length * model.dim >> row_table[template, IS_HALF]
     # Each worker needs room to sort LANES columns. Together they should take no more memory than the input does.
     if longest > _LONG_TEMPLATE:
-        workers = min(workers, max(offsets[count] * rows.shape[1] // (longest * LANES), 1))
+        workers = min(workers, max(input_size // (longest * LANES), 1))
     job.next_task = job.tasks_done = 0
-    job.model, job.is_half = model_address, rows.shape[1] < model.dim
+    job.model = model_address
     job.count, job.probes, job.segments, job.workers = count, probes, segments, workers
-    job.rows, job.starts, job.offsets = rows.ctypes.data, starts.ctypes.data, offsets.ctypes.data
+    job.row_table, job.offsets = row_table.ctypes.data, offsets.ctypes.data
     job.roles, job.vectors = roles.ctypes.data, out.ctypes.data
     job.weights, job.status = weights.ctypes.data, status.ctypes.data
 
@@ -90,7 +85,7 @@ def prepare_job(
     job.segments_done = job.state_rows + 16 * count
     job.segment_templates = job.state_rows + 24 * count
     job.workspaces = _aligned(job.segment_templates + 8 * segments)
-    widened = job.is_half * min(longest, SEGMENT) * model.dim
+    widened = min(longest_half, SEGMENT) * model.dim
     job.workspace_size = _aligned(max((longest + SPARE_ROWS) * LANES, SEGMENT + widened))
     job.partials = job.workspaces + 4 * workers * job.workspace_size
     partial_count = workers + (segments if segments > count else 0)

@@ -15,7 +15,7 @@ from numba import float32, int32, int64, types, void
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from conan_kernels.cpu import emit
-from conan_kernels.cpu.compiler import LANES, intrinsic, kernel
+from conan_kernels.cpu.compiler import HAS_FLOAT16_CONVERSION, LANES, intrinsic, kernel
 from conan_kernels.cpu.emit import FLOAT, INT32, INT64, INT_VECTOR, VECTOR, Builder, Value
 
 Pointer: TypeAlias = Any
@@ -76,7 +76,9 @@ int64s_at = address_cast(types.CPointer(int64), INT64)
 
 @intrinsic(vector(floats, int64))
 def _load_float16(builder: Builder, pointer: Value, offset: Value) -> Value:
-    """Loads LANES float16 values. It converts their bits itself, as LLVM needs a library for that on some CPUs."""
+    """Loads LANES float16 values. Without an instruction for that, LLVM would need a library, so it converts bits."""
+    if HAS_FLOAT16_CONVERSION:
+        return builder.fpext(emit.load(builder, pointer, offset, ir.VectorType(ir.HalfType(), LANES)), VECTOR)
     bits = builder.sext(emit.load(builder, pointer, offset, ir.VectorType(ir.IntType(16), LANES)), INT_VECTOR)
     magnitude = builder.and_(bits, INT_VECTOR(0x7FFF))
     sign = builder.and_(bits, INT_VECTOR(-1 << 31))

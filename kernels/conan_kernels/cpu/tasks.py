@@ -12,6 +12,7 @@ from typing import Any
 from conan_kernels.cpu import pooling
 from conan_kernels.cpu.compiler import LANES, kernel
 from conan_kernels.cpu.pooling import MAX_ABS, NORM_SUM, RESCALE, SEGMENT, safe_norm
+from conan_kernels.cpu.rows import ADDRESS, IS_HALF
 from conan_kernels.cpu.simd import Pointer, at, floats_at, fma, int32s_at, int64s_at, load, splat, store, widen
 from conan_kernels.cpu.statistics import column_statistics
 from conan_kernels.cpu.threads import atomic_fetch_add
@@ -19,29 +20,33 @@ from conan_kernels.status import MAX_MAGNITUDE, MIN_NORM, MIN_SURVIVAL, Cause
 
 
 @kernel
-def _locate(
-    job: Any, model: Any, segment: int, worker: int
-) -> tuple[int, int, int, int, Pointer, Pointer, Pointer, Pointer]:
+def _locate(job: Any, model: Any, segment: int, worker: int) -> tuple[int, int, int, int, Pointer, Pointer, Pointer]:
     """Returns a segment's template, its index there, and that template's segment count, length and pointers."""
     template = int64s_at(job.segment_templates)[segment]
     first = int64s_at(job.first_segments)[template]
     offset = int64s_at(job.offsets)[template]
     length = int64s_at(job.offsets)[template + 1] - offset
     segments = (length + SEGMENT - 1) // SEGMENT
-    rows = at(floats_at(job.rows), int64s_at(job.starts)[template] * model.dim >> job.is_half)
     state = at(floats_at(job.state), int64s_at(job.state_rows)[template] * model.stride)
     partials = at(floats_at(job.partials), (worker if segments == 1 else job.workers + first) * model.partial_size)
-    return template, segment - first, segments, length, rows, state, partials, at(floats_at(job.weights), offset)
+    return template, segment - first, segments, length, state, partials, at(floats_at(job.weights), offset)
+
+
+@kernel
+def _rows(job: Any, template: int) -> tuple[Pointer, int]:
+    """Returns a template's rows, and 1 if they are float16. Two such values count as one float32 in an offset."""
+    table = int64s_at(job.row_table)
+    return floats_at(table[2 * template + ADDRESS]), table[2 * template + IS_HALF]
 
 
 @kernel
 def _read_segment(
-    job: Any, rows: Pointer, length: int, dim: int, index: int, workspace: Pointer
+    rows: Pointer, is_half: int, length: int, dim: int, index: int, workspace: Pointer
 ) -> tuple[int, Pointer]:
     """Returns a segment's length and float32 rows. float16 rows are widened into the workspace, after the logits."""
     count = min(length - index * SEGMENT, SEGMENT)
-    start = at(rows, index * SEGMENT * dim >> job.is_half)
-    return count, widen(start, LANES // 2, count * dim // LANES, at(workspace, SEGMENT)) if job.is_half else start
+    start = at(rows, index * SEGMENT * dim >> is_half)
+    return count, widen(start, LANES // 2, count * dim // LANES, at(workspace, SEGMENT)) if is_half else start
 
 
 @kernel
@@ -60,10 +65,11 @@ def _refuse(job: Any, template: int, cause: int) -> None:
 @kernel
 def summarise(job: Any, model: Any, segment: int, worker: int, workspace: Pointer) -> None:
     """Pools a segment for attention, and computes its part of the statistics. It leaves row norms in `weights`."""
-    template, index, segments, length, rows, state, partials, weights = _locate(job, model, segment, worker)
+    template, index, segments, length, state, partials, weights = _locate(job, model, segment, worker)
+    rows, is_half = _rows(job, template)
     dim, heads = model.dim, model.heads
     role = int32s_at(job.roles)[template]
-    count, segment_rows = _read_segment(job, rows, length, dim, index, workspace)
+    count, segment_rows = _read_segment(rows, is_half, length, dim, index, workspace)
     partial = at(partials, index * model.partial_size)
     norms = at(weights, index * SEGMENT)
 
@@ -82,7 +88,7 @@ def summarise(job: Any, model: Any, segment: int, worker: int, workspace: Pointe
     first = (index * vectors + segments - 1) // segments
     stop = ((index + 1) * vectors + segments - 1) // segments
     offsets = int64s_at(model.statistic_offsets)
-    column_statistics(rows, length, dim, job.is_half, first * LANES, stop * LANES, state, offsets, workspace)
+    column_statistics(rows, length, dim, is_half, first * LANES, stop * LANES, state, offsets, workspace)
     if not _is_last(job, template, segments):
         return
 
@@ -110,9 +116,10 @@ def summarise(job: Any, model: Any, segment: int, worker: int, workspace: Pointe
 @kernel
 def weigh(job: Any, model: Any, step: Any, segment: int, worker: int, workspace: Pointer) -> None:
     """Turns the context at `step.source` into the rows' weights, and puts the weighted sum at `step.target`."""
-    template, index, segments, length, rows, state, partials, weights = _locate(job, model, segment, worker)
+    template, index, segments, length, state, partials, weights = _locate(job, model, segment, worker)
+    rows, is_half = _rows(job, template)
     dim = model.dim
-    count, segment_rows = _read_segment(job, rows, length, dim, index, workspace)
+    count, segment_rows = _read_segment(rows, is_half, length, dim, index, workspace)
     partial = at(partials, index * model.partial_size)
     segment_weights = at(weights, index * SEGMENT)
 

@@ -13,11 +13,12 @@ from conan_engine.arguments import Floats
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.folding import Folded, Layer, fold
 from conan_engine.result import Outputs
-from conan_engine.templates import MAX_ROWS, Templates
+from conan_engine.templates import MAX_ROWS, Templates, chunk_bounds
 from conan_kernels import STATISTICS
 from conan_kernels.cpu.buffers import LARGE_BYTES, BufferPool
 from conan_kernels.cpu.compiler import LANES
 from conan_kernels.cpu.program import Program, padded, round_up
+from conan_kernels.cpu.rows import ADDRESS, locate_rows
 from conan_kernels.cpu.threads import THREADS
 from conan_kernels.cpu.tiles import PANEL
 
@@ -25,7 +26,7 @@ from conan_kernels.cpu.tiles import PANEL
 _CHUNK_TEMPLATES = 192 * min(max(THREADS // 2, 4), 16)
 _CHUNK_VALUES = _CHUNK_TEMPLATES * 32 * 512
 _INT8_BLOCK = 512
-_HALF: np.dtype[Any] = np.dtype(np.float16)
+_ONLY_HALF = {np.dtype(np.float16)}
 _ROW_COPIES = BufferPool()
 
 
@@ -107,8 +108,13 @@ def _run(program: Program, templates: Templates, vectors_per_template: int) -> t
     out = np.empty((count, vectors_per_template * width), np.float32)
     weights = np.empty(offsets.item(-1), np.float32)
     status = np.empty(count, np.int32)
-    if count == 1 and templates.longest * width * 4 < LARGE_BYTES:  # a fast path, as chunking would add a tenth
-        program.run(*_kernel_rows(templates, width, np.empty), offsets, templates.roles, out, weights, status)
+    arrays, roles = templates.arrays(), np.ascontiguousarray(templates.roles)
+    is_small = count <= _CHUNK_TEMPLATES and len(weights) * width * 4 < LARGE_BYTES
+    if is_small and count == 1 and not _may_be_readable(arrays[0], width):
+        arrays = [_copy_rows(templates, width, np.empty)]
+    table, missing = locate_rows(arrays, offsets, width)
+    if is_small and not missing:  # a fast path, as chunking would add a tenth
+        program.run(table, arrays, offsets, roles, out, weights, status)
         return out, weights, status
     buffer = _ROW_COPIES.acquire()
 
@@ -118,33 +124,34 @@ def _run(program: Program, templates: Templates, vectors_per_template: int) -> t
             buffer = _ROW_COPIES.grow(buffer, size)
         return np.ndarray(shape, dtype, buffer)
 
-    for first, chunk in templates.chunks(max(_CHUNK_VALUES // width, 1), _CHUNK_TEMPLATES):
-        stop = first + len(chunk)
+    for first, stop in chunk_bounds(offsets, max(_CHUNK_VALUES // width, 1), _CHUNK_TEMPLATES):
+        if missing and len(indices := first + (table[first:stop, ADDRESS] == 0).nonzero()[0]):
+            unreadable = templates.select(indices)
+            table[indices], _ = locate_rows([_copy_rows(unreadable, width, empty)], unreadable.offsets, width)
+        chunk_offsets = offsets[first : stop + 1] - offsets[first] if first else offsets[: stop + 1]
         outputs = out[first:stop], weights[offsets[first] : offsets[stop]], status[first:stop]
-        rows, starts = _kernel_rows(chunk, width, empty)
-        program.run(rows, starts, chunk.offsets, np.ascontiguousarray(chunk.roles), *outputs)
+        program.run(table[first:stop], (arrays, buffer), chunk_offsets, roles[first:stop], *outputs)
     _ROW_COPIES.release(buffer)
     return out, weights, status
 
 
-def _kernel_rows(
-    templates: Templates, width: int, empty: Callable[..., NDArray[Any]]
-) -> tuple[Floats, NDArray[np.int64]]:
-    """Returns the rows as `Program.run` takes them, and each template's start. `empty` allocates any copy.
+def _may_be_readable(array: NDArray[Any], width: int) -> bool:
+    """A quick guess at what `locate_rows` will find, which spares a lone template from being located twice."""
+    return array.itemsize <= 4 and array.shape[-1] == width and array.flags.c_contiguous
+
+
+def _copy_rows(templates: Templates, width: int, empty: Callable[..., NDArray[Any]]) -> NDArray[Any]:
+    """Packs rows that the kernels can't read in place into `empty(shape, dtype)`, padded with zeros to `width`.
 
     float16 stays float16, which the kernels widen as they read: a float32 copy would be twice the input's size.
     """
-    arrays = templates.source if isinstance(templates.source, list) else [templates.source]
-    is_half = arrays[0].dtype == _HALF and all(rows.dtype == _HALF for rows in arrays)
-    if width != templates.dim:
-        rows = empty((templates.offsets[-1], width), _HALF if is_half else np.float32)
-        rows[:, templates.dim :] = 0
-        templates.pack(rows[:, : templates.dim])
-    elif not is_half:
-        return templates.ragged(empty)
-    elif len(templates) > 1 or not (rows := templates[0]).flags.c_contiguous or rows.ctypes.data % 4:
-        rows = templates.pack(empty((templates.offsets[-1], width), _HALF))
-    return rows.view(np.float32), templates.offsets[:-1]
+    is_half = {array.dtype for array in templates.arrays()} == _ONLY_HALF
+    rows = empty((templates.offsets.item(-1), width), np.float16 if is_half else np.float32)
+    if width == templates.dim:
+        return templates.pack(rows)
+    rows[:, templates.dim :] = 0
+    templates.pack(rows[:, : templates.dim])
+    return rows
 
 
 def _unpadded(values: Floats, dim: int) -> Floats:
