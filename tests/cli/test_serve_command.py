@@ -47,45 +47,41 @@ def hasty(monkeypatch):
     skip_draining(monkeypatch)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_nothing_is_left_after_a_signal(model_file, tmp_path, number):
-    path, checkpoint = model_file(**SMALL)
-    older = model_file(**SMALL, seed=1)[1]
-    versions, options = {"1": str(checkpoint.fingerprint)}, []
-    if number == signal.SIGKILL:  # with a staged copy, and a process for each version
-        write_repository(older, path := tmp_path / "out", backend="cpu")
-        write_repository(checkpoint, path, backend="cpu", layout=Layout(version=2))
-        versions, options = {"2": versions["1"], "1": str(older.fingerprint)}, ["--keep-versions", 2]
-    with serving(path, tmp_path / "scratch", *options) as process:
+def test_kept_versions_are_announced_and_nothing_is_left_after_sigkill(model_file, tmp_path):
+    old, new = model_file(**SMALL, seed=1)[1], model_file(**SMALL)[1]
+    write_repository(old, tmp_path / "out", backend="cpu")
+    write_repository(new, tmp_path / "out", backend="cpu", layout=Layout(version=2))
+    with serving(tmp_path / "out", tmp_path / "scratch", "--keep-versions", 2) as process:
         ready = json.loads(process.stdout.readline())
-        assert (ready["fingerprint"], ready["versions"]) == (str(checkpoint.fingerprint), versions)
+        assert ready["versions"] == {"2": ready["fingerprint"], "1": str(old.fingerprint)}
+        assert ready["fingerprint"] == str(new.fingerprint)
         with Client(ready["grpc"]) as client:
-            cases.check(client, checkpoint, "1, 2 and 3 rows")
+            cases.check(client, new, "1, 2 and 3 rows")
         footprint = Footprint(process.pid)
-        assert len(footprint.alive()) >= 3 and footprint.regions()
-        os.killpg(process.pid, number)
-        if number == signal.SIGKILL:
-            eventually(lambda: not footprint.alive())
-        else:
-            assert (process.wait(), process.stderr.read()) == (0, "stopped\n")
+        assert len(footprint.alive()) >= 4 and footprint.regions()
+        os.killpg(process.pid, signal.SIGKILL)
+        eventually(lambda: not footprint.alive())
     assert not footprint.regions() and not list((tmp_path / "scratch").iterdir())
-    eventually(lambda: not footprint.alive(), 2)
 
 
-def test_running_requests_finish_despite_a_second_ctrl_c(model_file, tmp_path):
+def test_running_requests_finish_despite_a_second_ctrl_c_and_nothing_is_left(model_file, tmp_path):
     _, checkpoint = model_file(**SMALL)
     add_model(tmp_path, "slow", checkpoint, code="faulty.py", layout=Layout(max_batch=1))  # in the model's own queue
     rows = faces(np.random.default_rng(0), 3, 128)
     rows[0, 0] = SLOW
-    with serving(tmp_path, tmp_path.with_suffix(".scratch")) as process, ThreadPoolExecutor() as pool:
+    with serving(tmp_path, scratch := tmp_path.with_suffix(".scratch")) as process, ThreadPoolExecutor() as pool:
         ready = json.loads(process.stdout.readline())
+        footprint = Footprint(process.pid)
+        assert len(footprint.alive()) >= 3 and footprint.regions()
         with Client(ready["grpc"], model="slow") as client:
             call = pool.submit(client.aggregate, [rows], role="probe")
             eventually((tmp_path / "slow" / ".busy").exists)
-            process.send_signal(signal.SIGINT)
+            os.killpg(process.pid, signal.SIGINT)
             assert_matches_oracle(call.result(), checkpoint, [rows], "probe")
         process.send_signal(signal.SIGINT)
         assert (process.wait(), process.stderr.read()) == (0, "stopped\n")
+    assert not footprint.regions() and not list(scratch.iterdir())
+    eventually(lambda: not footprint.alive(), 2)
 
 
 def test_sigterm_drains_the_queue_and_exits_with_0_despite_idle_connections(model_file, tmp_path):
@@ -93,7 +89,7 @@ def test_sigterm_drains_the_queue_and_exits_with_0_despite_idle_connections(mode
     add_model(tmp_path, "held", checkpoint, code="faulty.py", layout=Layout(max_batch=1))
     rows = faces(np.random.default_rng(0), 3, 128)
     rows[0, 0] = HELD
-    with serving(tmp_path, tmp_path.with_suffix(".scratch"), "--drain-timeout", 6) as process:
+    with serving(tmp_path, tmp_path.with_suffix(".scratch"), "--drain-timeout", 4) as process:
         ready = json.loads(process.stdout.readline())
         clients = [Client(ready[protocol], model="held", retry_for=0) for protocol in PROTOCOLS * 2]
         assert all(client.limits for client in clients)  # two stay idle

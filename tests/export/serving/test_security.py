@@ -4,6 +4,7 @@ import json
 import os
 import signal
 
+import oracle_backend
 import psutil
 import pytest
 from tritonclient.utils import InferenceServerException
@@ -53,14 +54,21 @@ def listening(process):
     return {one.laddr.port for one in process.net_connections() if one.status == psutil.CONN_LISTEN}
 
 
-def test_mutual_tls_with_a_token_admits_only_who_has_both(model_file, tmp_path, files, strangers):
+def test_the_command_with_mutual_tls_and_a_token_admits_only_who_has_both_also_after_a_restart(
+    model_file, tmp_path, files, strangers
+):
     path, checkpoint = model_file(**SMALL)
     ready_file = tmp_path / "ready.json"
     options = ["--tls-cert", files.certificate, "--tls-key", files.key, "--tls-client-ca", files.ca]
     environment = {"CONAN_TOKEN": TOKEN, "CONAN_READY_FILE": str(ready_file)}
+    assert "isn't ready" in command("probe", "--ready-file", ready_file).stderr
     with serving(path, tmp_path / "scratch", *options, env=environment) as process:
         ready = json.loads(line := process.stdout.readline())
-        family = [psutil.Process(process.pid), *Footprint(process.pid).processes]
+        next(one for one in Footprint(process.pid).processes if one.name() == "tritonserver").kill()
+        assert process.stderr.readline() == "restarting Triton: Triton ended with code 137\n"
+        assert process.stderr.readline() == "Triton is back\n"
+        footprint = Footprint(process.pid)
+        family = [psutil.Process(process.pid), *footprint.processes]
         assert (ready["http"], ready["metrics"]) == (None, None)
         assert set().union(*map(listening, family)) == {int(ready["grpc"].split(":")[1])}
         assert not any(TOKEN in part for one in family for part in one.cmdline())
@@ -79,17 +87,19 @@ def test_mutual_tls_with_a_token_admits_only_who_has_both(model_file, tmp_path, 
             with Client(ready["grpc"], retry_for=0, **right | change) as client, pytest.raises(ServerError):
                 client.limits  # noqa: B018
 
-        assert command("probe", "--timeout", 60, env=os.environ | environment).stdout.startswith("ok")
+        assert command("probe", "--timeout", 60, env=os.environ | environment).stdout.startswith("ok: model conan")
+        assert "(see --name)" in command("probe", "--ready-file", ready_file, "--name", "other").stderr
         own = ["--tls-ca", files.ca, "--tls-cert", files.client_certificate, "--tls-key", files.client_key]
         asked = ["probe", "--url", ready["grpc"], "--timeout", 60, *own]
         assert command(*asked, env=os.environ | environment).stdout.startswith("ok")
         assert "restricted" in command(*asked).stderr
         process.send_signal(signal.SIGTERM)
         assert process.wait() == 0 and TOKEN not in line + process.stdout.read() + process.stderr.read()
-    assert not list((tmp_path / "scratch").iterdir())
+    assert not footprint.regions() and not ready_file.exists() and not list((tmp_path / "scratch").iterdir())
 
 
-def test_a_certificate_for_another_name_is_supervised_and_updated(model_file, tmp_path, strangers):
+def test_a_certificate_for_another_name_is_supervised_and_updated(model_file, tmp_path, strangers, monkeypatch):
+    oracle_backend.use_in_exports(monkeypatch, tmp_path / "source")
     old, new = model_file(**SMALL)[1], model_file(**SMALL, seed=1)[1]
     write_repository(old, tmp_path / "out", backend="cpu")
     security = Security(strangers.certificate, strangers.key, plain_metrics=True)

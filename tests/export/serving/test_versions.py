@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
+import oracle_backend
 import pytest
 
 from conan_engine import Client, Engine, InputError
@@ -107,7 +108,7 @@ def test_versions_change_under_load_and_broken_ones_never_serve(model_file, tmp_
             draft.rename(model / "3")
             rejected(f"{model}/3/model.safetensors")
             shutil.copytree(model / "1", draft := tmp_path / "4")
-            (draft / "model.py").write_text((draft / "model.py").read_text() + WRONG)
+            (draft / "model.py").write_text((draft / "model.py").read_text() + oracle_backend.PATCH + WRONG)
             draft.rename(model / "4")
             rejected("wrong answer")
             config = (model / "config.pbtxt").read_text()
@@ -127,6 +128,7 @@ def test_versions_change_under_load_and_broken_ones_never_serve(model_file, tmp_
 def test_the_previous_version_answers_through_an_upgrade_and_a_rollback(model_file, tmp_path, caplog, monkeypatch):
     """It also shows that starting and reloading need no line of Triton's log."""
     monkeypatch.setattr(Installation, "arguments", lambda *_: ["--log-info=false"])
+    oracle_backend.use_in_exports(monkeypatch, tmp_path / "source")
     caplog.set_level("INFO")
     files = {number: model_file(**SMALL, seed=number) for number in (1, 2, 3)}
     fingerprints, out = {number: one.fingerprint for number, (_, one) in files.items()}, tmp_path / "out"
@@ -162,6 +164,7 @@ def test_the_previous_version_answers_through_an_upgrade_and_a_rollback(model_fi
 
 
 def test_a_failed_reload_keeps_the_old_version_also_through_a_restart(model_file, tmp_path, caplog, monkeypatch):
+    oracle_backend.use_in_exports(monkeypatch, tmp_path / "source")
     old, new = model_file(**SMALL)[1], model_file(**SMALL, seed=1)[1]
     write_repository(old, tmp_path / "out", backend="cpu")
     write_repository(new, tmp_path / "new", backend="cpu")
