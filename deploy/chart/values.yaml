@@ -5,6 +5,7 @@ models:
   volume: {} # required: any volume that holds an exported repository, such as {persistentVolumeClaim: {claimName: models}}
   subPath: ""
   name: "" # the model to supervise, if the repository has several and none is named conan
+  keepVersions: 0 # how many of its newest versions stay loaded; 0 leaves that to its config, which as exported keeps one
 
 replicas: 2 # without autoscaling
 gpus: 1 # for each pod; 0 runs the CPU engine

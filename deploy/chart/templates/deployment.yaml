@@ -48,6 +48,9 @@ spec:
             {{- with .Values.models.name }}
             - {{ printf "--name=%v" . | quote }}
             {{- end }}
+            {{- with int .Values.models.keepVersions }}
+            - --keep-versions={{ . }}
+            {{- end }}
             {{- if .Values.tls.secret }}
             - --tls-cert=/secrets/tls/tls.crt
             - --tls-key=/secrets/tls/tls.key
