@@ -16,6 +16,7 @@ from conan_engine.templates import Templates
 from conan_export.repository import write_repository
 from conan_export.serving import serve
 from conan_export.serving.server import run_server
+from helpers.servers import keep_only_padded
 from noop_model import serve_noop
 from test_cpu_engine import some_of
 
@@ -38,6 +39,7 @@ def server(preset_file, tmp_path_factory):
                 return running.enter_context(serve(path, backend="cpu", shared_memory=True))
             repository = tmp_path_factory.mktemp(kind) / "repository"
             write_repository(checkpoint, repository, backend="cpu")
+            keep_only_padded(repository / "conan")
             shutil.copy(Path(__file__).with_name("plain_model") / "model.py", repository / "conan" / "1")
             return running.enter_context(run_server(repository))
 

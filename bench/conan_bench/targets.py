@@ -34,8 +34,10 @@ _LEAD_SECONDS_PER_SENDER = 5e-4  # for every thread to start before the first re
 class Target:
     """An engine or a server that has answered one request, with the requests to send it."""
 
-    def __init__(self, aggregator: Engine | Client, workload: Workload, **description: Any) -> None:
-        self.workload = workload
+    def __init__(
+        self, aggregator: Engine | Client, workload: Workload, *, batching: bool = False, **description: Any
+    ) -> None:
+        self.workload, self._batching = workload, batching
         self._aggregate = aggregator.aggregate
         self.workers: list[ProcessPoolExecutor] = []
         self.client: Client | None = None
@@ -67,7 +69,11 @@ class Target:
         if not self.client:
             return self.description
         has_region = bool(_mapped_regions() - self._earlier_regions)
-        return self.description | {"servers": self.servers, "shared_memory": has_region}
+        return self.description | {
+            "servers": self.servers,
+            "shared_memory": has_region,
+            "client_batching": self._batching,
+        }
 
     def apply(self, load: Load) -> list[Trace]:
         """Divides the load among this process and the workers, and returns a trace from each that took part."""
@@ -79,7 +85,8 @@ class Target:
 
     def server_counts(self, answered: int) -> Counter[str]:
         """Returns what a server has counted since the last call, in which time it has `answered` this many calls."""
-        return self._counters.advance(answered) if self._counters else Counter()
+        requests = min(answered, 1) if self._batching else answered  # at least
+        return self._counters.advance(requests) if self._counters else Counter()
 
     def _call(self, request: Request) -> Result:
         try:
@@ -100,11 +107,17 @@ def _mapped_regions() -> set[str]:
 
 
 @contextmanager
-def server_target(url: str, workload: Workload, processes: int = 1, **options: Any) -> Iterator[Target]:
-    """Connects to a server from this process and from `processes` - 1 workers. `options` go to `Client`."""
+def server_target(
+    url: str, workload: Workload, processes: int = 1, *, batching: bool = False, **options: Any
+) -> Iterator[Target]:
+    """Connects to a server from this process and from `processes` - 1 workers. `options` go to `Client`.
+
+    Senders stand for separate clients, so their calls share requests only with `batching`.
+    """
+    options["batching"] = batching
     with ExitStack() as stack:
         client = stack.enter_context(Client(url, retry_for=0, **options))
-        target = Target(client, workload, url=url, model=client.model)
+        target = Target(client, workload, batching=batching, url=url, model=client.model)
         context = multiprocessing.get_context("spawn")  # gRPC doesn't survive a fork
         reader, writer = context.Pipe(duplex=False)
         for _ in range(processes - 1):  # a pool for each worker, so that each gets exactly one share of a load

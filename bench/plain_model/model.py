@@ -8,7 +8,7 @@ import triton_python_backend_utils  # noqa: F401  # first, as under `serve` it s
 import peers
 from conan_engine.arguments import row_mask
 from conan_engine.checkpoint import Checkpoint
-from conan_engine.serving.messages import read_request, write_response
+from conan_engine.serving.messages import read_inputs, write_response
 from conan_engine.serving.model import CHECKPOINT_FILE
 
 
@@ -18,7 +18,7 @@ class TritonPythonModel:
         self.plain, self.fingerprint = peers.Plain(checkpoint), checkpoint.fingerprint
 
     def execute(self, requests):
-        return [write_response(self.answer(**read_request(request))) for request in requests]
+        return [write_response(self.answer(**read_inputs(request))) for request in requests]
 
     def answer(self, embeddings, lengths, role):
         mask = row_mask(lengths, embeddings.shape[1])

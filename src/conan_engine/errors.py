@@ -109,6 +109,10 @@ class SharedMemoryError(ServerError):
     """The server can't use the client's shared memory. The client then sends the rows through the socket."""
 
 
+class TooLargeError(ServerError):
+    """A server or a proxy refused a request for its size. The client splits those that have several templates."""
+
+
 class ModelChangedError(Exception):
     """A server replaced its model during a piece of work. `restarts` catches it, so users never see it."""
 

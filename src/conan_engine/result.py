@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import overload
 
@@ -10,14 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from conan_engine.arguments import Array, Integers
-from conan_engine.errors import Cause, Setting, TemplateError
+from conan_engine.errors import Cause, InputError, Setting, TemplateError
 from conan_engine.templates import Malformed, Templates
 
 RowNorm = tuple[float, float] | None
 
 
 class Weights(Sequence[Array]):
-    """The weights of each template, as views of `packed` [sum(lengths)] that are made on demand."""
+    """The weights of each template, as views of `packed` [sum(lengths)] that are made on demand.
+
+    `packed` is None if the caller asked for no weights.
+    """
 
     def __init__(self, packed: Array, offsets: Integers) -> None:
         self.packed, self.offsets = packed, offsets
@@ -30,6 +33,8 @@ class Weights(Sequence[Array]):
     @overload
     def __getitem__(self, index: slice) -> list[Array]: ...
     def __getitem__(self, index: int | slice) -> Array:
+        if self.packed is None:
+            raise InputError("the call asked for no weights: pass weights=True")
         selected = range(len(self))[index]
         if isinstance(selected, range):
             return [self[i] for i in selected]
@@ -62,6 +67,20 @@ class Outputs:
     def empty(cls, templates: Templates) -> Outputs:
         count, rows = len(templates), int(templates.offsets[-1])
         return cls(np.empty((count, templates.dim), np.float32), np.empty(rows, np.float32), np.zeros(count, np.int32))
+
+    def on_host(self) -> Outputs:
+        """Returns the outputs as NumPy arrays, copying them from the GPU if they are there."""
+        if isinstance(self.vectors, np.ndarray):
+            return self
+        return Outputs(self.vectors.numpy(force=True), self.weights.numpy(force=True), self.status)
+
+    def split(self, parts: Sequence[Templates]) -> Iterator[Outputs]:
+        """Yields a view of the outputs of each part, given those of `Templates.join(parts)`."""
+        first = first_row = 0
+        for part in parts:
+            stop, stop_row = first + len(part.lengths), first_row + part.offsets.item(-1)
+            yield Outputs(self.vectors[first:stop], self.weights[first_row:stop_row], self.status[first:stop])
+            first, first_row = stop, stop_row
 
     def refuse_zero_rows(self, templates: Templates) -> None:
         """Gives ZERO_ROW to the host templates that have one, which graphs and servers of version 0.1 accept."""

@@ -10,6 +10,7 @@ import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -152,7 +153,7 @@ def test_a_repository_without_its_checkpoint_is_not_served(model_file, tmp_path)
     "corruption",
     [
         "from conan_engine.serving import instance; read = instance.read_request; "
-        "instance.read_request = lambda one: {**read(one), 'embeddings': read(one)['embeddings'][..., ::-1]}",
+        "instance.read_request = lambda one: read(one)._replace(rows=read(one).rows[..., ::-1])",
         "from conan_engine import Engine; Engine.load = lambda _, *a, load=Engine.load, **k: load(OTHER, *a, **k)",
     ],
     ids=["tensors", "checkpoint"],
@@ -275,8 +276,15 @@ def test_a_server_on_path_comes_first(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     found = install.find_server()
     assert (found.program, found.from_wheel) == (program, False)
-    assert found.arguments(shared_memory=False) == ["--http-max-input-size=1073741824"]
-    assert found.arguments(shared_memory=True)[1:] == ["--allow-client-shm=true"]
+    assert found.arguments(shared_memory=False)[1:] == ["--http-max-input-size=1073741824"]
+    assert found.arguments(shared_memory=True)[2:] == ["--allow-client-shm=true"]
+
+
+@pytest.mark.parametrize(("free", "step"), [(16 << 20, 1 << 20), (64 << 20, 2 << 20), (1 << 40, 64 << 20)])
+def test_the_pool_grows_in_steps_that_suit_the_room_for_it(tmp_path, monkeypatch, free, step):
+    monkeypatch.setattr(install.shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+    arguments = install.Installation(tmp_path / "tritonserver", from_wheel=True).arguments(shared_memory=False)
+    assert f"--backend-config=python,shm-growth-byte-size={step}" in arguments
 
 
 def test_the_server_has_one_heap_unless_the_user_chose(tmp_path, monkeypatch):

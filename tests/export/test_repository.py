@@ -9,15 +9,17 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 from google.protobuf.json_format import MessageToDict
+from hypothesis import given
+from hypothesis import strategies as st
 from tritonclient.grpc.model_config_pb2 import DataType, ModelInstanceGroup
 
 from conan_engine import Cause, InputError, TemplateError
 from conan_engine.backends import cuda_is_usable
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.config import Config
-from conan_engine.protocol import PADDED, Limits, Signature, TensorSpec, fixed_widths
-from conan_export.repository import write_repository
-from conan_export.repository.config import SOURCE, new_config, read_config
+from conan_engine.protocol import PADDED, SIGNATURES, Limits, fixed_widths
+from conan_export.repository import Layout, write_repository
+from conan_export.repository.config import SOURCE, bound_joined_rows, new_config, read_config
 from helpers import cases
 from helpers.servers import SMALL
 from helpers.support import command, faces
@@ -33,30 +35,29 @@ def declared(config):
     }
 
 
-def signature(dim):
-    return {
-        tensor.name: (tensor.datatype, tensor.full_shape(-1, -1, dim)) for tensor in (*PADDED.inputs, *PADDED.outputs)
-    }
+def signature(dim, signatures=(PADDED,)):
+    specs = [spec for one in signatures for spec in (*one.inputs, *one.outputs)]
+    return {spec.name: (spec.datatype, (-1, *spec.full_shape(-1, -1, dim)[1:])) for spec in specs}
 
 
 def limits_of(config):
     return Limits.from_config(MessageToDict(config, preserving_proto_field_name=True))
 
 
-def test_the_source_has_the_padded_signature():
-    config = read_config(SOURCE)
-    assert declared(config) == signature(512)
-    assert limits_of(config) == Limits(512, 1024, 65_536, True, None)
+def test_the_source_declares_what_an_export_does():
+    config, exported = read_config(SOURCE), new_config(Config(), "auto", "fp32", True, 65_536)
+    assert declared(config) == signature(512, SIGNATURES) and config == exported
+    assert limits_of(config) == Limits(512, 1024, 65_536, True, None, packed=True)
 
 
-def test_a_config_has_the_signature_that_it_is_given():
-    other = Signature(PADDED.inputs[:2], (TensorSpec("scores", np.float16, "FP16", (6, "D")),))
-    config = new_config(Config(dim=8), "cpu", "fp32", True, 100, other)
-    assert declared(config) == {
-        "embeddings": ("FP32", (-1, -1, 8)),
-        "lengths": ("INT32", (-1, 1)),
-        "scores": ("FP16", (-1, 6, 8)),
-    }
+@given(max_rows=st.integers(1, 1 << 20), max_batch=st.integers(1, 4096))
+def test_triton_joins_onnx_requests_only_within_a_row_budget(max_rows, max_batch):
+    config = new_config(Config(), "onnx", "fp32", True, max_rows)
+    Layout(max_batch=max_batch).apply(config)
+    bound_joined_rows(config, max_rows)
+    (joined,) = config.dynamic_batching.preferred_batch_size
+    assert 1 <= joined <= max_batch and (joined == 1 or joined * max_rows <= 65_536)
+    assert joined == max_batch or (joined + 1) * max_rows > 65_536
 
 
 @pytest.mark.slow
@@ -84,8 +85,9 @@ def test_a_python_repository(model_file, tmp_path, backend, precision, engine, k
     folder = tmp_path / "out" / "conan"
     config = read_config(folder)
     settings = {key: value.string_value for key, value in config.parameters.items()}
+    assert settings.pop("FORCE_CPU_ONLY_INPUT_TENSORS", "yes") == ("no" if engine == "cuda" else "yes")
     assert settings == {"backend": engine, "precision": precision, "check_row_norm": "false", "max_rows": "65536"}
-    assert declared(config) == signature(128) and config.HasField("dynamic_batching")
+    assert declared(config) == signature(128, SIGNATURES) and config.HasField("dynamic_batching")
     (group,) = config.instance_group  # with no `gpus`, Triton puts `count` instances on every GPU
     assert (ModelInstanceGroup.Kind.Name(group.kind), group.count, list(group.gpus)) == (kind, 1, [])
     assert (folder / "1/model.py").read_text() == (SOURCE / "1/model.py").read_text()

@@ -10,7 +10,7 @@ import pytest
 
 from conan_engine import AsyncClient, Client
 from conan_export.repository import Layout
-from conan_export.serving.server import run_server
+from conan_export.serving.server import Timeouts, run_server
 from helpers.servers import SMALL, Fleet, add_model, unused_port
 from helpers.support import faces, random_checkpoint
 
@@ -84,7 +84,7 @@ def spare(tmp_path_factory):
     add_model(repository, "d128", checkpoints["d128"], max_rows=50_000)
     add_model(repository, "faulty", checkpoints["faulty"], code="faulty.py")
     add_model(repository, "narrow", checkpoints["faulty"], code="faulty.py", layout=Layout(max_batch=1, max_queue=1))
-    with run_server(repository, shared_memory=True) as server:
+    with run_server(repository, shared_memory=True, timeouts=Timeouts(hang=600)) as server:
         yield Fleet(server, repository, checkpoints)
 
 
@@ -94,8 +94,8 @@ def some_templates(*lengths, seed=0):
 
 
 def several_requests(seed=0):
-    """Templates too unlike in length to share a request."""
-    return some_templates(2, 700, 30, 1100, 3, 1500, 400, 2300, seed=seed)
+    """Templates that are too many for one request."""
+    return some_templates(2, 700, 30, 1100, 3, 3500, 400, 3300, seed=seed)
 
 
 class Relay:

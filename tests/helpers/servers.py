@@ -21,8 +21,9 @@ import tritonclient.utils
 import urllib3
 
 from conan_engine import Client
+from conan_engine.protocol import PADDED
 from conan_export.repository import write_repository
-from conan_export.repository.config import read_config, write_config
+from conan_export.repository.config import declare_tensors, read_config, write_config
 from conan_export.serving import serve
 from conan_export.serving.process import TritonProcess
 from conan_export.serving.server import Server
@@ -60,14 +61,23 @@ class Fleet:
 
     def infer(self, protocol, model, embeddings, lengths, role):
         """One request through NVIDIA's own client, exactly as given."""
-        columns = [np.array(values, np.int32).reshape(-1, 1) for values in (lengths, role)]
+        lengths, role = (np.array(values, np.int32).reshape(-1, 1) for values in (lengths, role))
+        return self.send(protocol, model, {"embeddings": embeddings, "lengths": lengths, "role": role})
+
+    def send(self, protocol, model, arrays, **options):
+        """One request with any inputs, through NVIDIA's own client."""
         inputs = []
-        for name, array in zip(("embeddings", "lengths", "role"), (embeddings, *columns), strict=True):
+        for name, array in arrays.items():
             kind = tritonclient.utils.np_to_triton_dtype(array.dtype)
             inputs.append(nvidia(protocol).InferInput(name, array.shape, kind))
             inputs[-1].set_data_from_numpy(array)
         with self.raw(protocol) as client:
-            return client.infer(model, inputs)
+            return client.infer(model, inputs, **options)
+
+    def requests(self, model):
+        """How many requests the model has answered. Triton counts each just after it has sent the response."""
+        with self.raw("grpc") as client:
+            return client.get_inference_statistics(model).model_stats[0].inference_stats.success.count
 
     def executions(self, model):
         """How many batches the model has run."""
@@ -75,7 +85,27 @@ class Fleet:
             return client.get_inference_statistics(model).model_stats[0].execution_count
 
 
-def add_model(repository, name, checkpoint, *, code=None, gathering=False, backend="cpu", **options):
+def keep_only_padded(folder):
+    """Gives a model the tensors that version 0.1 exported."""
+    config = read_config(folder)
+    declare_tensors(config, [PADDED], config.input[0].dims[-1])
+    config.input[0].allow_ragged_batch = True
+    write_config(config, folder)
+
+
+@contextmanager
+def holding(server, model):
+    """Makes the model hold each batch that asks for HELD until the block ends. Yields a wait for the first of them."""
+    folder = server.repository / model
+    for note in (".busy", ".go"):
+        (folder / note).unlink(missing_ok=True)
+    try:
+        yield lambda: eventually((folder / ".busy").exists)
+    finally:
+        (folder / ".go").touch()
+
+
+def add_model(repository, name, checkpoint, *, code=None, gathering=False, padded=False, backend="cpu", **options):
     """Exports a model, and changes only its name and what the arguments ask for."""
     with tempfile.TemporaryDirectory() as scratch:
         write_repository(checkpoint, Path(scratch, "exported"), backend=backend, **options)
@@ -90,6 +120,8 @@ def add_model(repository, name, checkpoint, *, code=None, gathering=False, backe
         config.dynamic_batching.preferred_batch_size.append(GATHERED)
         config.dynamic_batching.max_queue_delay_microseconds = 20_000_000
     write_config(config, folder)
+    if padded:
+        keep_only_padded(folder)
 
 
 @pytest.fixture(scope="session")
@@ -103,6 +135,7 @@ def fleet(tmp_path_factory):
         "strict": (strict, {"max_rows": 1000}),
         "gathering": ({**SMALL, "row_norm": STRICT["row_norm"]}, {"gathering": True, "code": "faulty.py"}),
         "faulty": (SMALL, {"code": "faulty.py"}),
+        "padded": (SMALL, {"code": "faulty.py", "padded": True}),
     }
     if find_spec("onnxruntime"):
         models["native"] = (SMALL, {"backend": "onnx", "code": "graph.py", "max_rows": 5000})

@@ -35,11 +35,11 @@ def serve_command(repository):
 
 
 def megabytes(process):
-    """The private memory of a process and its descendants, and the size of the files in /dev/shm that they map."""
+    """The private memory of a process and its descendants, and the memory of the files in /dev/shm that they map."""
     family = [process, *process.children(recursive=True)]
     mapped = {one.path for member in family for one in member.memory_maps() if one.path.startswith("/dev/shm/")}
     private = sum(member.memory_info().rss - member.memory_info().shared for member in family)
-    return private / 1e6, sum(Path(path).stat().st_size for path in mapped if Path(path).exists()) / 1e6
+    return private / 1e6, sum(Path(path).stat().st_blocks * 512 for path in mapped if Path(path).exists()) / 1e6
 
 
 def soak(model, seconds, clients, pause, backend="cpu"):

@@ -1,6 +1,6 @@
 """Writes a Triton model repository. Only the `serve` extra is needed, unless the model is exported as a graph.
 
-`config` makes the model's `config.pbtxt` from a signature and the backend's row in `conan_engine.backends.BACKENDS`.
+`config` makes the model's `config.pbtxt` from the signatures and the backend's row in `conan_engine.backends.BACKENDS`.
 `updates` adds a model or a version to a repository that exists.
 """
 
@@ -13,7 +13,7 @@ from conan_engine.backends import check_backend, checkpoint_backends
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.errors import InputError
 from conan_engine.files import PathLike
-from conan_engine.protocol import MAX_SERVED_ROWS, PADDED
+from conan_engine.protocol import MAX_SERVED_ROWS
 from conan_engine.serving.model import CHECKPOINT_FILE
 from conan_engine.templates import MAX_ROWS
 from conan_export import ExportResult, export_graph
@@ -58,7 +58,7 @@ def write_repository(
     max_rows = MAX_SERVED_ROWS if max_rows is None else max_rows
     if not 1 <= max_rows <= MAX_ROWS:
         raise InputError(f"a served template's limit is 1 to {MAX_ROWS:,} rows, not {max_rows:,}")
-    config = triton.new_config(checkpoint.config, backend, precision, check_row_norm, max_rows, PADDED)
+    config = triton.new_config(checkpoint.config, backend, precision, check_row_norm, max_rows)
     if profile:
         config.max_batch_size = profile.max_batch  # so that Triton's batcher never exceeds the profile
 
@@ -79,8 +79,9 @@ def write_repository(
             config = edited
             triton.describe_rows(config, checkpoint.config)
         layout.apply(config)
+        triton.bound_joined_rows(config, max_rows)
         if graph:
-            triton.write_warmup(config, folder, checkpoint.config, max_rows, PADDED)
+            triton.write_warmup(config, folder, checkpoint.config, max_rows)
         triton.write_config(config, folder)
         if existing.exists() and config == triton.read_config(existing):  # only the file itself has the user's comments
             shutil.copyfile(existing / triton.CONFIG_FILE, folder / triton.CONFIG_FILE)

@@ -1,6 +1,7 @@
 """Reads and writes a Triton model's `config.pbtxt`. New configs start from the one in `model_repository/conan`."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from tritonclient.grpc import model_config_pb2 as schema
 from conan_engine.backends import BACKENDS
 from conan_engine.config import Config
 from conan_engine.errors import InputError
-from conan_engine.protocol import MODEL_NAME, PADDED, Signature, fixed_widths, self_test_rows
+from conan_engine.protocol import MODEL_NAME, PADDED, SIGNATURES, Signature, fixed_widths, self_test_rows
 
 SOURCE = Path(__file__).with_name("model_repository") / MODEL_NAME
 CONFIG_FILE = "config.pbtxt"
@@ -22,6 +23,7 @@ NATIVE_FILES = {name: f"model{spec.suffixes[0]}" for name, spec in BACKENDS.item
 ModelConfig = Any
 
 _MAX_WARMUP_ROWS = 64
+_MAX_JOINED_ROWS = 65_536
 _RANGES = {
     "version": (1, 2**63 - 1),
     "max_batch": (1, 65_536),
@@ -85,15 +87,10 @@ def write_config(config: ModelConfig, model_folder: Path) -> None:
     (model_folder / CONFIG_FILE).write_text(text, encoding="utf-8")
 
 
-def new_config(
-    model: Config, backend: str, precision: str, check_row_norm: bool, max_rows: int, signature: Signature = PADDED
-) -> ModelConfig:
+def new_config(model: Config, backend: str, precision: str, check_row_norm: bool, max_rows: int) -> ModelConfig:
     """Returns the Triton config that serves a model on one of `BACKENDS`, or on `auto`."""
     config = read_config(SOURCE)
-    for tensors, specs in ((config.input, signature.inputs), (config.output, signature.outputs)):
-        del tensors[:]
-        for spec in specs:
-            tensors.add(name=spec.name, data_type=f"TYPE_{spec.datatype}", dims=spec.full_shape(1, -1, model.dim)[1:])
+    declare_tensors(config, [PADDED] if backend in NATIVE_FILES else SIGNATURES, model.dim)
     if backend != "auto":
         config.backend = BACKENDS[backend].triton_backend
         config.instance_group[0].kind = BACKENDS[backend].triton_kind
@@ -101,8 +98,9 @@ def new_config(
     if backend in NATIVE_FILES:
         config.default_model_filename = NATIVE_FILES[backend]
     else:
-        config.input[0].allow_ragged_batch = True  # a native backend would flatten a ragged input to one axis
         parameters |= {"backend": backend, "precision": precision, "check_row_norm": str(check_row_norm).lower()}
+    if backend == "cuda":
+        parameters["FORCE_CPU_ONLY_INPUT_TENSORS"] = "no"  # rows in CUDA shared memory stay on the GPU
     if backend == "onnx":
         config.max_batch_size = 256
         # On a GPU, ONNX Runtime would otherwise multiply in TF32, with 10 bits of mantissa. CPU instances ignore this.
@@ -116,6 +114,32 @@ def new_config(
     return config
 
 
+def declare_tensors(config: ModelConfig, signatures: Sequence[Signature], dim: int) -> None:
+    """Sets the model's inputs and outputs to those of the signatures. With several, a request uses any one of them."""
+    del config.input[:], config.output[:]
+    for signature in signatures:
+        for tensors, specs in ((config.input, signature.inputs), (config.output, signature.outputs)):
+            for spec in specs:
+                if all(tensor.name != spec.name for tensor in tensors):
+                    tensors.add(
+                        name=spec.name, data_type=f"TYPE_{spec.datatype}", dims=spec.full_shape(-1, -1, dim)[1:]
+                    )
+    if len(signatures) > 1:  # only on the python backend: a native one would flatten a ragged input to one axis
+        for tensor in config.input:
+            tensor.optional, tensor.allow_ragged_batch = True, -1 in tensor.dims
+
+
+def bound_joined_rows(config: ModelConfig, max_rows: int) -> None:
+    """Stops Triton from joining requests of the `onnx` backend into a batch of more than `_MAX_JOINED_ROWS` rows.
+
+    Triton counts only templates, and joins none past the preferred batch size. One request may be larger than that.
+    """
+    batching = config.dynamic_batching
+    if config.backend == BACKENDS["onnx"].triton_backend and config.HasField("dynamic_batching"):
+        preferred = batching.preferred_batch_size or [max(_MAX_JOINED_ROWS // max_rows, 1)]
+        batching.preferred_batch_size[:] = sorted({min(size, config.max_batch_size) for size in preferred})
+
+
 def describe_rows(config: ModelConfig, model: Config) -> None:
     """Sets the parameters that tell clients what rows the model expects."""
     parameters = {"row_norm": model.row_norm and ",".join(map(repr, model.row_norm)), "row_sketch": model.row_sketch}
@@ -125,7 +149,7 @@ def describe_rows(config: ModelConfig, model: Config) -> None:
             config.parameters[key].string_value = value
 
 
-def write_warmup(config: ModelConfig, model_folder: Path, model: Config, max_rows: int, signature: Signature) -> None:
+def write_warmup(config: ModelConfig, model_folder: Path, model: Config, max_rows: int) -> None:
     """Sets a native model's warm-up, and writes its data: one template at each short padded size, then a full batch.
 
     The graph would refuse Triton's own zeros or random bytes, and part of it would then stay cold.
@@ -136,7 +160,7 @@ def write_warmup(config: ModelConfig, model_folder: Path, model: Config, max_row
     for batch, width in dict.fromkeys([*((1, width) for width in widths), (config.max_batch_size, widths[-1])]):
         sample = config.model_warmup.add(name=f"{batch} x {width} rows", batch_size=batch)
         template = {"embeddings": self_test_rows(width, model.dim, model.row_norm), "lengths": [width], "role": [0]}
-        for spec in signature.inputs:
+        for spec in PADDED.inputs:
             values, file = np.asarray(template[spec.name], spec.dtype), f"{spec.name}-{width}"
             (model_folder / "warmup" / file).write_bytes(values.tobytes())
             entry = schema.ModelWarmup.Input(data_type=f"TYPE_{spec.datatype}", dims=values.shape, input_data_file=file)

@@ -33,6 +33,7 @@ _STUB = "triton_python_backend_stub"
 _PATH_VARIABLE = "CONAN_PYTHON_PATH"
 _PRELUDE = f"import json, os, sys; sys.path[:0] = json.loads(os.environ.get({_PATH_VARIABLE!r}, '[]'))\n"
 """The server's Python runs isolated, blind to PYTHONPATH and `pip install --user`. This gives it our own path."""
+_POOL_STEP_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -48,15 +49,15 @@ class Installation:
         return {"backend-directory": self.program.parents[1] / "backends"} if self.from_wheel else {}
 
     def arguments(self, shared_memory: bool) -> list[str]:
-        """Returns the options that this release of Triton needs beyond those that all share."""
+        """Returns the options that tune Triton, as far as this release has them."""
         if self.from_wheel:
             # Its GPU metrics rest on a DCGM library that is older than many drivers.
-            return ["--allow-gpu-metrics=false"]
+            return [_pool_argument(), "--allow-gpu-metrics=false"]
         # Newer servers cap an HTTP request at 64 MiB, which is half of the longest template, and take no shared
         # memory unless asked. Older ones lack those flags.
         wanted = [f"--http-max-input-size={1 << 30}", *(["--allow-client-shm=true"] if shared_memory else [])]
         usage = subprocess.run([self.program, "--help"], capture_output=True, text=True, check=False)
-        return [flag for flag in wanted if flag.partition("=")[0] in usage.stdout + usage.stderr]
+        return [_pool_argument(), *(flag for flag in wanted if flag.partition("=")[0] in usage.stdout + usage.stderr)]
 
     @property
     def environment(self) -> dict[str, str]:
@@ -68,6 +69,16 @@ class Installation:
         joined = {name: os.pathsep.join(filter(None, parts)) for name, parts in paths.items()}
         # Otherwise each of glibc's per-thread arenas would grow to the size of its largest request.
         return {"MALLOC_ARENA_MAX": "1", **os.environ, **joined}
+
+
+def _pool_argument() -> str:
+    """Returns the option that sets the step by which the python backend's pool in /dev/shm grows.
+
+    At each step, of 1 MiB by default, Triton maps the whole pool again and must fault its pages in anew. Under load
+    that is slower than requests arrive. A step's memory is taken at once, so a small /dev/shm gets smaller steps.
+    """
+    step = min(max(shutil.disk_usage("/dev/shm").free // 32, 1 << 20), _POOL_STEP_BYTES)
+    return f"--backend-config=python,shm-growth-byte-size={step}"
 
 
 def server_on_path() -> Path | None:

@@ -39,6 +39,9 @@ class TargetOptions(ModelOrServer):
     shared_memory: Annotated[
         bool | None, server_option("Use it with a local server. By default on with --url, and off with --serve.")
     ] = None
+    client_batching: Annotated[
+        bool, server_option("Let the calls of one process share requests.", "--client-batching")
+    ] = False
     model_only: ClassVar = [*ModelOrServer.model_only, "serve", "check_row_norm"]
 
     def check(self, model: Path | None) -> None:
@@ -48,7 +51,7 @@ class TargetOptions(ModelOrServer):
             raise InputError("the TLS and token options go with --url")
         if model and not self.serve:
             served = {"a repository": model.is_dir(), "--processes": self.processes > 1}
-            served["--shared-memory"] = bool(self.shared_memory)
+            served |= {"--shared-memory": bool(self.shared_memory), "--client-batching": self.client_batching}
             if given := [name for name in served if served[name]]:
                 raise InputError(f"{given[0]} needs --serve grpc or http")
 
@@ -92,7 +95,7 @@ class TargetOptions(ModelOrServer):
         else:
             engine = self.engine(model, check_row_norm=self.check_row_norm)
             return Target(engine, workload, backend=engine.backend, precision=engine.precision)
-        options |= {"timeout": self.timeout, "shared_memory": shared_memory}
+        options |= {"timeout": self.timeout, "shared_memory": shared_memory, "batching": self.client_batching}
         target = stack.enter_context(server_target(url, workload, self.processes, **options))
         if self.precision:
             target.description["precision"] = self.precision

@@ -65,6 +65,9 @@ class Source(ModelOrServer):
         bool, typer.Option(help="Refuse rows that are plainly from another extractor than the training rows.")
     ] = True
     timeout: Annotated[float, server_option("Seconds for each request.")] = 60
+    fingerprint: Annotated[
+        str | None, server_option("Use the loaded version that has this one, instead of the newest.", metavar="NUMBER")
+    ] = None
     model_only: ClassVar = [*ModelOrServer.model_only, "check_row_norm"]
 
     def aggregate(self, model: Path | None, dataset: "Dataset", **options: Any) -> tuple["Floats", "Floats", int]:
@@ -76,10 +79,13 @@ class Source(ModelOrServer):
 
         console = Console(stderr=True)
         with ExitStack() as stack:
+            if model and self.fingerprint is not None:
+                raise InputError("--fingerprint chooses among a server's versions, so it goes with --url")
             if model:
                 aggregator: Aggregator = self.engine(model, check_row_norm=self.check_row_norm)
             else:
-                aggregator = stack.enter_context(self.client(str(self.url), model=self.name, timeout=self.timeout))
+                client = self.client(str(self.url), model=self.name, fingerprint=self.fingerprint, timeout=self.timeout)
+                aggregator = stack.enter_context(client)
             bar = stack.enter_context(Progress(console=console, transient=True, disable=not console.is_terminal))
             task = bar.add_task("Aggregating", total=len(dataset))
             options["check_extractor"] = self.check_extractor

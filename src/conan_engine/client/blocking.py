@@ -3,8 +3,12 @@
 from collections.abc import Generator, Iterable
 from typing import Any, Self
 
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
 from conan_engine.arguments import Role
 from conan_engine.client.base import BaseClient
+from conan_engine.client.call import Wanted
 from conan_engine.client.runtime import ThreadRuntime, run_blocking
 from conan_engine.client.stream import BlockingSource, OnRefusal, Stream, StreamResult
 from conan_engine.eager import eager
@@ -24,9 +28,21 @@ class Client(BaseClient):
         return run_blocking(self._core.limits())
 
     @eager
-    def aggregate(self, templates: Any, *, role: Role, lengths: Any = None, strict: bool = True) -> Result:
-        """Does what `Engine.aggregate` does, on the server. The whole result comes from one checkpoint."""
-        return run_blocking(self._core.aggregate(templates, role, lengths, strict))
+    def aggregate(
+        self, templates: Any, *, role: Role, lengths: Any = None, strict: bool = True, weights: bool = True
+    ) -> Result:
+        """Does what `Engine.aggregate` does, on the server. The whole result comes from one checkpoint.
+
+        With `weights=False`, the result has no weights.
+        """
+        return run_blocking(self._core.aggregate(templates, role, lengths, Wanted(strict, weights)))
+
+    def buffer(self, rows: int, dtype: DTypeLike = np.float32) -> NDArray[Any]:
+        """Returns a [rows, D] array of zeros, to fill with packed templates. Any run of its rows is sent with no copy.
+
+        It is in shared memory if a server allows that, and is otherwise an ordinary array.
+        """
+        return run_blocking(self._core.buffer(rows, dtype))
 
     def stream(
         self, templates: Iterable[Any], *, role: str | int | None = None, on_refusal: OnRefusal | None = None
@@ -37,8 +53,8 @@ class Client(BaseClient):
         refused template raises in its turn, or else is passed to `on_refusal` and skipped.
         """
         with Stream(self._core, BlockingSource(templates), role, on_refusal) as stream:
-            while result := run_blocking(stream.next()):
-                yield result
+            while results := run_blocking(stream.next_batch()):
+                yield from results
 
     def wait_until_ready(self, timeout: float = 60) -> None:
         """Returns once a server has answered a real request. After `timeout` seconds, raises the latest failure."""

@@ -1,15 +1,21 @@
-"""One `aggregate` call, apart from any I/O: which requests it makes, and how their responses become its result."""
+"""One `aggregate` call, apart from any I/O: which requests it makes, and how their responses become its outputs.
 
+`PackedCall` is for a server that has the packed signature, and `PaddedCall` for any other.
+"""
+
+import sys
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from conan_engine.client.region import Lease
-from conan_engine.client.transport import Header, malformed_response
+from conan_engine.arguments import Array, row_mask
+from conan_engine.client.transport import Header, Request, SharedLocation, malformed_response
 from conan_engine.errors import Cause, ModelChangedError, ServerError, TemplateError
-from conan_engine.protocol import PADDED, Group, Limits, Tensors, groups
-from conan_engine.result import Outputs, Result
+from conan_engine.protocol import PACKED, PACKED_FP16, PADDED, Group, Limits, Tensors, groups, self_test_rows
+from conan_engine.result import Outputs
 from conan_engine.templates import Templates
 
 REQUEST_BYTES = 4 << 20
@@ -17,79 +23,219 @@ REQUEST_BYTES = 4 << 20
 _FREE_PADDING_BYTES = 256 << 10
 """This much padding costs less than a second request."""
 _KNOWN_CAUSES = frozenset(map(int, Cause))
+_HALF: np.dtype[Any] = np.dtype(np.float16)
+_SINGLE: np.dtype[Any] = np.dtype(np.float32)
+
+Part = TypeVar("Part")
 
 
-class Call:
-    """Splits checked templates into `groups`, one for each request, and collects the responses."""
+class Wanted(NamedTuple):
+    """The options of a call."""
 
-    def __init__(self, templates: Templates, limits: Limits, strict: bool = True) -> None:
-        self.limits, self.groups = limits, _plan(templates, limits)
+    strict: bool = True  # whether its first refused template makes the later ones needless
+    weights: bool = True
+
+
+class Call(ABC, Generic[Part]):
+    """Splits checked templates into `parts`, one for each request, and collects the responses in `outputs`."""
+
+    def __init__(self, templates: Templates, limits: Limits, wanted: Wanted, request_bytes: int) -> None:
+        self.templates, self.limits, self._wanted = templates, limits, wanted
+        self.outputs = Outputs.empty(templates)
         self.fingerprint: int | None = None  # of the responses so far
         self.is_finished = False  # tells requests that are still being retried to stop
-        self._templates, self._strict = templates, strict
-        self._outputs = Outputs.empty(templates)
         self._first_refused = len(templates)
+        self.parts = self._plan(request_bytes)
 
-    def pending(self) -> Iterator[Group]:
-        """Yields the groups to send. After a strict call's refusal, only those that could hold an earlier one."""
-        return (group for group in self.groups if group.indices[0] < self._first_refused)
+    def pending(self) -> Iterator[Part]:
+        """Yields the parts to send. After a strict call's refusal, only those that could hold an earlier one."""
+        return (part for part in self.parts if self.indices(part)[0] < self._first_refused)
 
-    def size(self, group: Group) -> int:
-        """Returns the bytes of a group's padded embeddings."""
-        return len(group.indices) * group.width * self._templates.dim * 4
-
-    def request(self, group: Group, lease: Lease | None = None) -> tuple[Header, tuple[Any, ...]]:
-        """Builds a group's request, from any thread. With a `lease`, the embeddings are written to shared memory."""
-        templates, indices = self._templates, group.indices
-        shape = len(indices), group.width, templates.dim
-        columns = templates.lengths[indices].astype(np.int32), templates.roles[indices]
-        if lease:
-            templates.padded(indices, group.width, lease.floats.reshape(shape))
-            return Header(PADDED, shape, self._strict, lease.location), columns
-        if len(indices) == 1 and (rows := templates[indices.item()]).dtype == np.float32 and len(rows) == group.width:
-            return Header(PADDED, shape, self._strict), (np.ascontiguousarray(rows), *columns)
-        return Header(PADDED, shape, self._strict), (templates.padded(indices, group.width), *columns)
-
-    def accept(self, group: Group, answer: Tensors | TemplateError) -> Group | None:
-        """Records the response to `request(group)`, or the server's refusal. Returns what is left to send, if any."""
+    def accept(self, part: Part, answer: Tensors | TemplateError) -> Part | None:
+        """Records the response to a part's request, or the server's refusal. Returns what is left to send, if any."""
         if isinstance(answer, TemplateError):
-            return self._refuse(group, answer)
+            return self._refuse(part, answer)
         fingerprint = answer["fingerprint"].item(0)
         if self.fingerprint not in (None, fingerprint):
             raise ModelChangedError
         self.fingerprint = fingerprint
-        if np.count_nonzero(status := answer["status"][:, 0]):
+        if np.count_nonzero(status := self._collect(part, answer)):
             if not _KNOWN_CAUSES.issuperset(status.tolist()):
                 raise ServerError("the server refused a template for a cause that only a newer client knows")
-            self._record_refusal(group.indices[status != 0].item(0))
-        group.collect(answer, self._templates, self._outputs)
+            self._record_refusal(self.indices(part)[np.flatnonzero(status)[0]])
         return None
 
-    def result(self) -> Result:
-        """Returns the call's result, or raises its first refusal if the call is strict."""
-        self._outputs.refuse_zero_rows(self._templates)
-        return self._outputs.result(self._templates, self.fingerprint or 0, self.limits.row_norm, self._strict)
+    def finish(self) -> Outputs:
+        """Returns the outputs, once every response has been accepted."""
+        return self.outputs
 
-    def _refuse(self, group: Group, refusal: TemplateError) -> Group | None:
-        if (position := int(refusal.template)) >= len(group.indices):
-            raise malformed_response()
-        self._outputs.status[group.indices[position]] = refusal.cause
-        self._record_refusal(group.indices.item(position))
-        if self._strict or len(group.indices) == 1:
-            return None
-        return Group(np.delete(group.indices, position), group.width)  # servers of version 0.1 are always strict
+    def in_place(self, part: Part) -> NDArray[Any] | None:
+        """Returns the caller's own array, if it holds a part's rows just as they are sent."""
+        return None
+
+    @abstractmethod
+    def indices(self, part: Part) -> Any:
+        """Returns the ascending indices of a part's templates."""
+
+    @abstractmethod
+    def size(self, part: Part) -> int:
+        """Returns the bytes of a part's rows, as they are sent."""
+
+    @abstractmethod
+    def request(self, part: Part, shared: SharedLocation | None = None) -> Request:
+        """Builds a part's request, from any thread. With `shared`, the rows are there already."""
+
+    @abstractmethod
+    def write(self, part: Part, memory: Array) -> None:
+        """Writes a part's rows into the bytes `memory`, which are on the host or on the templates' GPU."""
+
+    @abstractmethod
+    def _plan(self, request_bytes: int) -> list[Part]: ...
+
+    @abstractmethod
+    def _collect(self, part: Part, answer: Tensors) -> NDArray[np.int32]:
+        """Copies a response into the outputs, and returns its statuses."""
+
+    def _refuse(self, part: Part, refusal: TemplateError) -> Part | None:
+        raise malformed_response()
 
     def _record_refusal(self, index: int) -> None:
-        if self._strict:
+        if self._wanted.strict:
             self._first_refused = min(self._first_refused, index)
 
 
-def _plan(templates: Templates, limits: Limits) -> list[Group]:
-    """Returns one group for a small call, and otherwise groups of similar length."""
-    count, row_bytes = len(templates), templates.dim * 4
-    width = next((width for width in limits.widths if width >= templates.longest), templates.longest)
-    padded = count * width * row_bytes
-    padding = padded - int(templates.offsets[-1]) * row_bytes
-    if count == 1 or (count <= limits.max_batch and padded <= REQUEST_BYTES and padding <= _FREE_PADDING_BYTES):
-        return [Group(np.arange(count), width)]
-    return list(groups(templates.lengths, limits.max_batch, REQUEST_BYTES // row_bytes, limits.widths))
+class Run(NamedTuple):
+    """Consecutive templates of a call, from the index `first` on."""
+
+    first: int
+    templates: Templates
+
+
+class PackedCall(Call[Run]):
+    """Sends the templates in their own order. Rows travel as float16 if all of them are that, and else as float32."""
+
+    def _plan(self, request_bytes: int) -> list[Run]:
+        templates = self.templates
+        half = _HALF if templates.device is None else sys.modules["torch"].float16
+        self._dtype = _HALF if all(rows.dtype == half for rows in templates.arrays()) else _SINGLE
+        self._row_bytes = templates.dim * self._dtype.itemsize
+        max_rows = max(request_bytes // self._row_bytes, 1)
+        return [Run(*run) for run in templates.chunks(max_rows, self.limits.max_batch)]
+
+    def indices(self, part: Run) -> range:
+        return range(part.first, part.first + len(part.templates))
+
+    def size(self, part: Run) -> int:
+        return part.templates.offsets.item(-1) * self._row_bytes
+
+    def in_place(self, part: Run) -> NDArray[Any] | None:
+        arrays = part.templates.arrays()
+        return arrays[0] if len(arrays) == 1 and part.templates.device is None and self._is_as_sent(part) else None
+
+    def request(self, part: Run, shared: SharedLocation | None = None) -> Request:
+        templates = part.templates
+        count, dim = templates.offsets.item(-1), templates.dim
+        if shared:
+            rows = []
+        elif templates.device is None and self._is_as_sent(part):
+            rows = templates.arrays()
+        else:
+            rows = [templates.on_host().pack(np.empty((count, dim), self._dtype))]
+        signature = PACKED_FP16 if self._dtype is _HALF else PACKED
+        header = Header(signature, (len(templates.lengths), count, dim), True, self._wanted.weights, shared)
+        return Request(header, rows, templates.lengths.astype(np.int32), np.ascontiguousarray(templates.roles))
+
+    def write(self, part: Run, memory: Array) -> None:
+        templates = part.templates
+        if isinstance(memory, np.ndarray):
+            templates.on_host().pack(memory.view(self._dtype).reshape(-1, templates.dim))
+            return
+        torch, source = sys.modules["torch"], templates.source
+        if isinstance(source, list):
+            source = torch.cat(source)
+        elif source.ndim == 3:
+            source = source[torch.from_numpy(row_mask(templates.lengths, source.shape[1]))]
+        memory.view(getattr(torch, self._dtype.name)).view(source.shape).copy_(source)
+
+    def _is_as_sent(self, part: Run) -> bool:
+        """Returns whether the part's arrays have no padding, no gaps and the right type."""
+        size, dtype = 0, self._dtype
+        for rows in part.templates.arrays():
+            if rows.dtype != dtype or not rows.flags.c_contiguous:
+                return False
+            size += rows.nbytes
+        return size == self.size(part)
+
+    def _collect(self, part: Run, answer: Tensors) -> NDArray[np.int32]:
+        first, stop, outputs = part.first, part.first + len(part.templates.lengths), self.outputs
+        outputs.vectors[first:stop] = answer["packed_vectors"]
+        outputs.status[first:stop] = answer["packed_status"]
+        if self._wanted.weights:
+            offsets = self.templates.offsets
+            outputs.weights[offsets.item(first) : offsets.item(stop)] = answer["packed_weights"]
+        return outputs.status[first:stop]
+
+
+class PaddedCall(Call[Group]):
+    """Sends host templates in groups of similar length, each padded to one length."""
+
+    def _plan(self, request_bytes: int) -> list[Group]:
+        templates, limits = self.templates, self.limits
+        count, row_bytes = len(templates), templates.dim * 4
+        width = next((width for width in limits.widths if width >= templates.longest), templates.longest)
+        padded = count * width * row_bytes
+        padding = padded - int(templates.offsets[-1]) * row_bytes
+        if count == 1 or (count <= limits.max_batch and padded <= request_bytes and padding <= _FREE_PADDING_BYTES):
+            return [Group(np.arange(count), width)]
+        return list(groups(templates.lengths, limits.max_batch, request_bytes // row_bytes, limits.widths))
+
+    def indices(self, part: Group) -> Any:
+        return part.indices
+
+    def size(self, part: Group) -> int:
+        return len(part.indices) * part.width * self.templates.dim * 4
+
+    def request(self, part: Group, shared: SharedLocation | None = None) -> Request:
+        templates, indices = self.templates, part.indices
+        if shared:
+            rows = []
+        elif len(indices) == 1 and (one := templates[indices.item()]).dtype == _SINGLE and len(one) == part.width:
+            rows = [np.ascontiguousarray(one)]
+        else:
+            rows = [templates.padded(indices, part.width)]
+        header = Header(PADDED, (len(indices), part.width, templates.dim), self._wanted.strict, True, shared)
+        return Request(header, rows, templates.lengths[indices].astype(np.int32), templates.roles[indices])
+
+    def write(self, part: Group, memory: Array) -> None:
+        out = memory.view(np.float32).reshape(len(part.indices), part.width, -1)
+        self.templates.padded(part.indices, part.width, out)
+
+    def finish(self) -> Outputs:
+        self.outputs.refuse_zero_rows(self.templates)
+        return self.outputs
+
+    def _collect(self, part: Group, answer: Tensors) -> NDArray[np.int32]:
+        part.collect(answer, self.templates, self.outputs)
+        return answer["status"][:, 0]
+
+    def _refuse(self, part: Group, refusal: TemplateError) -> Group | None:
+        if (position := int(refusal.template)) >= len(part.indices):
+            raise malformed_response()
+        self.outputs.status[part.indices[position]] = refusal.cause
+        self._record_refusal(part.indices.item(position))
+        if self._wanted.strict or len(part.indices) == 1:
+            return None
+        return Group(np.delete(part.indices, position), part.width)  # servers of version 0.1 are always strict
+
+
+def plan_call(templates: Templates, limits: Limits, wanted: Wanted, request_bytes: int = REQUEST_BYTES) -> Call[Any]:
+    """Returns a call in the best signature that the server has."""
+    if limits.packed:
+        return PackedCall(templates, limits, wanted, request_bytes)
+    return PaddedCall(templates.on_host(), limits, wanted, request_bytes)
+
+
+def fingerprint_call(limits: Limits) -> Call[Any]:
+    """Returns the smallest call whose response tells the fingerprint, even if the model refuses its template."""
+    rows = self_test_rows(1, limits.dim, limits.row_norm)
+    return plan_call(Templates.read([rows], None, "gallery", limits.dim), limits, Wanted(strict=False))

@@ -1,28 +1,49 @@
 """The logic of both clients: pipelining, retries, failover, and the rule that a result comes from one checkpoint."""
 
+import math
+import sys
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
+from numbers import Integral
 from typing import Any, NoReturn, TypeVar
 
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
 from conan_engine.arguments import Role
-from conan_engine.client.call import Call
+from conan_engine.client.batching import SMALL_BYTES, Answer, Batcher
+from conan_engine.client.call import REQUEST_BYTES, Call, Wanted, fingerprint_call, plan_call
+from conan_engine.client.cuda_region import CUDA_REQUEST_BYTES
 from conan_engine.client.replica import Replica, choose_replica, may_be_stale
 from conan_engine.client.retry import RetryPolicy, RetryState
 from conan_engine.client.runtime import Runtime, Task
 from conan_engine.client.settings import Target, seconds
-from conan_engine.errors import DeadlineError, InputError, ModelChangedError, TemplateError, UnreachableError, restarts
-from conan_engine.protocol import Group, Limits, Tensors, self_test_rows
+from conan_engine.errors import (
+    DeadlineError,
+    InputError,
+    ModelChangedError,
+    TemplateError,
+    TooLargeError,
+    UnreachableError,
+    restarts,
+)
+from conan_engine.protocol import Limits, Tensors
 from conan_engine.result import Outputs, Result
 from conan_engine.templates import Templates
 
 T = TypeVar("T")
 
 _WINDOW_REQUESTS = 6
-_WINDOW_BYTES = 32 << 20
-"""What one call keeps in flight, for each server. A larger template goes alone."""
+_WINDOW_FULL_REQUESTS = 4
+"""What one call keeps in flight for each server: that many requests, with the bytes of that many full ones."""
 _POLL_SECONDS = 0.1
+
+
+class _SplitError(Exception):
+    """A request was too large, so its call must be planned again with smaller ones."""
 
 
 class Core:
@@ -32,9 +53,13 @@ class Core:
     that have the same model.
     """
 
-    def __init__(self, targets: list[Target], runtime: Runtime, policy: RetryPolicy, shared_memory: bool) -> None:
+    def __init__(
+        self, targets: list[Target], runtime: Runtime, policy: RetryPolicy, shared_memory: bool, batching: bool
+    ) -> None:
         self.runtime, self._policy = runtime, policy
         self.replicas = [Replica(target, runtime.is_blocking, shared_memory) for target in targets]
+        self._batcher = Batcher(runtime, len(targets)) if batching else None
+        self._accepted_bytes = sys.maxsize  # of rows in a request; lowered each time that one is refused as too large
         self._owner: object = None
         self._had_contact = self._closed = False
 
@@ -45,14 +70,26 @@ class Core:
         return (await self._pin_replica(self._policy))[1]
 
     async def aggregate(
-        self, templates: Any, role: Role, lengths: Any, strict: bool = True, policy: RetryPolicy | None = None
+        self, templates: Any, role: Role, lengths: Any, wanted: Wanted, policy: RetryPolicy | None = None
     ) -> Result:
-        if isinstance(templates, Iterator):
+        if type(templates) is not list and isinstance(templates, Iterator):
             templates = list(templates)  # a restart reads them again
         attempts = restarts()
         while True:
             with next(attempts):
-                return await self._aggregate(templates, role, lengths, strict, policy or self._policy)
+                return await self._aggregate(templates, role, lengths, wanted, policy or self._policy)
+
+    async def buffer(self, rows: int, dtype: DTypeLike) -> NDArray[Any]:
+        if isinstance(rows, bool) or not isinstance(rows, Integral) or rows < 1:
+            raise InputError(f"a buffer must have a positive whole number of rows, not {rows!r}")
+        if dtype not in (np.float16, np.float32, "float16", "float32"):
+            raise InputError(f"a buffer must be float16 or float32, not {dtype!r}")
+        shape = int(rows), (await self.limits()).dim
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        for replica in self.replicas:
+            if (memory := await replica.share_buffer(size, self._policy.timeout)) is not None:
+                return memory.view(dtype).reshape(shape)
+        return np.zeros(shape, dtype)
 
     async def wait_until_ready(self, timeout: float) -> None:
         end = time.monotonic() + seconds("the timeout", timeout, may_be_zero=True)
@@ -60,7 +97,7 @@ class Core:
             # Triton's health endpoints say yes even when the model's process is dead, so this is an inference.
             once = RetryPolicy(min(self._policy.timeout, max(end - time.monotonic(), 1)), retry_for=0)
             try:
-                await self.aggregate([], "gallery", None, policy=once)
+                await self.aggregate([], "gallery", None, Wanted(), once)
                 return
             except (UnreachableError, DeadlineError):
                 if time.monotonic() >= end:
@@ -101,56 +138,78 @@ class Core:
 
         return await self._with_retries(fetch, policy)
 
-    async def _aggregate(self, templates: Any, role: Role, lengths: Any, strict: bool, policy: RetryPolicy) -> Result:
+    async def _aggregate(self, templates: Any, role: Role, lengths: Any, wanted: Wanted, policy: RetryPolicy) -> Result:
         pinned, limits, is_cached = await self._pin_replica(policy)
-
-        async def confirm_limits(refusals: Iterable[TemplateError]) -> None:
-            """Restarts the call if cached limits that refused a template are out of date."""
-            if is_cached and any(map(may_be_stale, refusals)):
-                fresh = await self._with_retries(lambda replica: replica.fetch_limits(policy.timeout), policy, pinned)
-                if fresh != limits:
-                    pinned.limits = None
-                    raise ModelChangedError from None
-
         try:
-            checked = Templates.read(templates, lengths, role, limits.dim, limits.max_rows, strict=strict).on_host()
+            checked = Templates.read(templates, lengths, role, limits.dim, limits.max_rows, strict=wanted.strict)
         except TemplateError as refusal:
-            await confirm_limits([refusal])
+            if is_cached:
+                await self._confirm_limits([refusal], pinned, limits, policy)
             raise
-        if checked.malformed:
-            await confirm_limits(checked.malformed.errors.values())
-        if not len(checked):
-            return Outputs.empty(checked).result(checked, await self._fingerprint(pinned, limits, policy))
-        call = Call(checked, limits, strict)
-        if len(call.groups) == 1:
-            await self._complete(call, call.groups[0], pinned, policy)
+        if checked.malformed and is_cached:
+            await self._confirm_limits(checked.malformed.errors.values(), pinned, limits, policy)
+        size = checked.offsets.item(-1) * limits.dim * 4
+        if not size:
+            outputs, fingerprint = Outputs.empty(checked), await self._fingerprint(pinned, limits, policy)
+        elif self._batcher and size <= SMALL_BYTES:
+            outputs, fingerprint = await self._batcher.submit(self._compute, checked.on_host(), pinned, limits, wanted)
         else:
-            await self._pipeline(call, pinned, policy)
-        if call.fingerprint is None and not strict:  # every request was refused
+            outputs, fingerprint = await self._compute(checked, pinned, limits, wanted)
+        result = outputs.result(checked, fingerprint, limits.row_norm, wanted.strict)
+        if not wanted.weights:
+            result.weights.packed = None
+        return result
+
+    async def _confirm_limits(
+        self, refusals: Iterable[TemplateError], pinned: Replica, limits: Limits, policy: RetryPolicy
+    ) -> None:
+        """Restarts the call if cached limits that refused a template are out of date."""
+        if any(map(may_be_stale, refusals)):
+            fresh = await self._with_retries(lambda replica: replica.fetch_limits(policy.timeout), policy, pinned)
+            if fresh != limits:
+                pinned.limits = None
+                raise ModelChangedError from None
+
+    async def _compute(self, templates: Templates, pinned: Replica, limits: Limits, wanted: Wanted) -> Answer:
+        """Sends checked templates, again in smaller requests for as long as one is refused for its size."""
+        policy, request_bytes = self._policy, REQUEST_BYTES
+        if templates.device is not None:
+            stays_on_gpu = limits.packed and await pinned.share_gpu(templates, policy.timeout)
+            templates, request_bytes = (
+                (templates, CUDA_REQUEST_BYTES) if stays_on_gpu else (templates.on_host(), request_bytes)
+            )
+        while True:
+            call = plan_call(templates, limits, wanted, min(request_bytes, self._accepted_bytes))
+            with suppress(_SplitError):
+                if len(call.parts) == 1:
+                    await self._complete(call, call.parts[0], pinned, policy)
+                else:
+                    await self._pipeline(call, request_bytes * _WINDOW_FULL_REQUESTS, pinned, policy)
+                break
+        if call.fingerprint is None and not wanted.strict:  # every request was refused
             call.fingerprint = await self._fingerprint(pinned, limits, policy)
-        return call.result()
+        return call.finish(), call.fingerprint or 0
 
     async def _fingerprint(self, pinned: Replica, limits: Limits, policy: RetryPolicy) -> int:
         """Returns the model's fingerprint, which the server reports only in an inference response."""
-        rows = self_test_rows(1, limits.dim, limits.row_norm)
-        call = Call(Templates.read([rows], None, "gallery", limits.dim), limits)
-        await self._complete(call, call.groups[0], pinned, policy)
+        call = fingerprint_call(limits)
+        await self._complete(call, call.parts[0], pinned, policy)
         if call.fingerprint is None and await pinned.fetch_limits(policy.timeout) != limits:
             raise ModelChangedError
-        return call.result().fingerprint
+        return call.fingerprint or call.outputs.result(call.templates, 0, limits.row_norm).fingerprint
 
-    async def _complete(self, call: Call, group: Group | None, pinned: Replica, policy: RetryPolicy) -> None:
-        """Sends a group, and then whatever part of it the server left unanswered."""
-        while group:
-            group = call.accept(group, await self._send(call, group, pinned, policy))
+    async def _complete(self, call: Call[Any], part: Any, pinned: Replica, policy: RetryPolicy) -> None:
+        """Sends a part of a call, and then whatever of it the server left unanswered."""
+        while part:
+            part = call.accept(part, await self._send(call, part, pinned, policy))
 
-    async def _pipeline(self, call: Call, pinned: Replica, policy: RetryPolicy) -> None:
-        """Sends a call's groups with a bounded number in flight, and collects the responses in order."""
-        window: deque[tuple[Group, Task]] = deque()
+    async def _pipeline(self, call: Call[Any], window_bytes: int, pinned: Replica, policy: RetryPolicy) -> None:
+        """Sends a call's parts with a bounded number in flight, and collects the responses in order."""
+        window: deque[tuple[Any, Task]] = deque()
 
-        def has_room(group: Group) -> bool:
-            size = call.size(group) + sum(call.size(sent) for sent, _ in window)
-            return len(window) < _WINDOW_REQUESTS * len(self.replicas) and size <= _WINDOW_BYTES * len(self.replicas)
+        def has_room(part: Any) -> bool:
+            size = call.size(part) + sum(call.size(sent) for sent, _ in window)
+            return len(window) < _WINDOW_REQUESTS * len(self.replicas) and size <= window_bytes * len(self.replicas)
 
         async def take_oldest() -> None:
             rest = call.accept(window[0][0], await self.runtime.result(window[0][1]))
@@ -158,11 +217,11 @@ class Core:
             await self._complete(call, rest, pinned, policy)
 
         try:
-            for group in call.pending():
-                while window and not has_room(group):
+            for part in call.pending():
+                while window and not has_room(part):
                     await take_oldest()
                 self.check_usable()
-                window.append((group, self.runtime.start(partial(self._send, call, group, pinned, policy))))
+                window.append((part, self.runtime.start(partial(self._send, call, part, pinned, policy))))
             while window:
                 await take_oldest()
         finally:
@@ -170,18 +229,23 @@ class Core:
             for _, task in window:
                 task.cancel()
 
-    async def _send(self, call: Call, group: Group, pinned: Replica, policy: RetryPolicy) -> Tensors | TemplateError:
+    async def _send(self, call: Call[Any], part: Any, pinned: Replica, policy: RetryPolicy) -> Tensors | TemplateError:
         try:
-            return await self._with_retries(lambda one: one.infer(call, group, policy.timeout), policy, pinned, call)
+            return await self._with_retries(lambda one: one.infer(call, part, policy.timeout), policy, pinned, call)
         except TemplateError as refusal:
             return refusal
+        except TooLargeError:
+            if len(call.indices(part)) == 1:
+                raise
+            self._accepted_bytes = min(self._accepted_bytes, call.size(part) // 2)
+            raise _SplitError from None
 
     async def _with_retries(
         self,
         attempt: Callable[[Replica], Awaitable[T]],
         policy: RetryPolicy,
         pinned: Replica | None = None,
-        call: Call | None = None,
+        call: Call[Any] | None = None,
     ) -> T:
         """Makes `attempt` on one server after another, in rounds, for as long as the policy allows."""
         retry, replica = None, choose_replica(self.replicas, (), pinned)

@@ -1,9 +1,8 @@
 """Triton's gRPC protocol, on its protobuf messages directly: tritonclient's wrapper copies each tensor three times."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping
 from functools import lru_cache
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +15,22 @@ from conan_engine.client.settings import Target, Tls
 from conan_engine.client.transport import (
     CONNECT_SECONDS,
     Header,
+    Request,
     malformed_response,
     read_outputs,
     request_error,
     timeout_error,
 )
 from conan_engine.errors import AccessError, OverloadedError, ServerError, UnreachableError
-from conan_engine.protocol import STRICT, Tensors
+from conan_engine.protocol import Tensors
 
 _TOKEN_HEADER = "triton-grpc-protocol-token"
 _METHODS = (
     "ServerMetadata",
-    *(f"Model{name}" for name in ("Config", "Infer", "Ready", "Statistics")),
-    *(f"SystemSharedMemory{name}" for name in ("Status", "Register", "Unregister")),
+    *(f"Model{name}" for name in ("Config", "Infer", "Metadata", "Ready", "Statistics")),
+    *(f"{kind}SharedMemory{name}" for kind in ("System", "Cuda") for name in ("Status", "Register", "Unregister")),
 )
+_PARAMETER_FIELDS = {str: "string_param", int: "int64_param", bool: "bool_param"}
 _OPTIONS = (
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
@@ -64,10 +65,10 @@ class GrpcTransport:
             self._channel = library.insecure_channel(address, _OPTIONS)
         self._methods = {one: self._channel.unary_unary(f"/inference.GRPCInferenceService/{one}") for one in _METHODS}
 
-    async def infer(self, header: Header, buffers: Sequence[Any], timeout: float) -> Tensors:
-        reply = await self._send("ModelInfer", encode(self._target.model, header, buffers), timeout)
+    async def infer(self, request: Request, version: str, timeout: float) -> Tensors:
+        reply = await self._send("ModelInfer", encode(request, self._target.model, version, timeout), timeout)
         names = [output.name for output in reply.outputs]
-        return read_outputs(zip(names, reply.raw_output_contents, strict=True), header)
+        return read_outputs(zip(names, reply.raw_output_contents, strict=True), request.header)
 
     async def query(self, method: str, timeout: float, **fields: Any) -> dict[str, Any]:
         request = getattr(service_pb2, f"{method}Request")(**fields).SerializeToString()
@@ -103,25 +104,30 @@ def _credentials(tls: Tls) -> Any:
     return grpc.ssl_channel_credentials(*(Path(file).read_bytes() if file else None for file in files))
 
 
-def encode(model: str, header: Header, buffers: Sequence[Any]) -> bytes:
+def encode(request: Request, model: str, version: str, timeout: float) -> bytes:
     """Serialises a `ModelInferRequest`. Protobuf lets fields be appended, so the tensors are copied only once."""
-    return b"".join(chain.from_iterable(zip(_preambles(model, header), buffers, strict=True)))
+    message, before_lengths, before_roles = _preambles(request.header, model, version, timeout)
+    pieces: list[Any] = [message, *request.rows, before_lengths, request.lengths, before_roles, request.roles]
+    return b"".join(pieces)
 
 
 @lru_cache(maxsize=1024)
-def _preambles(model: str, header: Header) -> list[bytes]:
+def _preambles(header: Header, model: str, version: str, timeout: float) -> list[bytes]:
     """Returns the field key and length that precede each input's bytes. The first has the rest of the message too."""
-    message, preambles = service_pb2.ModelInferRequest(model_name=model), []
-    if not header.strict:
-        message.parameters[STRICT].bool_param = False
+    message, preambles = service_pb2.ModelInferRequest(model_name=model, model_version=version), []
+    _set_parameters(message, header.parameters(timeout))
+    for spec in header.outputs():
+        message.outputs.add(name=spec.name)
     key = message.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | 2  # 2 is the wire type of length-delimited fields
     for spec, shape, size, shared in header.inputs():
-        tensor = message.inputs.add(name=spec.name, datatype=spec.datatype, shape=shape)
-        for name, value in shared.items():
-            setattr(tensor.parameters[name], "string_param" if isinstance(value, str) else "int64_param", value)
-        if not shared:
-            preambles.append(_varint(key) + _varint(size))
+        _set_parameters(message.inputs.add(name=spec.name, datatype=spec.datatype, shape=shape), shared)
+        preambles.append(b"" if shared else _varint(key) + _varint(size))
     return [message.SerializeToString() + preambles[0], *preambles[1:]]
+
+
+def _set_parameters(message: Any, parameters: Mapping[str, Any]) -> None:
+    for name, value in parameters.items():
+        setattr(message.parameters[name], _PARAMETER_FIELDS[type(value)], value)
 
 
 def _varint(value: int) -> bytes:

@@ -1,16 +1,16 @@
 """HTTP for asyncio, on aiohttp."""
 
-import io
+from collections.abc import AsyncIterator
 
 import aiohttp
 
-from conan_engine.client.http import HttpTransport, Reply
+from conan_engine.client.http import Body, HttpTransport, Reply
 from conan_engine.client.settings import Target
 from conan_engine.client.transport import CONNECT_SECONDS, request_error, timeout_error
 from conan_engine.errors import UnreachableError
 
 _WRITTEN_AT_ONCE = 1 << 20
-"""aiohttp warns of a larger body, unless it comes as a file."""
+"""aiohttp warns of a larger body, unless it comes in pieces."""
 
 
 class AsyncHttp(HttpTransport):
@@ -22,14 +22,14 @@ class AsyncHttp(HttpTransport):
             connector=connector, cookie_jar=aiohttp.DummyCookieJar(), skip_auto_headers=["Accept-Encoding"]
         )
 
-    async def exchange(self, path: str, body: bytes | None, headers: dict[str, str], timeout: float) -> Reply:
+    async def exchange(self, path: str, body: Body | None, headers: dict[str, str], timeout: float) -> Reply:
         if self._session.closed:
             raise request_error(self._target, "the connection is closed", UnreachableError)
         try:
             async with self._session.request(
                 "GET" if body is None else "POST",
                 self._root + path,
-                data=io.BytesIO(body) if body and len(body) > _WRITTEN_AT_ONCE else body,
+                data=body and (body[0] if len(body) == 1 and len(body[0]) <= _WRITTEN_AT_ONCE else _pieces(body)),
                 headers=headers,
                 timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=CONNECT_SECONDS),
                 allow_redirects=False,
@@ -45,3 +45,9 @@ class AsyncHttp(HttpTransport):
 
     async def close(self) -> None:
         await self._session.close()
+
+
+async def _pieces(body: Body) -> AsyncIterator[memoryview]:
+    for piece in body:
+        for start in range(0, len(piece), _WRITTEN_AT_ONCE):
+            yield memoryview(piece)[start : start + _WRITTEN_AT_ONCE]

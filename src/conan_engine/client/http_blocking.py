@@ -5,7 +5,7 @@ from urllib.parse import quote, urlsplit
 import urllib3
 from urllib3.exceptions import ConnectTimeoutError, HTTPError, ReadTimeoutError
 
-from conan_engine.client.http import HttpTransport, Reply
+from conan_engine.client.http import Body, HttpTransport, Reply
 from conan_engine.client.settings import Target
 from conan_engine.client.transport import CONNECT_SECONDS, request_error, timeout_error
 from conan_engine.errors import UnreachableError
@@ -20,7 +20,7 @@ class BlockingHttp(HttpTransport):
         self._root = quote(urlsplit(target.url).path.rstrip("/"), safe="/%")
         self._pool = urllib3.connection_from_url(target.url, maxsize=_KEPT_CONNECTIONS, retries=False, **tls)
 
-    async def exchange(self, path: str, body: bytes | None, headers: dict[str, str], timeout: float) -> Reply:
+    async def exchange(self, path: str, body: Body | None, headers: dict[str, str], timeout: float) -> Reply:
         # urllib3 also sends under the time allowed to connect, so only a request without a body can have less.
         waits = urllib3.Timeout(total=timeout, connect=timeout if body else CONNECT_SECONDS)
         method = "GET" if body is None else "POST"

@@ -14,14 +14,16 @@ import subprocess
 import sys
 import threading
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from conan_engine.arguments import Array
 from conan_engine.client.transport import SharedLocation
 
 REGION_BYTES = 32 << 20
@@ -30,18 +32,58 @@ _CLEANER = Path(__file__).with_name("region_cleaner.py")
 _open_regions: weakref.WeakValueDictionary[str, Region] = weakref.WeakValueDictionary()
 
 
-class Lease(NamedTuple):
-    """The part of a region that one request may use."""
+class Region(ABC):
+    """Memory that a server can map, with a first-fit allocator for the requests that use it."""
 
-    location: SharedLocation
-    floats: NDArray[np.float32]
+    kind: ClassVar[str]  # as in the names of Triton's methods: "System" or "Cuda"
+
+    def __init__(self, name: str, memory: Array, registration: dict[str, Any]) -> None:
+        self.name, self.size, self._memory = name, len(memory), memory
+        self.registration = {"name": name, "byte_size": self.size, **registration}  # the fields of Triton's request
+        self._leases: set[tuple[int, int]] = set()
+        self._lock = threading.Lock()
+        _open_regions[name] = self
+
+    @abstractmethod
+    def is_intact(self) -> bool: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def flush(self) -> None:  # noqa: B027
+        """Waits until what this thread has written is visible to other processes."""
+
+    @contextmanager
+    def lease(self, size: int) -> Iterator[tuple[SharedLocation, Array] | None]:
+        """Yields the lowest free `size` bytes, and zeroes them afterwards. Yields None if there is no room."""
+        with self._lock:
+            start = 0
+            for taken_start, taken_stop in sorted(self._leases):
+                if start + size <= taken_start:
+                    break
+                start = taken_stop
+            span = start, start + size + -size % mmap.PAGESIZE
+            if has_room := start + size <= self.size and self.is_intact():
+                self._leases.add(span)
+        if not has_room:
+            yield None
+            return
+        memory = self._memory[start : start + size]
+        try:
+            yield SharedLocation(self.name, start), memory
+        finally:
+            memory[:] = 0
+            self.flush()
+            with self._lock:
+                self._leases.remove(span)
 
 
-class Region:
-    """One mapping of `REGION_BYTES`, with its cleaner process and a first-fit allocator."""
+class HostRegion(Region):
+    """A file in /dev/shm, with its cleaner process. `np.asarray` gives its bytes, and that array keeps it open."""
 
-    def __init__(self, name: str, descriptor: int) -> None:
-        self.name = name
+    kind = "System"
+
+    def __init__(self, name: str, descriptor: int, size: int) -> None:
         self._cleaner = subprocess.Popen(
             [sys.executable, "-I", "-S", _CLEANER, str(os.getpid()), str(descriptor), _FOLDER / name],
             stdin=subprocess.PIPE,
@@ -51,22 +93,20 @@ class Region:
             pass_fds=[descriptor],
             start_new_session=True,  # a signal to the client's whole group spares it
         )
-        self.close = weakref.finalize(self, _stop_cleaner, self._cleaner, os.getpid())
-        memory = mmap.mmap(descriptor, REGION_BYTES)
-        self._floats = np.frombuffer(memory, np.float32)
-        self._leases: set[tuple[int, int]] = set()
-        self._lock = threading.Lock()
-        _open_regions[name] = self
+        self._finalizer = weakref.finalize(self, _stop_cleaner, self._cleaner, os.getpid())
+        memory = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
+        self.__array_interface__, self._address = memory.__array_interface__, memory.ctypes.data
+        super().__init__(name, memory, {"key": f"/{name}", "offset": 0})
 
     @classmethod
     @contextmanager
-    def create(cls) -> Iterator[Region]:
+    def create(cls, size: int = REGION_BYTES) -> Iterator[HostRegion]:
         """Yields a new region, which a server can open by name within the block. It is closed if the block fails."""
-        path = _FOLDER / f"{_prefix()}{os.getpid()}-{secrets.token_hex(12)}"
+        path = _FOLDER / new_name()
         descriptor, region = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), None
         try:
-            os.posix_fallocate(descriptor, 0, REGION_BYTES)  # a full /dev/shm is an error now, and not a SIGBUS later
-            yield (region := cls(path.name, descriptor))
+            os.posix_fallocate(descriptor, 0, size)  # a full /dev/shm is an error now, and not a SIGBUS later
+            yield (region := cls(path.name, descriptor, size))
         except BaseException:
             if region:
                 region.close()
@@ -76,30 +116,20 @@ class Region:
             os.close(descriptor)
 
     def is_intact(self) -> bool:
-        return self.close.alive and self._cleaner.poll() is None
+        return self._finalizer.alive and self._cleaner.poll() is None
 
-    @contextmanager
-    def lease(self, size: int) -> Iterator[Lease | None]:
-        """Yields the lowest free `size` bytes, and zeroes them afterwards. Yields None if there is no room."""
-        with self._lock:
-            start = 0
-            for taken_start, taken_stop in sorted(self._leases):
-                if start + size <= taken_start:
-                    break
-                start = taken_stop
-            span = start, start + size + -size % mmap.PAGESIZE
-            if has_room := start + size <= REGION_BYTES and self.is_intact():
-                self._leases.add(span)
-        if not has_room:
-            yield None
-            return
-        floats = self._floats[start // 4 : (start + size) // 4]
-        try:
-            yield Lease(SharedLocation(self.name, start), floats)
-        finally:
-            floats.view(np.uint8).fill(0)
-            with self._lock:
-                self._leases.remove(span)
+    def close(self) -> None:
+        self._finalizer()
+
+    def locate(self, array: NDArray[Any]) -> SharedLocation | None:
+        """Returns where a contiguous array is in this region, or None if it is elsewhere."""
+        offset = array.ctypes.data - self._address
+        return SharedLocation(self.name, offset) if 0 <= offset <= self.size - array.nbytes else None
+
+
+def new_name() -> str:
+    """Returns a name for a region, from which `is_abandoned` can tell its process."""
+    return f"{_prefix()}{os.getpid()}-{secrets.token_hex(12)}"
 
 
 def is_abandoned(name: str) -> bool:

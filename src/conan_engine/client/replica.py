@@ -3,15 +3,29 @@
 import threading
 import time
 from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from conan_engine.client.call import Call
+import numpy as np
+from numpy.typing import NDArray
+
+from conan_engine.client.call import Call, fingerprint_call
 from conan_engine.client.settings import Target
-from conan_engine.client.shared_memory import SharedMemorySender
+from conan_engine.client.shared_memory import SharedMemory
 from conan_engine.client.transport import Transport
-from conan_engine.errors import Cause, ModelChangedError, OverloadedError, ServerError, TemplateError
-from conan_engine.protocol import Group, Limits, Tensors
+from conan_engine.errors import (
+    Cause,
+    ModelChangedError,
+    OverloadedError,
+    ServerError,
+    Setting,
+    TemplateError,
+    UnknownModelError,
+)
+from conan_engine.protocol import Limits, Tensors
+from conan_engine.templates import Templates
 
 
 class Replica:
@@ -23,8 +37,9 @@ class Replica:
         self.in_flight: set[object] = set()
         self.last_used = self.cooldown_until = 0.0
         self._target, self._is_blocking, self._connecting = target, is_blocking, threading.Lock()
-        self._shared_memory = SharedMemorySender() if shared_memory and target.is_loopback else None
+        self._shared_memory = SharedMemory() if shared_memory and target.is_loopback else None
         self._connected: Transport | None = None
+        self._version = ""  # that of the pinned fingerprint, or else the newest
 
     @cached_property
     def _transport(self) -> Transport:
@@ -38,29 +53,60 @@ class Replica:
         return await self._transport.query(method, timeout, **fields)
 
     async def fetch_limits(self, timeout: float) -> Limits:
-        """Reads the limits from the server, and caches them."""
-        limits = self.limits = Limits.from_config((await self.query("ModelConfig", timeout)).get("config", {}))
+        """Reads the limits from the server, and caches them. With a pinned fingerprint, it also finds its version."""
+        limits = Limits.from_config((await self.query("ModelConfig", timeout)).get("config", {}))
+        if self._target.fingerprint is not None:
+            self._version, is_newest = await self._find_version(limits, timeout)
+            if not is_newest:  # the config describes the newest version's rows
+                limits = replace(limits, row_norm=None, row_sketch=None)
+        self.limits = limits
         return limits
 
-    async def infer(self, call: Call, group: Group, timeout: float) -> Tensors:
+    async def infer(self, call: Call[Any], part: Any, timeout: float) -> Tensors:
         """Sends one request. Raises `ModelChangedError` if this server's limits aren't those of the call."""
         cached = self.limits
         if cached is not call.limits and (cached or await self.fetch_limits(timeout)) != call.limits:
             raise ModelChangedError
         self.last_used = time.monotonic()
         try:
-            sender = self._shared_memory
-            answer = await sender.infer(self._transport, call, group, timeout) if sender else None
-            answer = answer or await self._transport.infer(*call.request(group), timeout)
+            transport, shared = self._transport, self._shared_memory
+            answer = await shared.infer(transport, call, part, self._version, timeout) if shared else None
+            answer = answer or await transport.infer(call.request(part), self._version, timeout)
         except (ServerError, TemplateError) as error:
             if cached and may_be_stale(error) and await self.fetch_limits(timeout) != call.limits:
                 raise ModelChangedError from None
             raise
         fingerprint = answer["fingerprint"].item(0)
+        if self._target.fingerprint not in (None, fingerprint):  # its version number now stands for another checkpoint
+            self.limits = None
+            raise ModelChangedError
         if self.fingerprint not in (None, fingerprint):
             self.limits = None
         self.fingerprint = fingerprint
         return answer
+
+    async def share_buffer(self, size: int, timeout: float) -> NDArray[np.uint8] | None:
+        """Returns `size` bytes that this server can read in place, or None if it can't share memory."""
+        return await self._shared_memory.buffer(self._transport, size, timeout) if self._shared_memory else None
+
+    async def share_gpu(self, templates: Templates, timeout: float) -> bool:
+        """Returns whether templates that are on a GPU can reach this server through CUDA shared memory."""
+        return await self._shared_memory.open_gpu(self._transport, templates, timeout) if self._shared_memory else False
+
+    async def _find_version(self, limits: Limits, timeout: float) -> tuple[str, bool]:
+        """Returns the loaded version that has the pinned fingerprint, and whether it is the newest."""
+        listed = (await self.query("ModelMetadata", timeout)).get("versions", ())
+        versions = sorted((one for one in listed if one.isdecimal()), key=int, reverse=True)
+        call, others = fingerprint_call(limits), []
+        for version in versions:
+            with suppress(TemplateError):  # a server of version 0.1 refuses rows of another norm, and says no more
+                answer = await self._transport.infer(call.request(call.parts[0]), version, timeout)
+                if (fingerprint := answer["fingerprint"].item(0)) == self._target.fingerprint:
+                    return version, version == versions[0]
+                others.append(str(fingerprint))
+        target, found = self._target, ", ".join(others) or "none"
+        message = f"{target.url} serves no version with the fingerprint {target.fingerprint}: it has {found}"
+        raise UnknownModelError(message, Setting("Client.fingerprint"))
 
     def record_failure(self, error: ServerError, seconds: float) -> None:
         """Starts a cooldown in which other servers are preferred. It lasts longer after a slow failure."""

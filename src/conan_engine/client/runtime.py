@@ -24,11 +24,27 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     raise AssertionError("a blocking client awaited an event loop")
 
 
+class _Latch:
+    """An event that is set once. Each waiter wakes the next, which is cheaper than all contending for the GIL."""
+
+    __slots__ = ("_lock", "set")
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._lock.acquire()
+        self.set = self._lock.release
+
+    def wait(self) -> None:
+        with self._lock:
+            pass
+
+
 class ThreadRuntime:
     """Runs concurrent work on threads. Its coroutines block, and never suspend."""
 
     is_blocking = True
     event = threading.Event
+    latch = _Latch
 
     def __init__(self) -> None:
         # Each call bounds its own tasks. A bound here could deadlock, as a stream's tasks wait for others.
@@ -54,6 +70,9 @@ class ThreadRuntime:
     async def wait(self, event: Any) -> None:
         event.wait()
 
+    async def wait_at_most(self, event: Any, seconds: float) -> None:
+        event.wait(seconds)
+
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
@@ -65,7 +84,7 @@ class AsyncioRuntime:
     """Has the methods of `ThreadRuntime`, for the tasks of one event loop."""
 
     is_blocking = False
-    event = asyncio.Event
+    event = latch = asyncio.Event
     sleep = staticmethod(asyncio.sleep)
 
     def owner(self) -> object:
@@ -82,6 +101,11 @@ class AsyncioRuntime:
 
     async def wait(self, event: Any) -> None:
         await event.wait()
+
+    async def wait_at_most(self, event: Any, seconds: float) -> None:
+        timer = asyncio.get_running_loop().call_later(seconds, event.set)
+        await event.wait()
+        timer.cancel()
 
     def close(self) -> None:
         pass

@@ -60,22 +60,28 @@ class Target:
     netloc: str
     is_loopback: bool
     model: str
+    fingerprint: int | None  # of the only checkpoint that may answer
     tls: Tls | None
     token: str | None = field(repr=False)
 
 
-def parse_targets(urls: str | Iterable[str], model: str, tls: Tls, token: str | None) -> list[Target]:
+def parse_targets(
+    urls: str | Iterable[str], model: str, tls: Tls, token: str | None, fingerprint: int | str | None = None
+) -> list[Target]:
     """Checks a client's arguments, and returns one target for each distinct URL."""
     if not (isinstance(model, str) and model and model.isprintable()):
         raise InputError(f"the model must be a name, not {model!r}")
     if token is not None and not (isinstance(token, str) and re.fullmatch(r"[!-~]([ -~]*[!-~])?", token)):
         raise InputError("a token must be printable ASCII, with no space or line break around it")
+    if fingerprint is not None and not re.fullmatch(r"[0-9]{1,19}", str(fingerprint)):
+        raise InputError(f"a fingerprint is a whole number of up to 19 digits, unlike {fingerprint!r}")
+    pinned = None if fingerprint is None else int(fingerprint)
     listed = urls.split(",") if isinstance(urls, str) else list(urls) if isinstance(urls, Iterable) else []
     if not listed or not all(isinstance(url, str) for url in listed):
         raise InputError(_BAD_URL)
     if tls != Tls():
         tls.context()
-    return [_target(url, model, tls, token) for url in dict.fromkeys(url.strip() for url in listed)]
+    return [_target(url, model, pinned, tls, token) for url in dict.fromkeys(url.strip() for url in listed)]
 
 
 def seconds(name: str, value: Any, *, may_be_zero: bool = False) -> float:
@@ -86,7 +92,7 @@ def seconds(name: str, value: Any, *, may_be_zero: bool = False) -> float:
     return min(number, 1e8)  # a socket's clock overflows beyond this
 
 
-def _target(url: str, model: str, tls: Tls, token: str | None) -> Target:
+def _target(url: str, model: str, fingerprint: int | None, tls: Tls, token: str | None) -> Target:
     # A bad URL isn't quoted, as it may hold a password.
     wants_tls = tls != Tls()
     try:
@@ -102,7 +108,9 @@ def _target(url: str, model: str, tls: Tls, token: str | None) -> Target:
         raise InputError(f"TLS options were given, but {url} is in clear text: use {protocol}s://")
     if token and not is_secure and not (_is_loopback(host) or _is_own_address(host)):
         raise InputError(f"a token is never sent in clear text to another machine: use {protocol}s://{parts.netloc}")
-    return Target(url, protocol, parts.netloc, _is_loopback(host), model, tls if is_secure else None, token)
+    return Target(
+        url, protocol, parts.netloc, _is_loopback(host), model, fingerprint, tls if is_secure else None, token
+    )
 
 
 def _is_loopback(host: str) -> bool:

@@ -1,14 +1,26 @@
-"""Sends embeddings through shared memory, where a server on this machine allows it. The outputs use the socket."""
+"""Sends rows through shared memory, where a server on this machine allows it. The outputs use the socket.
+
+Rows in a caller's buffer are read where they are. Other rows are copied into a region on the host, or on their GPU.
+"""
 
 import sys
 import threading
-from contextlib import suppress
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from conan_engine.client.call import Call
-from conan_engine.client.region import REGION_BYTES, Region, is_abandoned
+from conan_engine.client.cuda_region import CudaRegion
+from conan_engine.client.region import REGION_BYTES, HostRegion, Region, is_abandoned
 from conan_engine.client.transport import Transport
 from conan_engine.errors import ConanError, DeadlineError, ServerError, SharedMemoryError
-from conan_engine.protocol import Group, Tensors
+from conan_engine.protocol import Tensors
+from conan_engine.templates import Templates
 
 OPENING_BYTES = 1 << 20
 """A client that never sends this much at once isn't worth a region."""
@@ -16,30 +28,112 @@ SHARED_BYTES = 128 << 10
 """A smaller request is as quick on the socket."""
 _UNREGISTER_SECONDS = 2
 
+R = TypeVar("R", bound=Region)
 
-class SharedMemorySender:
-    """Owns the region that is shared with one server: it opens it on demand, and replaces it when it is lost."""
+
+class SharedMemory:
+    """All that a client shares with one server."""
 
     def __init__(self) -> None:
-        self._region: Region | None = None
-        self._is_refused = False
-        has_python = bool(sys.executable) and not getattr(sys, "frozen", False)  # to run the region's cleaner
+        has_python = bool(sys.executable) and not getattr(sys, "frozen", False)  # to run a region's cleaner
         self._may_open = sys.platform == "linux" and has_python
-        self._opening = threading.Lock()
+        self._host = _Staging(HostRegion.create)
+        self._gpus: dict[Any, _Staging] = {}  # by device
+        self._buffers: dict[str, weakref.ref[HostRegion]] = {}  # by name; each lives as long as its caller's array
 
-    async def infer(self, transport: Transport, call: Call, group: Group, timeout: float) -> Tensors | None:
-        """Sends a request through the region. Returns None if the request must go through the socket instead."""
-        if not SHARED_BYTES <= (size := call.size(group)) <= REGION_BYTES:
+    async def infer(
+        self, transport: Transport, call: Call[Any], part: Any, version: str, timeout: float
+    ) -> Tensors | None:
+        """Sends a request through shared memory. Returns None if it must go through the socket instead."""
+        if (size := call.size(part)) < SHARED_BYTES:
             return None
-        if not self._region and size >= OPENING_BYTES:
-            await self._open(transport, timeout)
-        if not (region := self._region):
+        if self._buffers and (rows := call.in_place(part)) is not None:
+            for reference in list(self._buffers.values()):
+                if (region := reference()) and (location := region.locate(rows)):
+                    with suppress(SharedMemoryError):
+                        return await transport.infer(call.request(part, location), version, timeout)
+                    self._buffers.pop(region.name, None)  # the server has restarted, and it has no name to open again
+        staging = self._gpus.get(call.templates.device, self._host)
+        if staging is self._host and OPENING_BYTES <= size <= REGION_BYTES and self._may_open:
+            await staging.open(transport, timeout)
+        return await staging.infer(transport, call, part, version, timeout)
+
+    async def buffer(self, transport: Transport, size: int, timeout: float) -> NDArray[np.uint8] | None:
+        """Returns the bytes of a new region that the server has mapped, or None if that isn't possible."""
+        if not self._may_open:
+            return None
+        with suppress(ServerError, OSError, OverflowError):
+            region = await _register(transport, partial(HostRegion.create, size), timeout)
+            self._buffers = {name: one for name, one in self._buffers.copy().items() if one()}
+            self._buffers[region.name] = weakref.ref(region)
+            return np.asarray(region)
+        return None
+
+    async def open_gpu(self, transport: Transport, templates: Templates, timeout: float) -> bool:
+        """Returns whether the templates' GPU has a region, which is opened if they are worth one.
+
+        If so, it waits for the work that writes them, since requests are built on other threads and CUDA streams.
+        """
+        staging = self._gpus.setdefault(templates.device, _Staging(partial(CudaRegion.create, templates.device)))
+        if templates.offsets[-1] * templates.dim * 4 >= OPENING_BYTES and self._may_open:
+            await staging.open(transport, timeout)
+        if region := staging.region:
+            region.flush()
+        return region is not None
+
+    def forget_refusal(self) -> None:
+        """Allows another attempt to open regions, as a server that failed may come back with other settings."""
+        for staging in (self._host, *self._gpus.values()):
+            staging.is_refused = False
+
+    async def close(self, transport: Transport) -> None:
+        """Unregisters every region. A caller's buffer keeps its rows."""
+        self._may_open = False
+        for staging in (self._host, *self._gpus.values()):
+            await staging.close(transport)
+        while self._buffers:
+            await _unregister(transport, HostRegion.kind, self._buffers.popitem()[0])
+
+
+class _Staging:
+    """Owns a region into which requests' rows are copied: it opens it on demand, and replaces it when it is lost."""
+
+    def __init__(self, create: Callable[[], AbstractContextManager[Region]]) -> None:
+        self.region: Region | None = None
+        self.is_refused = self._is_closed = False
+        self._create, self._opening = create, threading.Lock()
+
+    async def open(self, transport: Transport, timeout: float) -> None:
+        if self.region or self.is_refused or not self._opening.acquire(blocking=False):
+            return
+        try:
+            self.region = self.region or await _register(transport, self._create, timeout)
+        except DeadlineError:
+            raise
+        except (ServerError, OSError):  # not allowed, another user's or another machine's server, or no room
+            self.is_refused = True
+        finally:
+            self._opening.release()
+        if self._is_closed:  # meanwhile
+            await self.close(transport)
+
+    async def infer(
+        self, transport: Transport, call: Call[Any], part: Any, version: str, timeout: float
+    ) -> Tensors | None:
+        if not (region := self.region):
             return None
         try:
-            with region.lease(size) as lease:
-                answer = await transport.infer(*call.request(group, lease), timeout) if lease else None
+            with region.lease(call.size(part)) as lease:
+                if not lease:
+                    answer = None
+                else:
+                    call.write(part, lease[1])
+                    region.flush()
+                    answer = await transport.infer(call.request(part, lease[0]), version, timeout)
         except ConanError as error:
-            if region.is_intact() and not isinstance(error, SharedMemoryError):
+            if region.kind == "Cuda" and type(error) is ServerError:  # the model can't read from that GPU
+                self.is_refused = True
+            elif region.is_intact() and not isinstance(error, SharedMemoryError):
                 raise
         else:
             if region.is_intact():  # or else the server may have read rows that were half wiped
@@ -47,43 +141,29 @@ class SharedMemorySender:
         await self._drop(transport, region)  # as a rule the server has restarted, and the next request opens another
         return None
 
-    def forget_refusal(self) -> None:
-        """Allows another attempt to open a region, as a server that failed may come back with other settings."""
-        self._is_refused = False
-
     async def close(self, transport: Transport) -> None:
-        self._may_open = False
-        if region := self._region:
+        self._is_closed = True
+        if region := self.region:
             await self._drop(transport, region)
 
-    async def _open(self, transport: Transport, timeout: float) -> None:
-        if self._is_refused or not self._may_open or not self._opening.acquire(blocking=False):
-            return
-        try:
-            if not self._region:
-                status = await transport.query("SystemSharedMemoryStatus", timeout)
-                for name in filter(is_abandoned, status.get("regions", ())):
-                    await _unregister(transport, name)
-                with Region.create() as region:
-                    fields = {"name": region.name, "key": f"/{region.name}", "offset": 0, "byte_size": REGION_BYTES}
-                    await transport.query("SystemSharedMemoryRegister", timeout, **fields)
-                self._region = region
-        except DeadlineError:
-            raise
-        except (ServerError, OSError):  # not allowed, another user's or another machine's server, or no room
-            self._is_refused = True
-        finally:
-            self._opening.release()
-        if not self._may_open:  # it was closed meanwhile
-            await self.close(transport)
-
     async def _drop(self, transport: Transport, region: Region) -> None:
-        if self._region is region:
-            self._region = None
+        if self.region is region:
+            self.region = None
             region.close()
-            await _unregister(transport, region.name)
+            await _unregister(transport, region.kind, region.name)
 
 
-async def _unregister(transport: Transport, name: str) -> None:
+async def _register(transport: Transport, create: Callable[[], AbstractContextManager[R]], timeout: float) -> R:
+    """Creates a region and has the server map it, after it has dropped those that clients have left behind."""
+    for kind in (HostRegion.kind, CudaRegion.kind):  # this also fails early if the server shares no memory
+        status = await transport.query(f"{kind}SharedMemoryStatus", timeout)
+        for name in filter(is_abandoned, status.get("regions", ())):
+            await _unregister(transport, kind, name)
+    with create() as region:
+        await transport.query(f"{region.kind}SharedMemoryRegister", timeout, **region.registration)
+    return region
+
+
+async def _unregister(transport: Transport, kind: str, name: str) -> None:
     with suppress(ServerError):
-        await transport.query("SystemSharedMemoryUnregister", _UNREGISTER_SECONDS, name=name)
+        await transport.query(f"{kind}SharedMemoryUnregister", _UNREGISTER_SECONDS, name=name)

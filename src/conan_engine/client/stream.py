@@ -1,17 +1,21 @@
 """Streams templates to the server. Those that arrive while it is busy make up the next batch."""
 
 from collections import deque
-from collections.abc import AsyncIterable, Callable, Iterable
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Self
+from itertools import pairwise
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from conan_engine.arguments import role_code
+from conan_engine.client.call import Wanted
 from conan_engine.client.core import Core
 from conan_engine.client.runtime import Task
 from conan_engine.errors import InputError, TemplateError
+from conan_engine.result import Result
 from conan_engine.templates import Templates
 
 OnRefusal = Callable[[TemplateError], object]
@@ -35,10 +39,8 @@ class StreamResult:
         return f"<result {self.index} of a stream, fingerprint {self.fingerprint}>"
 
 
-class _Item(NamedTuple):
-    position: int
-    rows: NDArray[Any]
-    role: int
+_Item = tuple[NDArray[Any], int]
+"""The rows of a template, and the code of its role."""
 
 
 class BlockingSource:
@@ -61,7 +63,7 @@ class BlockingSource:
 
 
 class Stream:
-    """A reader task fills `_queue` from the source, and `next` sends it in batches and hands out the results.
+    """A reader task fills `_queue` from the source, and `next_batch` sends it in batches and hands out the results.
 
     Each counter has one writer, so they need no lock.
     """
@@ -69,11 +71,11 @@ class Stream:
     def __init__(self, core: Core, source: AsyncIterable[Any], role: Any, on_refusal: OnRefusal | None) -> None:
         core.check_usable()
         self._core, self._runtime, self._role, self._on_refusal = core, core.runtime, role, on_refusal
-        self._queue: deque[_Item | TemplateError] = deque()
+        self._queue: deque[_Item] = deque()
         self._batches: deque[Task] = deque()
-        self._ready: deque[StreamResult | TemplateError] = deque()
+        self._unreadable: dict[int, TemplateError] = {}  # by index; an empty template holds the place of each
         self._arrived, self._taken = self._runtime.event(), self._runtime.event()
-        self._bytes_read = self._bytes_taken = 0
+        self._bytes_read = self._bytes_taken = self._results_taken = 0
         self._source_ended = self._is_closed = False
         self._failure: BaseException | None = None
         self._reader = self._runtime.start(partial(self._read, source), daemon=True)
@@ -87,44 +89,54 @@ class Stream:
         for task in (self._reader, *self._batches):
             task.cancel()
 
-    async def next(self) -> StreamResult | None:
-        """Returns the next result, or None at the end. An error of the source is raised after its last result."""
+    async def next_batch(self) -> Iterator[StreamResult] | None:
+        """Returns the next results, or None at the end. An error of the source is raised after its last result."""
         while True:
-            while self._ready:
-                if isinstance(one := self._ready.popleft(), StreamResult):
-                    return one
-                if self._on_refusal is None:
-                    raise one
-                self._on_refusal(one)
             self._arrived.clear()
             source_ended = self._source_ended
             self._send_queue()
             if self._batches:
-                self._ready.extend(await self._runtime.result(self._batches[0]))
+                result = await self._runtime.result(self._batches[0])
                 self._batches.popleft()
                 self._send_queue()
-            elif not source_ended:
+                return self._results(result)
+            if not source_ended:
                 await self._runtime.wait(self._arrived)
             elif self._failure:
                 raise self._failure
             else:
                 return None
 
+    def _results(self, batch: Result) -> Iterator[StreamResult]:
+        """Yields a batch's results. Each is a copy, so that one which is kept doesn't keep the whole batch."""
+        first, self._results_taken = self._results_taken, self._results_taken + len(batch.vectors)
+        weights, spans = batch.weights.packed, pairwise(batch.weights.offsets.tolist())
+        for index, (vector, (start, stop)) in enumerate(zip(batch.vectors, spans, strict=True)):
+            if index not in batch.errors:
+                yield StreamResult(first + index, vector.copy(), weights[start:stop].copy(), batch.fingerprint)
+                continue
+            refusal = self._unreadable.pop(first + index, batch.errors[index]).named(first + index)
+            if self._on_refusal is None:
+                raise refusal
+            self._on_refusal(refusal)
+
     def _send_queue(self) -> None:
         if self._queue and len(self._batches) < _BATCHES_IN_FLIGHT:
-            batch = [self._queue.popleft() for _ in range(len(self._queue))]
-            self._bytes_taken += sum(one.rows.nbytes for one in batch if isinstance(one, _Item))
+            templates, roles = zip(*[self._queue.popleft() for _ in range(len(self._queue))], strict=True)
+            self._bytes_taken += sum([rows.nbytes for rows in templates])
             self._taken.set()
-            self._batches.append(self._runtime.start(partial(self._aggregate, batch)))
+            call = partial(self._core.aggregate, templates, np.array(roles), None, Wanted(strict=False))
+            self._batches.append(self._runtime.start(call))
 
     async def _read(self, source: AsyncIterable[Any]) -> None:
         try:
             index = 0
             async for given in source:
                 item, index = self._item(index, given), index + 1
-                self._bytes_read += item.rows.nbytes if isinstance(item, _Item) else 0
+                self._bytes_read += item[0].nbytes
                 self._queue.append(item)
-                self._arrived.set()
+                if not self._arrived.is_set():
+                    self._arrived.set()
                 while self._is_full():
                     self._taken.clear()
                     if self._is_full():
@@ -141,25 +153,14 @@ class Stream:
         is_full = len(self._queue) >= BATCH_TEMPLATES or self._bytes_read - self._bytes_taken >= BATCH_BYTES
         return is_full and not self._is_closed
 
-    def _item(self, index: int, given: Any) -> _Item | TemplateError:
-        """Checks the form of one item of the source, and copies its rows."""
+    def _item(self, index: int, given: Any) -> _Item:
+        """Copies one item of the source, which may fill the same buffer again. Its batch's call checks the rest."""
         if self._role is None and not (isinstance(given, tuple) and len(given) == 2):
             raise InputError("give the stream a role, or make each of its items a pair (template, role)")
         rows, role = given if self._role is None else (given, self._role)
-        try:
-            read = Templates.read([rows], None, role if isinstance(role, str | int) else [role], None).on_host()
-        except TemplateError as refusal:
-            return refusal.named(index)
-        return _Item(index, read[0].copy(), read.roles.item())  # a source may fill the same buffer again
-
-    async def _aggregate(self, batch: list[_Item | TemplateError]) -> list[StreamResult | TemplateError]:
-        answers: list[StreamResult | TemplateError] = [one for one in batch if isinstance(one, TemplateError)]
-        if (items := [one for one in batch if isinstance(one, _Item)]) and not self._is_closed:
-            rows, roles = [one.rows for one in items], [one.role for one in items]
-            result = await self._core.aggregate(rows, roles, None, strict=False)
-            for index, (one, vector, weights) in enumerate(zip(items, result.vectors, result.weights, strict=True)):
-                if refusal := result.errors.get(index):
-                    answers.append(refusal.named(one.position))
-                else:  # copies, so that a result which is kept doesn't keep its whole batch
-                    answers.append(StreamResult(one.position, vector.copy(), weights.copy(), result.fingerprint))
-        return sorted(answers, key=lambda one: one.index if isinstance(one, StreamResult) else int(one.template))
+        if type(rows) is not np.ndarray or rows.dtype.kind != "f":
+            try:
+                rows = Templates.read([rows], None, 0, None).on_host()[0]
+            except TemplateError as refusal:
+                self._unreadable[index], rows = refusal, np.empty((0, 0), np.float32)
+        return rows.copy(), role_code(role)

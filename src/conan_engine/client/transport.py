@@ -3,14 +3,15 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from math import prod
+from math import ceil, prod
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from conan_engine import errors
 from conan_engine.client.settings import Target
-from conan_engine.protocol import Signature, Tensors, TensorSpec, read_refusal
+from conan_engine.protocol import STRICT, Signature, Tensors, TensorSpec, read_refusal
 
 CONNECT_SECONDS = 5
 """A host that has vanished refuses nothing, so a connection attempt ends after this long."""
@@ -18,6 +19,7 @@ CONNECT_SECONDS = 5
 _TLS_FAILURE = (
     r"(?i)certificate.verify.failed|verification check|not in peer certificate|alert.(bad.)?(certificate|unknown.ca)"
 )
+_TOO_LARGE = r"message larger than max|status:? 413|exceeds the maximum allowed"
 _NOT_READY = r"unknown model|is not healthy|Failed to process the request\(s\)|Server (is stopping|not ready|exiting)"
 # Triton's status codes don't tell these apart: a wrong token is UNAVAILABLE, and a dead model INTERNAL.
 # Each row has a pattern, the error, what it says, and the arguments of `Client` that can correct it.
@@ -25,7 +27,7 @@ _MEANINGS: tuple[Any, ...] = (
     (r"is restricted", errors.AccessError, "refused the token, or needs one", "token"),
     (_TLS_FAILURE, errors.AccessError, "and this client didn't agree on TLS", "tls_ca", "tls_server_name"),
     (r"Exceeds maximum queue size|Request timeout expired", errors.OverloadedError, "is overloaded"),
-    (r"message larger than max", errors.ServerError, "refused the request"),
+    (_TOO_LARGE, errors.TooLargeError, "or a proxy before it refused the request as too large"),
     (r"shared memory region", errors.SharedMemoryError, "refused the request"),
     (
         r"unknown model.* is not found|model '.*' is not available",
@@ -53,8 +55,9 @@ class Header(NamedTuple):
     """Everything about an inference request but its values. The transports cache their encoding of it."""
 
     signature: Signature
-    shape: tuple[int, int, int]  # B, N and D
-    strict: bool = True
+    shape: tuple[int, int, int]  # B, then N or R, then D
+    strict: bool = True  # the request's parameter; the packed signature has none
+    weights: bool = True  # whether it asks for them
     shared: SharedLocation | None = None
 
     def inputs(self) -> Iterator[tuple[TensorSpec, tuple[int, ...], int, dict[str, Any]]]:
@@ -67,12 +70,30 @@ class Header(NamedTuple):
                 parameters = {f"shared_memory_{key}": value for key, value in location.items()}
             yield spec, shape, size, parameters
 
+    def outputs(self) -> list[TensorSpec]:
+        """Returns the outputs to ask for."""
+        vectors, weights, *others = self.signature.outputs
+        return [vectors, weights, *others] if self.weights else [vectors, *others]
+
+    def parameters(self, timeout: float) -> dict[str, int | bool]:
+        """Returns the request's parameters. The timeout lets the model skip a request that nobody awaits any more."""
+        return {"timeout": ceil(timeout * 1e6)} | ({} if self.strict else {STRICT: False})
+
+
+class Request(NamedTuple):
+    """An inference request. All its arrays are contiguous, and have the signature's types."""
+
+    header: Header
+    rows: Sequence[NDArray[Any]]  # the pieces of the first input, in order; none if that is in shared memory
+    lengths: NDArray[np.int32]
+    roles: NDArray[np.int32]
+
 
 class Transport(Protocol):
     """A connection to one server, which raises only `ConanError`s. One that is made for threads never suspends."""
 
-    async def infer(self, header: Header, buffers: Sequence[Any], timeout: float) -> Tensors:
-        """Sends an inference request. `buffers` has a contiguous array for each input that isn't in shared memory."""
+    async def infer(self, request: Request, version: str, timeout: float) -> Tensors:
+        """Sends an inference request to a version of the model, or with "" to the newest."""
 
     async def query(self, method: str, timeout: float, **fields: Any) -> dict[str, Any]:
         """Calls another method of Triton's API, by its gRPC name, and returns the gRPC reply's JSON form."""
@@ -91,7 +112,7 @@ def read_outputs(named: Iterable[tuple[str, Any]], header: Header) -> Tensors:
 
 @lru_cache(maxsize=1024)
 def _output_layout(header: Header) -> list[tuple[str, np.dtype[Any], tuple[int, ...]]]:
-    return [(spec.name, np.dtype(spec.dtype), spec.full_shape(*header.shape)) for spec in header.signature.outputs]
+    return [(spec.name, np.dtype(spec.dtype), spec.full_shape(*header.shape)) for spec in header.outputs()]
 
 
 def malformed_response() -> errors.ServerError:

@@ -1,6 +1,6 @@
 """What the clients, the served model and the exported graphs agree on.
 
-- `signature`: the names, types and shapes of the tensors. A new signature is another `Signature` value there.
+- `signature`: the names, types and shapes of the tensors, in the padded signature and in the packed one.
 - `limits`: the sizes that a served model accepts, as read from its Triton config.
 - `grouping`: how the templates of a call are split into padded requests.
 - `refusals`: how a refused template is reported in an error message.
@@ -13,12 +13,24 @@ from conan_engine.protocol.grouping import Group, fixed_widths, groups
 from conan_engine.protocol.limits import MAX_SERVED_ROWS, Limits
 from conan_engine.protocol.refusals import STRICT, read_refusal, refusal_text
 from conan_engine.protocol.self_test import check_self_test, self_test_request, self_test_rows
-from conan_engine.protocol.signature import MODEL_NAME, PADDED, Signature, Tensors, TensorSpec
+from conan_engine.protocol.signature import (
+    MODEL_NAME,
+    PACKED,
+    PACKED_FP16,
+    PADDED,
+    SIGNATURES,
+    Signature,
+    Tensors,
+    TensorSpec,
+)
 
 __all__ = [
     "MAX_SERVED_ROWS",
     "MODEL_NAME",
+    "PACKED",
+    "PACKED_FP16",
     "PADDED",
+    "SIGNATURES",
     "STRICT",
     "Group",
     "Limits",

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from conan_engine.errors import ServerError
 from conan_engine.protocol.grouping import fixed_widths
-from conan_engine.protocol.signature import PADDED, Signature
+from conan_engine.protocol.signature import PADDED, SIGNATURES
 
 MAX_SERVED_ROWS = 65_536
 
@@ -22,13 +22,14 @@ class Limits:
     ragged: bool  # whether the server batches requests of different N together
     row_norm: tuple[float, float] | None  # the mean row norm that the checkpoint expects
     row_sketch: str | None = field(default=None, repr=False)  # the checkpoint's, for checking a whole file
+    packed: bool = False  # whether the server has the packed signature too
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], signature: Signature = PADDED) -> Self:
-        """Reads the JSON form of a `config.pbtxt`, whose model must have the tensors of `signature`."""
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        """Reads the JSON form of a `config.pbtxt`, whose model must have the padded signature."""
         try:
             tensors = {tensor["name"]: tensor for tensor in (*config["input"], *config["output"])}
-            embeddings, *_ = [tensors[spec.name] for spec in signature.inputs + signature.outputs]
+            embeddings, *_ = [tensors[spec.name] for spec in PADDED.inputs + PADDED.outputs]
             settings = {key: value.get("string_value") for key, value in config.get("parameters", {}).items()}
             low, _, high = (settings.get("row_norm") or "").partition(",")
             limits = cls(
@@ -38,6 +39,7 @@ class Limits:
                 ragged=bool(embeddings.get("allow_ragged_batch")),
                 row_norm=(float(low), float(high)) if low else None,
                 row_sketch=settings.get("row_sketch") or None,
+                packed=all(spec.name in tensors for one in SIGNATURES for spec in one.inputs + one.outputs),
             )
         except (LookupError, TypeError, ValueError):
             limits = None

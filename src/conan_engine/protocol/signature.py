@@ -19,16 +19,21 @@ class TensorSpec:
     name: str
     dtype: type[np.generic]
     datatype: str  # Triton's name for `dtype`
-    shape: tuple[str | int, ...]  # after the batch axis; "N" is the template size and "D" the dimension
+    shape: tuple[str | int, ...]  # after the batch axis, in the letters of `full_shape`
+    batch: str | int = "B"
 
-    def full_shape(self, batch: int, rows: int, dim: int) -> tuple[int, ...]:
-        """Returns the shape with its batch axis, for B = `batch`, N = `rows` and D = `dim`."""
-        return (batch, *[rows if size == "N" else dim if size == "D" else int(size) for size in self.shape])
+    def full_shape(self, count: int, rows: int, dim: int) -> tuple[int, ...]:
+        """Returns the shape with its batch axis, for B = `count` templates of dimension D = `dim`.
+
+        `rows` is N, the rows of each padded template, or R, those of all the packed ones.
+        """
+        sizes = {"B": count, "N": rows, "R": rows, "D": dim}
+        return tuple(sizes[size] if isinstance(size, str) else size for size in (self.batch, *self.shape))
 
 
 @dataclass(frozen=True, eq=False)
 class Signature:
-    """A model's inputs and outputs, in order. The first input holds the embeddings."""
+    """A model's inputs (rows, lengths and roles) and its outputs (vectors, weights, status and fingerprint)."""
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
@@ -48,3 +53,29 @@ PADDED = Signature(
     ),
 )
 """Templates padded to one length. Every export and every server has this signature."""
+
+PACKED = Signature(
+    inputs=(
+        TensorSpec("packed_rows", np.float32, "FP32", ("R", "D"), batch=1),
+        TensorSpec("packed_lengths", np.int32, "INT32", ("B",), batch=1),
+        TensorSpec("packed_roles", np.int32, "INT32", ("B",), batch=1),
+    ),
+    outputs=(
+        TensorSpec("packed_vectors", np.float32, "FP32", ("B", "D"), batch=1),
+        TensorSpec("packed_weights", np.float32, "FP32", ("R",), batch=1),
+        TensorSpec("packed_status", np.int32, "INT32", ("B",), batch=1),
+        TensorSpec("fingerprint", np.int64, "INT64", (1,), batch=1),
+    ),
+)
+"""Templates one after another, with no padding, which the python backend offers as further, optional inputs.
+
+Triton requires all inputs to share their first axis, and R isn't B, so to Triton a request is a batch of one.
+"""
+
+PACKED_FP16 = Signature(
+    (TensorSpec("packed_rows_fp16", np.float16, "FP16", ("R", "D"), batch=1), *PACKED.inputs[1:]), PACKED.outputs
+)
+"""`PACKED` for rows that are float16 already."""
+
+SIGNATURES = (PADDED, PACKED, PACKED_FP16)
+"""Those of the python backend."""

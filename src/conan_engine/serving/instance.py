@@ -1,6 +1,7 @@
 """One instance of the python-backend model, as Triton calls it."""
 
 import json
+import math
 import os
 import signal
 from functools import partial
@@ -9,10 +10,10 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from conan_engine.errors import ConanError
-from conan_engine.serving.messages import is_strict, read_request, write_response
+from conan_engine.serving.messages import read_request, release_pages, write_response
 from conan_engine.serving.metrics import Metrics
 from conan_engine.serving.model import HANG_SECONDS, HANG_VARIABLE, Answer, Request, ServedModel, select_device
-from conan_engine.serving.request_queue import RequestQueue
+from conan_engine.serving.request_queue import Caller, RequestQueue
 
 _MAX_QUEUE = 256
 """The requests that may wait for an instance, unless the config's parameter `max_queue` says otherwise."""
@@ -29,14 +30,13 @@ class Instance:
         config = json.loads(args["model_config"])
         max_queue = int(config["parameters"].get("max_queue", {}).get("string_value", _MAX_QUEUE))
         self._hang_seconds = float(os.environ.get(HANG_VARIABLE, HANG_SECONDS))
-        self._queue = RequestQueue(self._answer, max_queue, config["max_batch_size"], partial(select_device, args))
+        prepare, stall_seconds = partial(select_device, args), self._hang_seconds / 10
+        self._queue = RequestQueue(self._answer, max_queue, self.model.max_batch, stall_seconds, prepare)
         self._metrics = Metrics(args, self._queue)
 
     def execute(self, requests: list[Any]) -> list[Any]:
-        inputs = [Request(**read_request(request), strict=is_strict(request)) for request in requests]
-        answers = self._queue.submit(
-            inputs, lambda index: partial(self._reply, requests[index].get_response_sender(), inputs[index])
-        )
+        inputs = [read_request(request) for request in requests]
+        answers = self._queue.submit(inputs, lambda index: self._caller(requests[index], inputs[index]))
         return [None if one is None else self._response(read, one) for read, one in zip(inputs, answers, strict=True)]
 
     def finalize(self) -> None:
@@ -53,7 +53,14 @@ class Instance:
 
     def _response(self, request: Request, answer: Answer) -> Any:
         self._metrics.record(request, answer)
+        release_pages(request.rows, request.lengths, request.roles)
         return write_response(answer)
 
-    def _reply(self, sender: Any, request: Request, answer: Answer) -> None:
-        sender.send(self._response(request, answer), flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+    def _caller(self, source: Any, request: Request) -> Caller:
+        """Returns the means to answer one of Triton's requests after `execute` has returned."""
+        sender = source.get_response_sender()
+
+        def reply(answer: Answer) -> None:
+            sender.send(self._response(request, answer), flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+
+        return Caller(reply, sender.is_cancelled, source.timeout() / 1e6 or math.inf)

@@ -6,15 +6,25 @@ servers built for NumPy 1, while DLPack is right on old and new servers alike.
 
 import ctypes
 import json
+import mmap
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
+from conan_engine.arguments import Array
 from conan_engine.errors import InputError, OverloadedError, TemplateError
-from conan_engine.protocol import STRICT, Tensors, refusal_text
+from conan_engine.protocol import PADDED, SIGNATURES, STRICT, Tensors, refusal_text
+from conan_engine.serving.model import Request
 
+_SIGNATURE_OF_INPUTS = {frozenset(spec.name for spec in one.inputs): one for one in SIGNATURES}
+_KEPT_BYTES = 32 << 20
+"""The pages of smaller inputs stay in the pool, as faulting them in again would cost more than computing them."""
+_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.CDLL(None))
+)
 _USED = b"used_dltensor"  # a capsule keeps a pointer to its name, so this must outlive them all
 _rename = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_SetName", ctypes.pythonapi))
 
@@ -31,12 +41,50 @@ class _Exporter:
         return self.tensor.to_dlpack()
 
 
-def read_request(request: Any) -> Tensors:
-    """Returns the inputs by name, as read-only views of the server's memory."""
-    return {tensor.name(): np.from_dlpack(_Exporter(tensor)) for tensor in request.inputs()}
+def read_request(request: Any) -> Request:
+    """Returns the inputs and the options of one of Triton's requests, or else why they fit no signature."""
+    inputs = read_inputs(request)
+    signature = _SIGNATURE_OF_INPUTS.get(frozenset(inputs))
+    if signature is PADDED:
+        return Request(PADDED, inputs["embeddings"], inputs["lengths"], inputs["role"], _is_strict(request))
+    if signature:
+        rows, lengths, roles = [inputs[spec.name] for spec in signature.inputs]
+        if len(rows) == 1:
+            return Request(signature, rows[0], lengths[0], roles[0], strict=False)
+    release_pages(*inputs.values())
+    if signature:
+        return Request.malformed("the first axis of each packed input must have size 1")
+    choices = "; ".join(", ".join(spec.name for spec in one.inputs) for one in SIGNATURES)
+    return Request.malformed(f"a request must have exactly one of these sets of inputs: {choices}")
 
 
-def is_strict(request: Any) -> bool:
+def read_inputs(request: Any) -> dict[str, Array]:
+    """Returns the inputs by name, as read-only views of the server's memory.
+
+    A view of host memory may outlive `execute`, as it holds a reference to its block of Triton's pool. Rows on a GPU,
+    which come as a torch tensor, may not: Triton frees those when `execute` returns.
+    """
+    inputs = {}
+    for tensor in request.inputs():
+        name = tensor.name()
+        if tensor.is_cpu():
+            inputs[name] = np.from_dlpack(_Exporter(tensor))
+        else:
+            on_gpu = import_module("torch").from_dlpack(tensor.to_dlpack())
+            inputs[name] = on_gpu.cuda() if on_gpu.is_floating_point() else on_gpu.numpy(force=True)
+    return inputs
+
+
+def release_pages(*inputs: Array) -> None:
+    """Returns the memory of large inputs to the system, which leaves them zero. Triton's pool never shrinks."""
+    for array in inputs:
+        if array.nbytes > _KEPT_BYTES and isinstance(array, np.ndarray):
+            skipped = -array.ctypes.data % mmap.PAGESIZE
+            size = array.nbytes - skipped
+            _madvise(array.ctypes.data + skipped, size - size % mmap.PAGESIZE, mmap.MADV_REMOVE)
+
+
+def _is_strict(request: Any) -> bool:
     """Returns whether a bad template fails the whole request, as it does unless the client asked for statuses."""
     try:
         parameters = request.parameters()

@@ -14,17 +14,17 @@ import triton_python_backend_utils as pb_utils
 
 from conan_engine.errors import Cause, InputError, OverloadedError, TemplateError
 from conan_engine.serving.model import Answer, Request
-from conan_engine.serving.request_queue import RequestQueue
+from conan_engine.serving.request_queue import AbandonedError, RequestQueue
 
 _PERIOD_SECONDS = 1
 _BOUNDS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 1024, 4096, 16_384, 65_536, np.inf)
-_CAUSES = (*(cause.name for cause in Cause if cause), "MALFORMED", "OVERLOADED", "FAILED")
+_CAUSES = (*(cause.name for cause in Cause if cause), "MALFORMED", "OVERLOADED", "ABANDONED", "FAILED")
 _FAMILIES = {
     "conan_templates_total": "Templates answered",
     "conan_rows_total": "Rows of the templates answered, without padding",
     # Counters in a histogram's form: Triton's own histograms take one value at a time.
     "conan_template_rows_bucket": "Templates answered that have at most le rows",
-    "conan_refusals_total": "Requests refused, and templates refused in requests that aren't strict, by cause",
+    "conan_refusals_total": "Requests refused, and templates refused with a status, by cause",
     "conan_queue_duration_us": "Time that requests spent in the model's own queue, in microseconds",
     "conan_queued_requests": "Requests now in the model's own queue",
 }
@@ -35,7 +35,7 @@ class Metrics:
 
     def __init__(self, args: Mapping[str, str], queue: RequestQueue) -> None:
         self._queue, self._waited = queue, 0.0
-        self._lengths: deque[bytes] = deque()
+        self._answered: deque[tuple[bytes, bytes]] = deque()  # the lengths and the statuses of each request
         self._causes: deque[str] = deque()
         # With a label of its own, as Triton frees a series when the first of the processes that share it ends.
         labels = {"model": args["model_name"], "version": args["model_version"], "process": str(os.getpid())}
@@ -57,12 +57,8 @@ class Metrics:
     def record(self, request: Request, answer: Answer) -> None:
         if isinstance(answer, Exception):
             self._causes.append(_cause(answer))
-        elif not request.strict:
-            status = answer["status"]
-            self._causes.extend(Cause(code).name for code in status[status != 0].tolist())
-            self._lengths.append(request.lengths[status == 0].tobytes())
         else:
-            self._lengths.append(request.lengths.tobytes())
+            self._answered.append((request.lengths.tobytes(), answer[request.signature.outputs[2].name].tobytes()))
 
     def close(self) -> None:
         self._closed.set()
@@ -70,7 +66,10 @@ class Metrics:
 
     def _publish_until_closed(self) -> None:
         while not self._closed.wait(_PERIOD_SECONDS):
-            lengths = np.sort(np.frombuffer(b"".join(_drained(self._lengths)), np.int32))
+            answered = _drained(self._answered)
+            lengths, status = (np.frombuffer(b"".join(one[i] for one in answered), np.int32) for i in range(2))
+            lengths = np.sort(lengths[status == 0])
+            self._causes.extend(Cause(code).name for code in status[status != 0].tolist())
             waited, self._waited = self._waited, self._queue.waited
             for metric, amount in (
                 *zip(self._sizes, np.searchsorted(lengths, _BOUNDS, "right"), strict=True),
@@ -92,5 +91,5 @@ def _cause(error: Exception) -> str:
     if isinstance(error, TemplateError):
         return error.cause.name
     if isinstance(error, OverloadedError):
-        return "OVERLOADED"
+        return "ABANDONED" if isinstance(error, AbandonedError) else "OVERLOADED"
     return "MALFORMED" if isinstance(error, InputError) else "FAILED"

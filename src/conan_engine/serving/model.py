@@ -10,11 +10,11 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from conan_engine.arguments import row_mask
+from conan_engine.arguments import Array, row_mask
 from conan_engine.backends import cuda_is_usable
 from conan_engine.engine import Engine
 from conan_engine.errors import CheckpointError, InputError, TemplateError
-from conan_engine.protocol import Tensors, self_test_request
+from conan_engine.protocol import PADDED, Signature, Tensors, self_test_request
 from conan_engine.result import Outputs
 from conan_engine.templates import Templates
 
@@ -27,19 +27,34 @@ Answer = Tensors | Exception
 
 
 class Request(NamedTuple):
-    """The input tensors of one request, and its `strict` parameter."""
+    """The input tensors of one request, and its `strict` parameter. Packed ones have lost their batch axis of 1."""
 
-    embeddings: NDArray[np.float32]
+    signature: Signature
+    rows: Array  # [B, N, D] or [R, D]; a torch tensor if it is on the GPU
     lengths: NDArray[np.int32]
-    role: NDArray[np.int32]
+    roles: NDArray[np.int32]
     strict: bool = True
+    fault: str = ""  # why its inputs couldn't be read
+
+    @classmethod
+    def malformed(cls, fault: str) -> Self:
+        nothing = np.empty(0, np.int32)
+        return cls(PADDED, nothing, nothing, nothing, fault=fault)
+
+    def kept(self) -> Self:
+        """Returns the request in a form that may outlive `execute`, for which rows on the GPU are copied there."""
+        if isinstance(self.rows, np.ndarray):
+            return self
+        rows = self.rows.clone()
+        import_module("torch").cuda.current_stream().synchronize()
+        return self._replace(rows=rows)
 
 
 class ServedModel:
-    """An engine behind the padded signature."""
+    """An engine behind the padded and the packed signature."""
 
-    def __init__(self, engine: Engine, max_rows: int) -> None:
-        self.engine, self.max_rows = engine, min(max_rows, engine.max_rows)
+    def __init__(self, engine: Engine, max_rows: int, max_batch: int) -> None:
+        self.engine, self.max_rows, self.max_batch = engine, min(max_rows, engine.max_rows), max_batch
         self._fingerprint = np.array([[engine.fingerprint]], np.int64)
 
     @classmethod
@@ -58,7 +73,7 @@ class ServedModel:
         templates, roles = self_test_request(dim, engine.config.row_norm)
         engine.run(Templates.read(templates, None, roles, dim))
         engine.run(Templates.read(templates[:1], None, roles[:1], dim))
-        return cls(engine, int(settings["max_rows"]))
+        return cls(engine, int(settings["max_rows"]), config["max_batch_size"])
 
     def answer(self, requests: Sequence[Request]) -> list[Answer]:
         """Returns an answer for each request. The well-formed requests run as one batch."""
@@ -68,33 +83,34 @@ class ServedModel:
         return [next(answers) if isinstance(one, Templates) else one for one in checked]
 
     def _check(self, request: Request) -> Templates | InputError:
-        rows, lengths, roles, strict = request
-        if not len(rows):
-            return InputError("the request holds no templates")
+        _, rows, lengths, roles, strict, fault = request
+        if fault or not len(lengths):
+            return InputError(fault or "the request holds no templates")
+        if max(len(lengths), len(roles)) > self.max_batch:  # Triton checks this only for the padded signature
+            return InputError(f"a request may hold at most {self.max_batch} templates")
         try:
             return Templates.read(rows, lengths, roles, self.engine.config.dim, self.max_rows, strict=strict)
         except InputError as error:
             return error.with_traceback(None)  # its frames would keep views of the server's memory alive
 
     def _run(self, requests: list[tuple[Request, Templates]]) -> list[Answer]:
+        """Computes requests together, or else one by one: if some are on the GPU, or if the batch fails."""
+        parts = [templates for _, templates in requests]
+        if len(parts) > 1 and any(one.device is not None for one in parts):
+            return [self._run([one])[0] for one in requests]
         try:
-            outputs = self.engine.run(requests[0][1] if len(requests) == 1 else _joined([one for _, one in requests]))
+            outputs = self.engine.run(parts[0] if len(parts) == 1 else Templates.join(parts)).on_host()
         except Exception as error:
             if len(requests) > 1:  # only the request at fault may fail
                 return [self._run([one])[0] for one in requests]
             logging.getLogger(__name__).exception("a request failed")
             return [error.with_traceback(None)]
-        answers, first, first_row = [], 0, 0
-        for request, templates in requests:
-            stop, stop_row = first + len(templates), first_row + sum(templates.lengths.tolist())
-            own = Outputs(outputs.vectors[first:stop], outputs.weights[first_row:stop_row], outputs.status[first:stop])
-            answers.append(self._tensors(request, templates, own))
-            first, first_row = stop, stop_row
-        return answers
+        shares = [outputs] if len(parts) == 1 else outputs.split(parts)
+        return [self._tensors(*one, share) for one, share in zip(requests, shares, strict=True)]
 
     def _tensors(self, request: Request, templates: Templates, outputs: Outputs) -> Answer:
-        """Lays out one request's share of the outputs as the signature has them."""
-        (batch, width, _), lengths, engine = request.embeddings.shape, templates.lengths, self.engine
+        """Lays out one request's share of the outputs as its signature has them."""
+        lengths, engine = templates.lengths, self.engine
         if templates.malformed or np.count_nonzero(outputs.status):
             try:
                 result = outputs.result(templates, engine.fingerprint, engine.config.row_norm, request.strict)
@@ -102,6 +118,15 @@ class ServedModel:
                 return error.with_traceback(None)
             outputs = Outputs(result.vectors, result.weights.packed, result.status)
             lengths = np.diff(result.weights.offsets)
+        if request.signature is not PADDED:
+            # Triton sends only the outputs that the request asks for.
+            return {
+                "packed_vectors": outputs.vectors[None],
+                "packed_weights": outputs.weights[None],
+                "packed_status": outputs.status[None],
+                "fingerprint": self._fingerprint,
+            }
+        batch, width, _ = request.rows.shape
         if len(outputs.weights) == batch * width:
             weights = outputs.weights.reshape(batch, width)
         else:
@@ -116,10 +141,3 @@ def select_device(args: Mapping[str, str]) -> None:
     backend = json.loads(args["model_config"])["parameters"]["backend"]["string_value"]
     if args["model_instance_kind"] == "GPU" and backend != "cpu" and cuda_is_usable():
         import_module("torch").cuda.set_device(int(args["model_instance_device_id"]))
-
-
-def _joined(requests: list[Templates]) -> Templates:
-    """Joins requests as views, so that the backend makes the only copy, in bounded chunks and without the padding."""
-    views = [rows[:length] for one in requests for rows, length in zip(one.source, one.lengths.tolist(), strict=True)]
-    lengths, roles = np.concatenate([one.lengths for one in requests]), np.concatenate([one.roles for one in requests])
-    return Templates(views, lengths, roles, requests[0].dim)

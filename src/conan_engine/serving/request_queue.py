@@ -3,41 +3,73 @@
 Triton's own bound, `max_queue_size`, has a fault: with it, nothing wakes the batcher when an instance comes free, and a
 request that arrived meanwhile waits up to 500 ms. So Triton's queue is left unbounded, and is kept empty instead. When
 more than a short batch is waiting there, all of it moves here at once, where each request is queued or refused.
+
+Once requests wait about as long as their clients do, first come first served would compute each just as its client
+gives up, and answer none. So the queue sheds those that are late, and serves the oldest that can still be in time.
 """
 
 import logging
+import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from statistics import median
 from typing import NamedTuple
 
 from conan_engine.errors import OverloadedError
+from conan_engine.protocol import PACKED
 from conan_engine.serving.model import Answer, Request
 
-Reply = Callable[[Answer], None]
 Compute = Callable[[list[Request]], list[Answer]]
 
 QUEUE_BYTES, QUEUE_TEMPLATES = 512 << 20, 16_384
 """They bound the memory and the work that wait, however large the requests are."""
-BATCH_BYTES = 32 << 20
-"""The row budget, padding included: 16,384 rows of 512. A larger request runs alone."""
+MIN_BATCH_BYTES, MAX_BATCH_BYTES = 4 << 20, 32 << 20
+_BATCH_SECONDS = 0.03
+"""A batch has the rows that take about this long, within the bounds above. A larger request runs alone."""
+_LATE = 2 / 3
+"""A request is late once it has waited for this share of its client's timeout."""
+_CANCELLATION_SECONDS = 0.05
+"""Asking whether a request was cancelled is a round trip to Triton's process, so a younger one isn't asked about."""
+
+
+class AbandonedError(OverloadedError):
+    """A request's client stopped waiting for it before its turn came."""
+
+
+class Caller(NamedTuple):
+    """The client of a queued request."""
+
+    reply: Callable[[Answer], None]
+    is_cancelled: Callable[[], bool]  # Triton knows this only over gRPC
+    timeout: float  # seconds; infinite unless the request states it
 
 
 class _Waiting(NamedTuple):
     request: Request
-    reply: Reply
+    caller: Caller
     since: float
 
 
 class RequestQueue:
-    """Computes batches with `answer`, never on two threads at once. The worker thread first calls `prepare`."""
+    """Computes batches with `answer`, never on two threads at once. The worker thread first calls `prepare`.
 
-    def __init__(self, answer: Compute, max_requests: int, max_batch: int, prepare: Callable[[], None]) -> None:
+    While a batch has run for more than `stall_seconds`, `submit` blocks. Triton counts each of its calls as a finished
+    batch, from which a health check would otherwise conclude that a stuck model is only busy.
+    """
+
+    def __init__(
+        self, answer: Compute, max_requests: int, max_batch: int, stall_seconds: float, prepare: Callable[[], None]
+    ) -> None:
         self.waited = 0.0  # seconds, summed over all requests
         self._answer, self._max_requests, self._max_batch = answer, max_requests, max_batch
+        self._stall_seconds, self._batch_began = stall_seconds, math.inf
         self._queue: deque[_Waiting] = deque()
         self._bytes = self._templates = 0
+        self._batch_bytes = MIN_BATCH_BYTES
+        self._cancellation_ages: deque[float] = deque(maxlen=15)
+        self._last_signature = PACKED
         self._working = self._closed = False
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._work, args=[prepare], name="request queue", daemon=True)
@@ -46,77 +78,124 @@ class RequestQueue:
     def __len__(self) -> int:
         return len(self._queue)
 
-    def submit(self, requests: list[Request], reply_to: Callable[[int], Reply]) -> Sequence[Answer | None]:
-        """Returns each request's answer, or None if it will go to `reply_to(index)` later. One thread calls this."""
-        # Triton fills a batch from its queue, so one that is at most half full has left little or nothing behind.
-        if not self._working and len(requests) <= self._max_requests and _fits(requests, self._max_batch // 2):
+    def submit(self, requests: list[Request], caller_of: Callable[[int], Caller]) -> Sequence[Answer | None]:
+        """Returns each request's answer, or None if it will go to `caller_of(index)` later. One thread calls this."""
+        if self._empties_triton(requests) and not self._working and len(requests) <= self._max_requests:
             return self._answer(requests)
         answers: list[Answer | None] = []
         with self._changed:
+            self._changed.wait_for(lambda: time.monotonic() - self._batch_began < self._stall_seconds)
             for index, request in enumerate(requests):
-                rows = request.embeddings
-                has_room = self._bytes + rows.nbytes <= QUEUE_BYTES and self._templates + len(rows) <= QUEUE_TEMPLATES
-                if self._queue and not (has_room and len(self._queue) < self._max_requests):
+                size, templates = self._bytes + request.rows.nbytes, self._templates + len(request.lengths)
+                if self._queue and (
+                    size > QUEUE_BYTES or templates > QUEUE_TEMPLATES or len(self) >= self._max_requests
+                ):
                     answers.append(OverloadedError("Exceeds maximum queue size"))  # in Triton's own words
                 else:
-                    self._queue.append(_Waiting(request, reply_to(index), time.monotonic()))
-                    self._bytes += rows.nbytes
-                    self._templates += len(rows)
+                    self._queue.append(_Waiting(request.kept(), caller_of(index), time.monotonic()))
+                    self._bytes, self._templates = size, templates
                     answers.append(None)
             self._working = True
-            self._changed.notify()
+            self._changed.notify_all()
         return answers
 
     def close(self) -> None:
         """Answers the queued requests, and ends the worker thread."""
         with self._changed:
             self._closed = True
-            self._changed.notify()
+            self._changed.notify_all()
         self._thread.join()
+
+    def _empties_triton(self, requests: list[Request]) -> bool:
+        """Returns whether a batch is short and has left nothing in Triton's queue, so that it may be computed at once.
+
+        Triton fills a batch from its queue, until the batch is full or the next request has another signature.
+        """
+        previous, self._last_signature = self._last_signature, requests[0].signature
+        templates = size = 0
+        for request in requests:
+            templates, size = templates + len(request.lengths), size + request.rows.nbytes
+        return previous is self._last_signature and templates <= self._max_batch // 2 and size <= MIN_BATCH_BYTES
 
     def _work(self, prepare: Callable[[], None]) -> None:
         prepare()
-        while batch := self._take():
-            self._run(batch)
-            del batch  # it holds the server's memory, which must be free during the wait for the next
+        while self._await_requests():
+            self._run(*self._take())
 
-    def _take(self) -> list[_Waiting]:
-        """Waits for requests, and returns the next batch. It is empty once the queue is closed."""
+    def _await_requests(self) -> bool:
+        """Waits until a request is queued. Returns False if none is, and the queue is closed."""
         with self._changed:
+            self._batch_began = math.inf
+            self._changed.notify_all()
             while not self._queue and not self._closed:
                 self._working = False
                 self._changed.wait()
-            batch: list[_Waiting] = []
-            templates = size = 0
-            while self._queue:
-                rows = self._queue[0].request.embeddings
-                templates, size = templates + len(rows), size + rows.nbytes
-                if batch and (templates > self._max_batch or size > BATCH_BYTES):
-                    break
-                batch.append(self._queue.popleft())
-                self._bytes -= rows.nbytes
-                self._templates -= len(rows)
-                self.waited += time.monotonic() - batch[-1].since
-            return batch
+            self._batch_began = time.monotonic()
+            return bool(self._queue)
 
-    def _run(self, batch: list[_Waiting]) -> None:
+    def _take(self) -> tuple[list[_Waiting], list[tuple[_Waiting, Answer]]]:
+        """Removes the next batch from the queue, and the requests that are shed, each with its error."""
+        batch: list[_Waiting] = []
+        shed: list[tuple[_Waiting, Answer]] = []
+        passed_over: list[_Waiting] = []
+        templates = size = 0
+        with self._changed:
+            now = time.monotonic()
+            while self._queue:
+                request = self._queue[0].request
+                more_templates, more_size = templates + len(request.lengths), size + request.rows.nbytes
+                if batch and (more_templates > self._max_batch or more_size > self._batch_bytes):
+                    break
+                one = self._queue.popleft()
+                age, is_contested = now - one.since, bool(batch or self._queue)
+                if age > one.caller.timeout or self._is_cancelled(one.caller, age):
+                    shed.append((one, AbandonedError("Request timeout expired")))  # Triton's words too
+                elif is_contested and age > _LATE * one.caller.timeout:
+                    shed.append((one, OverloadedError("Request timeout expired, or would before its turn")))
+                elif is_contested and self._may_be_late(age):
+                    passed_over.append(one)
+                else:
+                    batch.append(one)
+                    templates, size = more_templates, more_size
+            self._queue.extendleft(reversed(passed_over))
+            for one in (*batch, *(one for one, _ in shed)):
+                self._bytes -= one.request.rows.nbytes
+                self._templates -= len(one.request.lengths)
+                self.waited += now - one.since
+        return batch, shed
+
+    def _is_cancelled(self, caller: Caller, age: float) -> bool:
+        if age > _CANCELLATION_SECONDS and caller.is_cancelled():
+            self._cancellation_ages.append(age)
+            return True
+        return False
+
+    def _may_be_late(self, age: float) -> bool:
+        """Returns whether a request nears the age at which others were cancelled, as not all state their timeout.
+
+        Such a request is passed over until then. If its client is more patient, it is the first to be served after.
+        """
+        return bool(self._cancellation_ages) and _LATE < age / median(self._cancellation_ages) < 1 / _LATE
+
+    def _run(self, batch: list[_Waiting], shed: list[tuple[_Waiting, Answer]]) -> None:
         # This thread must outlive any failure, or all that is queued would wait forever.
+        _reply(shed)
+        if not batch:
+            return
+        requests, began = [one.request for one in batch], time.monotonic()
         try:
-            answers = self._answer([one.request for one in batch])
+            answers = self._answer(requests)
         except Exception as error:
             logging.getLogger(__name__).exception("a batch failed")
             answers = [error.with_traceback(None)] * len(batch)
-        for one, answer in zip(batch, answers, strict=True):
-            try:
-                one.reply(answer)
-            except Exception:
-                logging.getLogger(__name__).exception("an answer couldn't be sent")
+        bytes_per_second = sum(one.rows.nbytes for one in requests) / max(time.monotonic() - began, 1e-6)
+        self._batch_bytes = min(max(int(bytes_per_second * _BATCH_SECONDS), MIN_BATCH_BYTES), MAX_BATCH_BYTES)
+        _reply(list(zip(batch, answers, strict=True)))
 
 
-def _fits(requests: list[Request], max_templates: int) -> bool:
-    """Returns whether the requests are small enough to be computed at once, on Triton's own thread."""
-    templates = size = 0
-    for request in requests:
-        rows = request.embeddings
-        templates, size = templates + len(rows), size + rows.nbytes
-    return templates <= max_templates and size <= BATCH_BYTES
+def _reply(answers: list[tuple[_Waiting, Answer]]) -> None:
+    for one, answer in answers:
+        try:
+            one.caller.reply(answer)
+        except Exception:
+            logging.getLogger(__name__).exception("an answer couldn't be sent")

@@ -14,11 +14,12 @@ from tritonclient.grpc import service_pb2
 
 from conan_engine import Cause, Client, Engine, InputError, TemplateError
 from conan_engine.client import grpc
-from conan_engine.client.call import REQUEST_BYTES, Call
+from conan_engine.client.call import REQUEST_BYTES, Wanted, plan_call
 from conan_engine.errors import DeadlineError, ServerError
 from conan_engine.protocol import Limits
 from conan_engine.templates import Templates
 from helpers import cases
+from helpers.clients import some_templates
 from helpers.servers import CRASH, MISSHAPEN, NEWER, REPLACED, RESTLESS, SLOW, unused_port
 from helpers.support import alternating_roles, assert_matches_oracle, faces
 
@@ -30,10 +31,37 @@ def test_it_agrees_with_the_oracle(fleet, protocol, model, name):
         cases.check(client, fleet.checkpoints[model], name)
 
 
-def test_padding_and_threads(fleet, protocol):
-    with fleet.client(protocol, "d128") as client:
-        cases.check_padding(client, fleet.checkpoints["d128"])
-        cases.check_threads(client, fleet.checkpoints["d128"])
+@pytest.mark.parametrize("name", cases.CASES)
+def test_it_agrees_with_the_oracle_on_a_model_that_has_only_the_padded_signature(fleet, name):
+    with fleet.client("grpc", "padded") as client:
+        assert not client.limits.packed
+        cases.check(client, fleet.checkpoints["padded"], name)
+
+
+@pytest.mark.parametrize("model", ["d128", "padded"])
+def test_padding_and_threads(fleet, protocol, model):
+    with fleet.client(protocol, model) as client:
+        cases.check_padding(client, fleet.checkpoints[model])
+        cases.check_threads(client, fleet.checkpoints[model])
+
+
+@pytest.mark.parametrize("model", ["d128", "padded"])
+def test_weights_can_be_left_out(fleet, protocol, connect, model):
+    client, templates = connect(fleet.url(protocol), model), [*some_templates(3, 40), np.ones((0, 128))]
+    whole, result = (client.aggregate(templates, role="probe", strict=False, weights=one) for one in (True, False))
+    np.testing.assert_array_equal(result.vectors, whole.vectors)
+    assert result.status.tolist() == [0, 0, Cause.NO_ROWS] and result.weights.packed is None
+    with pytest.raises(InputError, match="weights=True"):
+        result.weights[0]
+
+
+@pytest.mark.parametrize(("dtypes", "width"), [(["f2", "f2"], 2), (["f2", "f4"], 4), (["f4", "f8"], 4)])
+def test_rows_travel_unpadded_and_as_float16_only_if_all_are_that(fleet, protocol, wire, dtypes, width):
+    line = wire(fleet.url(protocol))
+    templates = [rows.astype(dtype) for rows, dtype in zip(some_templates(1, 999), dtypes, strict=True)]
+    with Client(line.url, model="d128", shared_memory=False) as client:
+        assert_matches_oracle(client.aggregate(templates, role="probe"), fleet.checkpoints["d128"], templates, "probe")
+    assert 0 < len(line.sent) - 1000 * 128 * width < 5000
 
 
 def test_thousands_of_templates_come_back_in_order(fleet, protocol):
@@ -66,7 +94,9 @@ def test_every_form_of_input(fleet, protocol):
 def test_an_empty_list_gives_an_empty_result(fleet, protocol):
     with fleet.client(protocol, "strict") as client:
         result = client.aggregate([], role="probe")
-        assert client.limits == Limits(dim=128, max_batch=1024, max_rows=1000, ragged=True, row_norm=(0.1, 50.0))
+        assert client.limits == Limits(
+            dim=128, max_batch=1024, max_rows=1000, ragged=True, row_norm=(0.1, 50.0), packed=True
+        )
     assert (result.vectors.shape, len(result.weights)) == ((0, 128), 0)
     assert result.fingerprint == fleet.checkpoints["strict"].fingerprint
 
@@ -74,10 +104,10 @@ def test_an_empty_list_gives_an_empty_result(fleet, protocol):
 @pytest.mark.parametrize("name", cases.SPOILED)
 def test_bad_values_are_named_by_the_callers_index(fleet, protocol, name):
     templates, cause = cases.spoiled_batch(name, 128)
-    long = faces(np.random.default_rng(0), 1000, 128)  # which splits the call into several requests
+    long = faces(np.random.default_rng(0), 1000, 128)  # nine of which split the call into several requests
     with fleet.client(protocol, "strict") as client, pytest.raises(TemplateError) as caught:
-        client.aggregate([long, *templates], role="gallery")
-    assert (caught.value.template, caught.value.cause) == (3, cause)
+        client.aggregate([*[long] * 9, *templates], role="gallery")
+    assert (caught.value.template, caught.value.cause) == (11, cause)
 
 
 @pytest.mark.parametrize("name", cases.MALFORMED)
@@ -90,7 +120,7 @@ def test_bad_forms_are_refused(fleet, protocol, name):
 
 def test_of_several_bad_templates_the_first_is_named(fleet, protocol):
     rng = np.random.default_rng(0)
-    templates = [faces(rng, n, 128).astype(np.float64) for n in (3, 900, 899, 2, 40, 2)]
+    templates = [faces(rng, n, 128).astype(np.float64) for n in (3, 900, 8000, 2, 40, 2)]
     templates[1][0, 0], templates[2][:], templates[3][:] = 1e300, 0, 0
     with fleet.client(protocol, "d128") as client, pytest.raises(TemplateError) as caught:
         client.aggregate(templates, role="probe")
@@ -116,7 +146,7 @@ def asking_for(fault, *lengths):
 
 
 def test_a_call_starts_again_when_the_model_changes(fleet):
-    templates = asking_for(REPLACED, 2, 2000)
+    templates = asking_for(REPLACED, 2, 8192)
     with fleet.client("grpc", "faulty") as client:
         assert_matches_oracle(
             client.aggregate(templates, role="probe"), fleet.checkpoints["faulty"], templates, "probe"
@@ -134,7 +164,7 @@ def test_a_call_starts_again_when_the_model_changes(fleet):
 )
 def test_a_faulty_server_gives_an_error_and_no_result(fleet, protocol, fault, words):
     with fleet.client(protocol, "faulty") as client, pytest.raises(ServerError, match=words):
-        client.aggregate(asking_for(fault, 2, 2000), role="probe")
+        client.aggregate(asking_for(fault, 2, 8192), role="probe")
 
 
 def test_a_timeout(fleet, protocol):
@@ -191,15 +221,15 @@ print(conan_engine.Client({fleet.url(protocol)!r}).aggregate([numpy.ones((2, 512
     max_batch=st.integers(1, 40),
     ragged=st.booleans(),
 )
-def test_requests_hold_each_template_once_within_the_limits(lengths, max_batch, ragged):
+def test_padded_requests_hold_each_template_once_within_the_limits(lengths, max_batch, ragged):
     limits = Limits(512, max_batch, 3000, ragged, None)
     templates = [np.broadcast_to(np.float32(i + 1), (n, 512)) for i, n in enumerate(lengths)]
-    call = Call(Templates.read(templates, None, "probe", 512), limits)
-    assert sorted(i for group in call.groups for i in group.indices) == list(range(len(lengths)))
-    for group in call.groups:
+    call = plan_call(Templates.read(templates, None, "probe", 512), limits, Wanted())
+    assert sorted(i for group in call.parts for i in group.indices) == list(range(len(lengths)))
+    for group in call.parts:
         assert len(group.indices) <= max_batch and (ragged or group.width in limits.widths)
         assert call.size(group) <= REQUEST_BYTES or len(group.indices) == 1
-        message = service_pb2.ModelInferRequest.FromString(grpc.encode("conan", *call.request(group)))
+        message = service_pb2.ModelInferRequest.FromString(grpc.encode(call.request(group), "conan", "", 1))
         sent = np.frombuffer(message.raw_input_contents[0], np.float32).reshape(message.inputs[0].shape)
         for rows, index, length in zip(
             sent, group.indices, np.frombuffer(message.raw_input_contents[1], np.int32), strict=True
@@ -222,6 +252,37 @@ def test_one_array_is_cut_into_requests_without_its_padding(lengths, dtype, orde
     used = np.full((len(indices), 12, 3), np.nan, np.float32)
     Templates.read(source, lengths, "probe", 3).padded(indices, 12, used)
     np.testing.assert_array_equal(used, np.pad(expected[indices], [(0, 0), (0, 2), (0, 0)]))
+
+
+@given(
+    lengths=st.lists(st.integers(1, 9), min_size=1, max_size=12),
+    dtype=st.sampled_from(["<f2", ">f2", "<f4", ">f4", "<f8"]),
+    order=st.sampled_from("CF"),
+    layout=st.sampled_from(["list", "packed", "padded", "full"]),
+    max_batch=st.integers(1, 12),
+    request_bytes=st.integers(1, 400),
+)
+def test_packed_requests_hold_the_rows_in_order_within_the_limits(
+    lengths, dtype, order, layout, max_batch, request_bytes
+):
+    lengths = [10] * len(lengths) if layout == "full" else lengths
+    mask = np.arange(10) < np.array(lengths)[:, None]
+    padded = np.array(np.arange(mask.size * 3).reshape(-1, 10, 3), dtype, order=order)
+    listed = [np.array(rows[:length], order=order) for rows, length in zip(padded, lengths, strict=True)]
+    source = {"list": listed, "packed": np.array(padded[mask], order=order)}.get(layout, padded)
+    roles = np.arange(len(lengths)) % 2
+    templates = Templates.read(source, None if layout == "list" else lengths, roles, 3)
+    call = plan_call(templates, Limits(3, max_batch, 10, True, None, packed=True), Wanted(), request_bytes)
+    sent, written = [], []
+    for part in call.parts:
+        count = len(call.indices(part))
+        assert count <= max_batch and (call.size(part) <= request_bytes or count == 1)
+        sent.append(service_pb2.ModelInferRequest.FromString(grpc.encode(call.request(part), "conan", "", 1)))
+        written.append(np.empty(call.size(part), np.uint8))
+        call.write(part, written[-1])
+    rows, sent_lengths, sent_roles = (b"".join(one.raw_input_contents[i] for one in sent) for i in range(3))
+    assert rows == b"".join(written) == padded[mask].astype("f2" if dtype == "<f2" else "f4").tobytes()
+    assert (sent_lengths, sent_roles) == (np.int32(lengths).tobytes(), np.int32(roles).tobytes())
 
 
 @pytest.mark.parametrize("shape", [(-1, 128), (-1, 2, 128)])

@@ -13,7 +13,7 @@ from conan_engine import DeadlineError, InputError, OverloadedError, ServerError
 from conan_engine.client.retry import RetryPolicy, RetryState
 from conan_engine.client.settings import Tls, parse_targets
 from conan_engine.client.transport import request_error
-from conan_engine.errors import UnknownModelError
+from conan_engine.errors import TooLargeError, UnknownModelError
 from helpers.clients import several_requests, some_templates
 from helpers.servers import CRASH, HELD, eventually, unused_port
 from helpers.support import assert_matches_oracle
@@ -220,7 +220,8 @@ if not os.fork():
     client.close()
     sys.exit()
 os.wait()
-print(client.aggregate(large, role="probe").vectors.shape, client._core.replicas[0]._shared_memory._region.is_intact())
+shape = client.aggregate(large, role="probe").vectors.shape
+print(shape, client._core.replicas[0]._shared_memory._host.region.is_intact())
 client.close()
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
@@ -264,7 +265,8 @@ def test_the_default_budget(had_contact, error, seconds):
         ("Request for unknown model: 'conan' has no available versions", ServerError, UnreachableError),
         ("Stream removed", ServerError, UnreachableError),
         ("DNS resolution failed for certificate-desk:8001", UnreachableError, UnreachableError),
-        ("Received message larger than max (5 vs. 4)", OverloadedError, ServerError),
+        ("Received message larger than max (5 vs. 4)", OverloadedError, TooLargeError),
+        ("Received http2 header with status: 413", ServerError, TooLargeError),
     ],
 )
 def test_the_text_of_a_failure_outweighs_its_status(text, status, meant):

@@ -54,17 +54,17 @@ def test_a_raw_client_can_ask_for_statuses(fleet, protocol):
 def test_a_zero_row_is_refused_even_if_the_server_accepts_it(fleet, protocol):
     rows = ROWS.copy()
     rows[0, 0], rows[2] = OLDER, 0
-    with fleet.client(protocol, "faulty") as client, pytest.raises(TemplateError, match="all-zero row"):
+    with fleet.client(protocol, "padded") as client, pytest.raises(TemplateError, match="all-zero row"):
         client.aggregate([rows], role="probe")
 
 
 def test_a_server_that_refuses_whole_requests_gives_the_same_result(fleet, protocol):
     good, bad = ROWS.copy(), ROWS * np.nan
     good[0, 0] = bad[0, 0] = OLDER
-    with fleet.client(protocol, "faulty") as client:
+    with fleet.client(protocol, "padded") as client:
         result = client.aggregate([bad, good, bad], role="probe", strict=False)
         nothing = client.aggregate([bad, bad], role="probe", strict=False)
-    blank, checkpoint = (np.zeros(128), np.zeros(4)), fleet.checkpoints["faulty"]
+    blank, checkpoint = (np.zeros(128), np.zeros(4)), fleet.checkpoints["padded"]
     cases.assert_answers(result, [blank, *cases.oracle_answers(checkpoint, [good], ["probe"]), blank], 1e-5)
     assert result.status.tolist() == [Cause.MAGNITUDE, 0, Cause.MAGNITUDE]
     assert nothing.fingerprint == checkpoint.fingerprint and not nothing.vectors.any()

@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 import pytest
 
-from conan_engine import Client, DeadlineError, TemplateError
+from conan_engine import Client, DeadlineError, InputError, TemplateError
 from conan_engine.client import region
 from helpers.clients import several_requests, some_templates
 from helpers.servers import SLOW, eventually
@@ -153,3 +153,51 @@ conan_engine.Client({spare.url("http")!r}, model="d128").aggregate([numpy.ones((
     with spare.client("grpc", "d128") as another:
         another.aggregate(LARGE, role="probe")
     assert not registered(spare, client.pid) and not Path("/dev/shm", name).exists()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, "float16"])
+def test_a_buffer_is_read_in_place_and_lives_as_long_as_its_rows(spare, protocol, connect, wire, dtype):
+    line, checkpoint = wire(spare.url(protocol)), spare.checkpoints["d128"]
+    client, templates = connect(line.url), [rows.astype(dtype) for rows in some_templates(1500, 2, 2000)]
+    buffer = client.buffer(4000, dtype)
+    assert (buffer.shape, buffer.dtype, buffer.any()) == ((4000, 128), dtype, False)
+    rows = np.concatenate(templates, out=buffer[7:3509])
+    del buffer
+    assert_matches_oracle(client.aggregate(rows, lengths=[1500, 2, 2000], role="probe"), checkpoint, templates, "probe")
+    check(client, checkpoint, [rows[1502:]])
+    (name,), (cleaner,) = registered(spare), cleaners()  # no second region, into which rows would be copied
+    assert len(line.sent) < 20_000 and not Path("/dev/shm", name).exists()
+    with held_open(cleaner, name) as memory:
+        client.close()
+        assert not registered(spare) and (rows == np.concatenate(templates)).all()
+        del rows
+        eventually(lambda: gc.collect() is None or os.fstat(memory.fileno()).st_blocks == 0)
+    eventually(lambda: not cleaners())
+
+
+def test_a_buffer_that_the_server_has_lost_keeps_its_rows_and_is_copied(spare, protocol):
+    with spare.client(protocol, "d128") as client, spare.raw("grpc") as raw:
+        buffer = client.buffer(4096)
+        buffer[:] = LARGE[0]
+        raw.unregister_system_shared_memory(*registered(spare))  # as after a restart
+        for _ in range(2):
+            assert_matches_oracle(client.aggregate([buffer], role=0), spare.checkpoints["d128"], LARGE, "probe")
+
+
+def test_dropped_buffers_leave_nothing_in_the_server(spare):
+    with spare.client("grpc", "d128") as client:
+        for _ in range(3):
+            client.buffer(10)
+        assert len(registered(spare)) == 1 and not cleaners()
+    assert not registered(spare)
+
+
+def test_without_shared_memory_a_buffer_is_an_ordinary_array(fleet, connect):
+    client = connect(fleet.url("grpc"))
+    buffer = client.buffer(4096)
+    buffer[:] = LARGE[0]
+    check(client, fleet.checkpoints["d128"], [buffer])
+    assert not cleaners()
+    for arguments in ([0], [2.5], [True], [4, np.float64], [4, "int8"]):
+        with pytest.raises(InputError, match="buffer"):
+            client.buffer(*arguments)

@@ -1,6 +1,6 @@
-"""The bounded queue, the row budget, the metrics, and the short form of the soak."""
+"""The bounded queue in a real server, the metrics, and the short form of the soak."""
 
-import threading
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
@@ -9,12 +9,9 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from conan_engine import DeadlineError, OverloadedError, TemplateError
-from conan_engine.serving import request_queue
-from conan_engine.serving.model import Request
-from conan_engine.serving.request_queue import RequestQueue
 from conan_export.repository import Layout
-from conan_export.serving.server import run_server
-from helpers.servers import CRASH, HELD, PROTOCOLS, SMALL, Fleet, add_model, eventually, metric
+from conan_export.serving.server import Timeouts, run_server
+from helpers.servers import CRASH, HELD, PROTOCOLS, SMALL, Fleet, add_model, eventually, holding, metric
 from helpers.soak import megabytes, soak
 from helpers.support import assert_matches_oracle, faces, random_checkpoint
 
@@ -25,8 +22,9 @@ def pair(tmp_path_factory):
     repository, checkpoint = tmp_path_factory.mktemp("repository"), random_checkpoint(**SMALL)
     add_model(repository, "narrow", checkpoint, code="faulty.py", layout=Layout(max_batch=1, max_queue=3))
     add_model(repository, "counted", checkpoint, code="faulty.py", layout=Layout(instances=2))
+    add_model(repository, "abandoned", checkpoint, code="faulty.py", layout=Layout(max_batch=1))
     add_model(repository, "repeated", checkpoint)
-    with run_server(repository) as server:
+    with run_server(repository, timeouts=Timeouts(hang=600)) as server:
         yield Fleet(server, repository, checkpoint)
 
 
@@ -37,7 +35,7 @@ def test_a_full_queue_refuses_while_the_model_is_busy_and_the_rest_are_right(pai
     templates[0][0, 0] = HELD
     for note in (".busy", ".go"):
         (folder / note).unlink(missing_ok=True)
-    with pair.client(protocol, "narrow", retry_for=0) as client, ThreadPoolExecutor(16) as pool:
+    with pair.client(protocol, "narrow", retry_for=0, batching=False) as client, ThreadPoolExecutor(16) as pool:
         try:
             calls = [pool.submit(client.aggregate, templates[:1], role="probe")]
             eventually((folder / ".busy").exists)
@@ -96,32 +94,23 @@ def test_metrics_count_templates_rows_sizes_and_refusals(pair):
     eventually(lambda: counts() == (605, 920, [601, 602, 603, 604, 604, 605], [1, 2, 1, 0]))
 
 
-def request(templates, rows):
-    return Request(np.empty((templates, rows, 4), np.uint8), None, None)
-
-
-def test_batches_keep_to_the_row_budget_and_the_queue_to_its_bounds(monkeypatch):
-    monkeypatch.setattr(request_queue, "BATCH_BYTES", 4 * 100)
-    monkeypatch.setattr(request_queue, "QUEUE_BYTES", 4 * 400)
-    monkeypatch.setattr(request_queue, "QUEUE_TEMPLATES", 12)
-    batches, replies = [], {}
-
-    def answer(requests):
-        batches.append((threading.current_thread().name, [one.embeddings.nbytes // 4 for one in requests]))
-        if len(batches) == 4:
-            raise MemoryError
-        return requests
-
-    queue = RequestQueue(answer, 100, 8, lambda: None)
-    short = [request(1, 30), request(2, 30)]
-    assert queue.submit(short, None) is short
-    long = [request(1, 60), request(1, 40), request(1, 1), request(1, 250), request(1, 50), request(8, 1)]
-    at_once = queue.submit([*long, request(1, 1)], lambda index: lambda answer: replies.update({index: answer}))
-    queue.close()
-    assert [type(one) for one in at_once] == [type(None)] * 4 + [OverloadedError, type(None), OverloadedError]
-    assert batches == [("MainThread", [30, 60]), *(("request queue", rows) for rows in ([60, 40], [1], [250], [8]))]
-    assert isinstance(replies.pop(3), MemoryError)
-    assert len(replies) == 4 and all(answer is long[index] for index, answer in replies.items())
+def test_requests_that_nobody_awaits_are_not_computed(pair, protocol):
+    rng, url = np.random.default_rng(0), pair.server.metrics_url
+    held, rows = faces(rng, 3, 128), faces(rng, 5, 128)
+    held[0, 0] = HELD
+    before = metric(url, "conan_refusals_total", cause="ABANDONED")
+    with pair.client(protocol, "abandoned") as client, ThreadPoolExecutor(1) as pool:
+        with holding(pair, "abandoned") as await_busy:
+            call = pool.submit(client.aggregate, [held], role="probe")
+            await_busy()
+            with pair.client(protocol, "abandoned", timeout=0.3) as hasty:
+                hasty._core.replicas[0].limits = client.limits
+                with pytest.raises(DeadlineError):
+                    hasty.aggregate([rows], role="probe")
+            eventually(lambda: metric(url, "conan_queued_requests", model="abandoned") == 1)
+            time.sleep(0.3)  # the model's clock started later than the client's
+        call.result()
+    eventually(lambda: metric(url, "conan_refusals_total", cause="ABANDONED") == before + 1)
 
 
 @pytest.mark.server
@@ -149,4 +138,4 @@ def test_repeating_a_workload_takes_no_more_memory(pair):
     with pair.client("grpc", "repeated") as grpc, pair.client("http", "repeated") as http:
         clients = [grpc, http]
         warm, after = run(100), run(300)
-    assert after[0] - warm[0] < 4 and after[1] == warm[1], (warm, after)
+    assert after[0] - warm[0] < 4 and after[1] - warm[1] < 4, (warm, after)

@@ -41,7 +41,8 @@ def test_the_signature(fleet):
     with fleet.raw("http") as client:
         metadata = client.get_model_metadata("conan")
     for found, ports in ((metadata["inputs"], PADDED.inputs), (metadata["outputs"], PADDED.outputs)):
-        assert found == [{"name": p.name, "datatype": p.datatype, "shape": [*p.full_shape(-1, -1, 512)]} for p in ports]
+        expected = [{"name": p.name, "datatype": p.datatype, "shape": [*p.full_shape(-1, -1, 512)]} for p in ports]
+        assert found[: len(ports)] == expected
 
 
 @pytest.mark.parametrize("fill", [np.nan, np.inf, 3e38])

@@ -26,13 +26,15 @@ class TritonPythonModel(Instance):
         return self.run(templates)
 
     def answer_with_faults(self, inputs):
+        faults = [request.rows.reshape(-1)[:1].sum() for request in inputs]
         for index, request in enumerate(inputs):
-            rows = request.embeddings
-            if rows[0, :1, 0].sum() == OLDER:  # version 0.1 knows neither strict nor zero rows
-                inputs[index] = request._replace(embeddings=rows + ~rows.any(2, keepdims=True), strict=True)
+            if faults[index] == OLDER:  # version 0.1 knows neither strict nor zero rows
+                inputs[index] = request._replace(rows=request.rows + ~request.rows.any(2, keepdims=True), strict=True)
         answers = self.answer(inputs)
-        for request, answer in zip(inputs, answers, strict=True):
-            fault = request.embeddings[0, :1, 0].sum()
+        for request, fault, answer in zip(inputs, faults, answers, strict=True):
+            vectors, weights, status, _ = (spec.name for spec in request.signature.outputs)
+            if not isinstance(answer, Exception):
+                answer["fingerprint"] = answer["fingerprint"].copy()  # the model's own, which it sends again
             if fault in (SLOW, HANG, HELD):
                 (self.notes / ".busy").touch()
                 time.sleep({SLOW: 1, HANG: 3600, HELD: 0}[fault])
@@ -43,13 +45,13 @@ class TritonPythonModel(Instance):
             elif fault == POISON:
                 self.poisoned = True
             elif fault == MISSHAPEN:
-                answer["weights"] = answer["weights"][:, 1:].copy()
+                answer[weights] = answer[weights][:, 1:].copy()
             elif fault == NEWER:
-                answer["status"][:] = 99
+                answer[status][:] = 99
             elif fault == RESTLESS:
                 answer["fingerprint"][:] = next(self.requests)
             elif fault == REPLACED and not next(self.replaced):
-                answer["fingerprint"][:], answer["vectors"][:] = 1, 0
+                answer["fingerprint"][:], answer[vectors][:] = 1, 0
             if self.poisoned:
-                answer["vectors"][:] = 0
+                answer[vectors][:] = 0
         return answers

@@ -8,7 +8,7 @@ import onnxruntime
 import triton_python_backend_utils  # noqa: F401
 
 from conan_engine.protocol import PADDED
-from conan_engine.serving.messages import read_request, write_response
+from conan_engine.serving.messages import read_inputs, write_response
 
 
 class TritonPythonModel:
@@ -17,7 +17,7 @@ class TritonPythonModel:
         self.session = onnxruntime.InferenceSession(Path(args["model_repository"], "1", "model.onnx"))
 
     def execute(self, requests):
-        inputs, names = [read_request(request) for request in requests], [port.name for port in PADDED.outputs]
+        inputs, names = [read_inputs(request) for request in requests], [port.name for port in PADDED.outputs]
         joined = {port.name: np.concatenate([one[port.name] for one in inputs]) for port in PADDED.inputs}
         outputs = dict(zip(names, self.session.run(names, joined), strict=True))
         with (self.folder / ".batches.jsonl").open("a") as notes:
