@@ -23,9 +23,11 @@ from conan_engine.backends import (
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.client.health import HealthCheck
 from conan_engine.engine import Engine
-from conan_engine.errors import InputError, ServerError, Setting, UnavailableError
+from conan_engine.errors import ConanError, InputError, ServerError, Setting, UnavailableError
 from conan_engine.files import PathLike
-from conan_engine.protocol import MODEL_NAME
+from conan_engine.protocol import MODEL_NAME, check_self_test, self_test_request
+from conan_engine.result import Result
+from conan_engine.serving.model import CHECKPOINT_FILE
 from conan_export.repository import Layout, write_repository
 from conan_export.repository.config import CONFIG_FILE, read_config
 from conan_export.serving.endpoints import PRIVATE, Endpoints
@@ -33,7 +35,7 @@ from conan_export.serving.install import server_on_path
 from conan_export.serving.security import Security
 from conan_export.serving.server import Server, Timeouts, Versions, public_paths_in_errors, run_server
 from conan_export.serving.supervisor import Supervisor, in_background
-from conan_export.serving.versions import StagedRepository, newest_checkpoint, read_fingerprint, served_versions
+from conan_export.serving.versions import StagedRepository, read_model, served_versions
 
 _TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
 _QUANTISED_TOLERANCE = 1e-1
@@ -141,19 +143,42 @@ def _require_backend(backend: str) -> None:
 
 
 def _verify(server: Server, folder: Path) -> Versions:
-    """Runs the self-test on each open port, compares it with the checkpoint's, and returns the loaded versions."""
+    """Runs the self-test on each loaded version, for the newest on each open port, and returns their fingerprints."""
+    newest, *older = reversed(served_versions(folder))
     try:
         for url in filter(None, (server.http_url, server.grpc_url)):
             templates, roles, result = HealthCheck(server.client_arguments() | {"url": url}, _CHECK_SECONDS).self_test()
     except ServerError as error:
         raise UnavailableError(f"the server failed its self-test: {error}") from None
+    _compare_with_checkpoint(newest, templates, roles, result)
+    return {int(newest.name): result.fingerprint} | {int(one.name): _verify_older(server, one) for one in older}
+
+
+def _verify_older(server: Server, version: Path) -> int | None:
+    """Runs the self-test on an older version, which a client finds by the fingerprint in its file, and returns that."""
+    if (model := read_model(version)) is None:
+        return None
+    try:
+        with HealthCheck(
+            server.client_arguments() | {"fingerprint": model.fingerprint}, _CHECK_SECONDS
+        ).connect() as client:
+            # The config has only the newest version's row norm.
+            templates, roles = self_test_request(model.config.dim, model.config.row_norm, client.limits.max_rows)
+            result = client.aggregate(templates, role=roles)
+        check_self_test(templates, roles, result)
+    except ConanError as error:
+        raise UnavailableError(f"version {version.name} failed its self-test: {error.message}") from None
+    _compare_with_checkpoint(version, templates, roles, result)
+    return model.fingerprint
+
+
+def _compare_with_checkpoint(version: Path, templates: list[Any], roles: list[str], result: Result) -> None:
+    """Fails unless a version's answer is the one that the CPU engine computes from its checkpoint."""
     # A native model has no checkpoint, and was verified when exported. An image for the cuda engine may lack Numba.
-    if (path := newest_checkpoint(folder)) and find_spec("numba"):
+    if (path := version / CHECKPOINT_FILE).is_file() and find_spec("numba"):
         expected = Engine.load(path, "cpu").aggregate(templates, role=roles)
         distance = np.linalg.norm(result.vectors - expected.vectors, axis=1).max()
-        precision = read_config(folder).parameters["precision"].string_value or "fp32"
+        precision = read_config(version.parent).parameters["precision"].string_value or "fp32"
         tolerance = _TOLERANCES.get(precision, _QUANTISED_TOLERANCE)
         if result.fingerprint != expected.fingerprint or not distance <= tolerance:
-            raise UnavailableError("the server's answer to the self-test isn't the checkpoint's")
-    newest, *older = reversed(served_versions(folder))
-    return {int(newest.name): result.fingerprint} | {int(one.name): read_fingerprint(one) for one in older}
+            raise UnavailableError(f"the answer of version {version.name} to the self-test isn't its checkpoint's")

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from conan_engine.backends.labels import check_export, read_label
+from conan_engine.backends.labels import Label, check_export, read_label
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.errors import ConanError, InputError, Setting, UnavailableError
 from conan_engine.serving.model import CHECKPOINT_FILE
@@ -104,7 +104,7 @@ class StagedRepository:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, target)
                 target.chmod(path.stat().st_mode | 0o600)
-            if folder.name == self.name or newest_checkpoint(copy):
+            if folder.name == self.name or _newest_checkpoint(copy):
                 _update_config(copy, keep)
             for graph in (version / name for version in version_folders(copy) for name in NATIVE_FILES.values()):
                 if graph.is_file() and folder.name == self.name:  # Triton's own backends would run a damaged one
@@ -131,19 +131,19 @@ def served_versions(folder: Path, keep: int | None = None) -> list[Path]:
     return folders if policy.HasField("all") else folders[-(keep or policy.latest.num_versions or 1) :]
 
 
-def newest_checkpoint(folder: Path) -> Path | None:
+def _newest_checkpoint(folder: Path) -> Path | None:
     """Returns the checkpoint of the version that answers requests which name none, if that version has one."""
     versions = served_versions(folder)
     return versions[-1] / CHECKPOINT_FILE if versions and (versions[-1] / CHECKPOINT_FILE).is_file() else None
 
 
-def read_fingerprint(version: Path) -> int | None:
-    """Returns the fingerprint of the model in a version's folder, or None if no reader for its file is installed."""
+def read_model(version: Path) -> Checkpoint | Label | None:
+    """Returns a version's checkpoint or its graph's label, or None if no reader for its file is installed."""
     if (version / CHECKPOINT_FILE).is_file():
-        return Checkpoint.load(version / CHECKPOINT_FILE).fingerprint
+        return Checkpoint.load(version / CHECKPOINT_FILE)
     graphs = [version / name for name in NATIVE_FILES.values() if (version / name).is_file()]
     with suppress(UnavailableError):
-        return read_label(graphs[0]).fingerprint if graphs else None
+        return read_label(graphs[0]) if graphs else None
     return None
 
 
@@ -169,7 +169,7 @@ def _update_config(folder: Path, keep: int | None) -> None:
     if keep:
         config.version_policy.latest.num_versions = keep
     config.parameters[_COPY_PARAMETER].string_value = folder.parent.name
-    if path := newest_checkpoint(folder):  # which may have been added by hand
+    if path := _newest_checkpoint(folder):  # which may have been added by hand
         with suppress(ConanError):  # Triton reports a damaged checkpoint
             describe_rows(config, Checkpoint.load(path).config)
     write_config(config, folder)

@@ -130,7 +130,8 @@ def test_the_previous_version_answers_through_an_upgrade_and_a_rollback(model_fi
     monkeypatch.setattr(Installation, "arguments", lambda *_: ["--log-info=false"])
     oracle_backend.use_in_exports(monkeypatch, tmp_path / "source")
     caplog.set_level("INFO")
-    files = {number: model_file(**SMALL, seed=number) for number in (1, 2, 3)}
+    norms = {1: [0.5, 2.0], 2: [0.5, 2.0], 3: [10.0, 20.0]}  # each version's self-test needs rows of its own scale
+    files = {number: model_file(**SMALL, seed=number, row_norm=norm) for number, norm in norms.items()}
     fingerprints, out = {number: one.fingerprint for number, (_, one) in files.items()}, tmp_path / "out"
 
     def export(number):
@@ -153,8 +154,9 @@ def test_the_previous_version_answers_through_an_upgrade_and_a_rollback(model_fi
             now_serving(3, 2)
             shutil.move(out / "conan/3", tmp_path)
             now_serving(2, 1)
-            (out / "conan/1/model.safetensors").write_bytes(b"")
-            eventually(lambda: any("keeps serving" in x and f"{out}/conan/1/" in x for x in caplog.messages), 120)
+            with (out / "conan/1/model.py").open("a") as code:
+                code.write(WRONG)
+            eventually(lambda: "keeps serving: version 1 failed its self-test" in caplog.text, 120)
         assert server.restarts == 0 and "successfully loaded" not in "".join(server.log)
 
         triton_of(server).kill()
@@ -282,7 +284,7 @@ def test_a_native_version_brings_its_own_warm_up(model_file, tmp_path):
     write_repository(model_file(**SMALL, row_norm=[0.1, 50.0])[1], out, backend="onnx", max_rows=8, layout=layout)
     config, after = read_config(out / "conan"), tree(out)
     assert after.keys() - before.keys() == {"conan/2", "conan/2/model.onnx"}
-    assert versions.read_fingerprint(out / "conan/1") == model_file(**SMALL)[1].fingerprint
+    assert versions.read_model(out / "conan/1").fingerprint == model_file(**SMALL)[1].fingerprint
     assert after["conan/warmup/embeddings-8"] != before["conan/warmup/embeddings-8"]
     assert [sample.batch_size for sample in config.model_warmup] == [1, 4]
     assert config.dynamic_batching.default_queue_policy.max_queue_size == 9
