@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
+from conan_engine.client.fork import ForkSafeChannel
 from conan_engine.client.settings import Target, Tls
 from conan_engine.client.transport import (
     CONNECT_SECONDS,
@@ -56,14 +57,10 @@ class GrpcTransport:
 
     def __init__(self, target: Target, *, blocking: bool) -> None:
         self._target, self._blocking = target, blocking
-        self._metadata = ((_TOKEN_HEADER, target.token),) if target.token else None
-        library, address, tls = grpc if blocking else grpc.aio, f"dns:///{target.netloc}", target.tls
-        if tls:
-            name = [("grpc.ssl_target_name_override", tls.server_name)] if tls.server_name else []
-            self._channel = library.secure_channel(address, _credentials(tls), (*_OPTIONS, *name))
-        else:
-            self._channel = library.insecure_channel(address, _OPTIONS)
-        self._methods = {one: self._channel.unary_unary(f"/inference.GRPCInferenceService/{one}") for one in _METHODS}
+        metadata = ((_TOKEN_HEADER, target.token),) if target.token else None
+        paths = {one: f"/inference.GRPCInferenceService/{one}" for one in _METHODS}
+        connect = partial(_connect, target, target.tls and _credentials(target.tls))
+        self._channel = ForkSafeChannel(connect, paths, metadata, blocking=blocking)
 
     async def infer(self, request: Request, version: str, timeout: float) -> Tensors:
         reply = await self._send("ModelInfer", encode(request, self._target.model, version, timeout), timeout)
@@ -75,13 +72,11 @@ class GrpcTransport:
         return MessageToDict(await self._send(method, request, timeout), preserving_proto_field_name=True)
 
     async def close(self) -> None:
-        closing = self._channel.close()
-        if not self._blocking:
-            await closing
+        await self._channel.close()
 
     async def _send(self, method: str, message: bytes, timeout: float) -> Any:
         try:
-            reply = self._methods[method](message, timeout=timeout, metadata=self._metadata)
+            reply = (self._channel.call if self._blocking else self._channel.call_async)(method, message, timeout)
             return getattr(service_pb2, f"{method}Response").FromString(reply if self._blocking else await reply)
         except grpc.RpcError as error:
             code, text = error.code().name, error.details() or ""
@@ -97,6 +92,15 @@ class GrpcTransport:
         if code == "DEADLINE_EXCEEDED":
             raise timeout_error(self._target, timeout)
         raise request_error(self._target, text, _ERROR_OF_STATUS.get(code, ServerError))
+
+
+def _connect(target: Target, credentials: Any, library: Any) -> Any:
+    """Opens a channel of `grpc` or `grpc.aio`."""
+    address, tls = f"dns:///{target.netloc}", target.tls
+    if not tls:
+        return library.insecure_channel(address, _OPTIONS)
+    name = [("grpc.ssl_target_name_override", tls.server_name)] if tls.server_name else []
+    return library.secure_channel(address, credentials, (*_OPTIONS, *name))
 
 
 def _credentials(tls: Tls) -> Any:
