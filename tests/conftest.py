@@ -1,8 +1,15 @@
+import gc
 import os
+import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+# The models are too small to gain from the threads of torch and BLAS, which spin while they wait. This must precede the
+# import of NumPy.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 from conan_engine.backends import cuda_is_usable
 
@@ -30,6 +37,16 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"fleet", "spare", "pair"} & set(item.fixturenames):
             item.add_marker("server")
+    # Files go in the order of their share of slow tests, so that quick ones fill the workers' time at the end.
+    slow = defaultdict(list)
+    for item in items:
+        slow[item.path].append(any(mark.name in ("slow", "server") for mark in item.iter_markers()))
+    share = {path: sum(flags) / len(flags) for path, flags in slow.items()}
+    items.sort(key=lambda item: -share[item.path])
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or else each full collection walks through torch and every other library
 
 
 def pytest_runtest_setup(item):
@@ -42,6 +59,21 @@ def servers_are_marked(request, monkeypatch):
     """Keeps `./dev quick` free of servers."""
     if not request.node.get_closest_marker("server"):
         monkeypatch.setattr("conan_export.serving.server.Server.start", lambda *_: pytest.fail("mark this as server"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def onnx_runtime_doesnt_spin():
+    """Its threads spin while they wait, which is a third of the cost of exporting and loading a small model."""
+    with pytest.MonkeyPatch.context() as patch:
+        if onnxruntime := sys.modules.get("onnxruntime"):
+
+            class Options(onnxruntime.SessionOptions):
+                def __init__(self):
+                    super().__init__()
+                    self.add_session_config_entry("session.intra_op.allow_spinning", "0")
+
+            patch.setattr(onnxruntime, "SessionOptions", Options)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -13,10 +13,7 @@ from conan_engine.baselines.comparison import run as run_methods
 from conan_engine.data import load_dataset
 from conan_engine.evaluation import AllPairs
 from conan_engine.training import Settings
-from helpers import learning
 from helpers.learning import QUICK, generated
-
-one_thread = learning.one_thread
 
 
 @pytest.fixture(scope="module")

@@ -16,11 +16,30 @@ pytest.importorskip("onnxruntime")
 pytestmark = pytest.mark.slow
 
 
+MAIN = """
+import sys, time
+from conan_cli.commands import demo
+from conan_cli.main import main
+stage, run_demo = demo._stage, demo._run_demo
+{}
+main()
+"""
+PAUSED = 'demo._stage = lambda text: (stage(text), text.startswith("Calling") and sys.stdin.read())'
+ENDLESS = "demo._run_demo = lambda *arguments: (run_demo(*arguments), time.sleep(600))"
+"""However late the signal is sent, the demo hasn't ended."""
+UNTRAINED = """
+import conan_engine.training, helpers.support
+conan_engine.training.train = lambda *_, **__: helpers.support.random_checkpoint(dim=demo._DIM, hidden=[16])
+demo._SUBJECTS = {"train": 20, "test": 20}
+"""
+
+
 @contextmanager
-def demo(scratch):
-    line, pipe = [sys.executable, "-m", "conan_cli", "demo", "--json"], subprocess.PIPE
+def demo(scratch, changes):
+    line = [sys.executable, "-c", MAIN.format(changes), "demo", "--json"]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     environment = {**os.environ, "TMPDIR": str(scratch)}
-    with subprocess.Popen(line, env=environment, process_group=0, stdout=pipe, stderr=pipe, text=True) as process:
+    with subprocess.Popen(line, env=environment, process_group=0, text=True, **pipes) as process:
         try:
             yield process
         finally:
@@ -33,14 +52,15 @@ def wait_for_stage(process, stage):
 
 def assert_clean(footprint, scratch):
     assert not footprint.regions() and not list(scratch.glob("conan*"))
-    eventually(lambda: not footprint.alive(), 2)
+    eventually(lambda: not footprint.alive())
 
 
 @pytest.mark.server
 def test_it_beats_mean_pooling_and_leaves_nothing(tmp_path):
-    with demo(tmp_path) as process:
+    with demo(tmp_path, PAUSED) as process:
         wait_for_stage(process, "Calling")
         footprint = Footprint(process.pid)
+        process.stdin.close()
         report = json.loads(process.stdout.read())
         assert process.wait() == 0 and footprint.prefixes
     assert report["conan"]["tar"] > report["mean_pooling"]["tar"] + 0.3 and report["onnx_distance"] < 2e-5
@@ -50,7 +70,7 @@ def test_it_beats_mean_pooling_and_leaves_nothing(tmp_path):
 @pytest.mark.server
 @pytest.mark.parametrize("stage", ["Finding", "Training", "Starting", "Shutting"])
 def test_ctrl_c_leaves_nothing(tmp_path, stage):
-    with demo(tmp_path) as process:
+    with demo(tmp_path, ENDLESS + (UNTRAINED if stage in ("Starting", "Shutting") else "")) as process:
         wait_for_stage(process, stage)
         if stage == "Starting":
             eventually(lambda: Footprint(process.pid).regions())

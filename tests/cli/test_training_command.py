@@ -9,12 +9,10 @@ import pytest
 
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.training import train
-from helpers import learning
 from helpers.learning import generated
 from helpers.support import command
 
 pytestmark = pytest.mark.slow
-one_thread = learning.one_thread
 
 
 def test_the_command_passes_its_options_on(tmp_path):

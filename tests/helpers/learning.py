@@ -15,16 +15,6 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 QUICK = {"hidden": [16], "epochs": 1, "batch_people": 8, "device": "cpu"}
 
 
-@pytest.fixture(autouse=True)
-def one_thread(monkeypatch):
-    """Models this small gain nothing from more, and a command then computes exactly as the test does."""
-    threads = torch.get_num_threads()
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
     return generated(tmp_path_factory.mktemp("small"), "X", people=30, dim=16, seed=0)

@@ -9,7 +9,7 @@ import numpy as np
 
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.config import Config
-from helpers import oracle
+from helpers import forked, oracle
 
 ROOT = Path(__file__).parents[2]
 HELPERS = Path(__file__).parent
@@ -82,6 +82,8 @@ def assert_matches_oracle(result, checkpoint, templates, roles, precision="fp32"
 
 
 def command(*arguments, **options):
-    """Runs `conan-engine` as a user would."""
+    """Runs `conan-engine` in a process of its own. With options of `subprocess.run` but `cwd`, that is a new Python."""
+    if set(options) <= {"cwd"}:
+        return forked.command([*map(str, arguments)], **options)
     line = [sys.executable, "-m", "conan_cli", *map(str, arguments)]
     return subprocess.run(line, capture_output=True, text=True, check=False, **options)

@@ -9,19 +9,10 @@ from conan_engine.synthetic import write_dataset
 from helpers.support import LFW_FAR
 
 
-@pytest.fixture
-def one_torch_thread():
-    """Torch's threads spin while they wait for each other, which is very slow beside other tests."""
-    torch = pytest.importorskip("torch")
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["generated", "real"])
-def test_a_trained_checkpoint_is_within_a_hundredth(tmp_path, one_torch_thread, source):
+def test_a_trained_checkpoint_is_within_a_hundredth(tmp_path, source):
+    pytest.importorskip("torch")
     from conan_engine.training import train
 
     if source == "real" and not LFW_FAR.is_dir():

@@ -102,15 +102,13 @@ def test_the_cache_survives_neither_an_edit_elsewhere_nor_another_processor(copi
     assert run() == "2 0"
 
 
-@pytest.mark.parametrize(
-    "damage", [lambda _: b"", lambda whole: whole[:-50], lambda whole: whole[:900] + whole[:899:-1]]
-)
-def test_a_damaged_cache_is_compiled_again(copied_package, damage):
+def test_a_damaged_cache_is_compiled_again(copied_package):
     folder, run = copied_package
     assert run() == "1 0"
-    for file in (folder / "__pycache__").iterdir():
-        file.write_bytes(damage(file.read_bytes()))
-    assert [run(), run()] == ["1 0", "1 1"]
+    for damage in (lambda _: b"", lambda whole: whole[:-50], lambda whole: whole[:900] + whole[:899:-1]):
+        for file in (folder / "__pycache__").iterdir():
+            file.write_bytes(damage(file.read_bytes()))
+        assert [run(), run()] == ["1 0", "1 1"]
 
 
 def test_a_full_disk_only_disables_the_cache(copied_package):
@@ -266,15 +264,18 @@ def test_a_burst_of_threads_leaves_no_memory_behind(model_file, backend):
         path = export_onnx(Checkpoint.load(path), path.with_name("burst.onnx")).path
     script = """
         import psutil
-        templates, start = list(rows), threading.Barrier(64)
+        templates, start = list(rows[: int(sys.argv[2])]), threading.Barrier(64)
         def call():
             start.wait()
-            assert np.array_equal(engine.aggregate(templates, role="probe").vectors, expected)
+            assert np.array_equal(engine.aggregate(templates, role="probe").vectors, expected[: len(templates)])
         before, threads = psutil.Process().memory_info().rss, [threading.Thread(target=call) for _ in range(64)]
         [thread.start() for thread in threads], [thread.join() for thread in threads]
         print(psutil.Process().memory_info().rss - before >> 20)
     """
-    grown = int(python("-c", PRELUDE + textwrap.dedent(script), path, NUMBA_NUM_THREADS="4", MALLOC_ARENA_MAX="16"))
+    count = {"cpu": 600, "onnx": 256}[backend]  # ONNX Runtime gets at most 256 templates at a time
+    grown = int(
+        python("-c", PRELUDE + textwrap.dedent(script), path, count, NUMBA_NUM_THREADS="4", MALLOC_ARENA_MAX="16")
+    )
     assert grown < {"cpu": 80, "onnx": 400}[backend]  # MiB; one call works in about 12 and 30
 
 

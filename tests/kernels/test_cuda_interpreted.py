@@ -1,5 +1,7 @@
 """The whole CUDA backend, host code and kernels, against the oracle in Triton-lang's interpreter."""
 
+import dataclasses
+import functools
 import os
 import pickle
 
@@ -8,6 +10,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from triton.runtime import interpreter
 
 from conan_engine import Cause, UnavailableError
 from conan_engine.backends import cuda as backend
@@ -25,6 +28,28 @@ pytestmark = [
 ]
 
 SMALL = {"dim": 32, "hidden": [40, 24]}
+
+
+@pytest.fixture(autouse=True)
+def quicker_interpreter(monkeypatch):
+    """Spares the interpreter work that changes no result, which is nearly half of its time."""
+    builder, numpy_type = interpreter.interpreter_builder, functools.cache(interpreter._get_np_dtype)
+    # It computes the overflow checks even though it asserts them only in debug mode.
+    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+    monkeypatch.setattr(
+        interpreter,
+        "_get_np_dtype",
+        lambda kind: np.dtype(np.uint64) if kind.scalar.is_ptr() else numpy_type(kind.scalar),
+    )
+    # It patches the language again for each call of a device function, though the launch has done so.
+    call = interpreter.InterpretedFunction.__call__
+
+    def call_patched(function, *arguments, **options):
+        if function.fn.__module__.startswith("conan_kernels"):
+            return function.rewrite()(*arguments, **options)
+        return call(function, *arguments, **options)
+
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call_patched)
 
 
 def interpreted_statistics(templates, warp=32):

@@ -17,23 +17,12 @@ from conan_export.serving import serve
 from helpers.servers import ANY_PORTS
 from helpers.support import ROOT, command
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
 
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text("utf-8") for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 }
 WALKTHROUGHS = ["README.md", "docs/tutorial.md"]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_thread():
-    """Beside other tests, torch's threads would spend their time waiting for each other."""
-    before = torch.get_num_threads()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OMP_NUM_THREADS", "1")
-        torch.set_num_threads(1)
-        yield
-    torch.set_num_threads(before)
 
 
 def blocks(page):
@@ -71,7 +60,8 @@ class Reader:
             return ""
         line = [sys.executable, "-m", "conan_cli", *words[1:]] if words[0] == "conan-engine" else words
         if words[1] != "serve":
-            done = subprocess.run(line, capture_output=True, text=True, check=False)
+            is_ours = words[0] == "conan-engine"
+            done = command(*words[1:]) if is_ours else subprocess.run(line, capture_output=True, text=True, check=False)
             assert done.returncode == 0, done.stderr
             return done.stdout
         server = self.stack.enter_context(subprocess.Popen([*line, *ANY_PORTS], stdout=subprocess.PIPE, text=True))

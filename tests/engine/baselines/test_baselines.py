@@ -19,7 +19,7 @@ from conan_engine.training.method import RowPCA
 from helpers import learning
 from helpers.learning import CPU, DEVICES, QUICK, engine_of, generated
 
-one_thread, small = learning.one_thread, learning.small
+small = learning.small
 
 
 def scrambled(name, dataset):

@@ -24,7 +24,7 @@ from helpers import learning, oracle
 from helpers.learning import CPU, DEVICES, QUICK, engine_of, false_weight, generated
 from helpers.support import LFW_FAR, faces, random_checkpoint
 
-one_thread, small = learning.one_thread, learning.small
+small = learning.small
 SUMMARIES = st.sets(st.sampled_from(PARTS), min_size=1).map(lambda parts: [part for part in PARTS if part in parts])
 
 

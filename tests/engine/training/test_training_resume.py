@@ -13,7 +13,7 @@ from helpers import learning
 from helpers.learning import DEVICES, QUICK, engine_of, generated
 from helpers.support import random_checkpoint
 
-one_thread, small = learning.one_thread, learning.small
+small = learning.small
 LONGER = QUICK | {"epochs": 4, "memory": 40, "composed": 0.3}
 TUNING = {"epochs": 1, "batch_people": 8, "device": "cpu"}
 

@@ -10,7 +10,7 @@ from conan_engine.training import Settings, sampling, train
 from helpers import learning
 from helpers.learning import QUICK
 
-one_thread, small = learning.one_thread, learning.small
+small = learning.small
 
 
 def test_a_pass_meets_everyone_once_with_subsets_of_their_own_rows(small):
