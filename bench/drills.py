@@ -49,7 +49,7 @@ def is_answering(traffic):
 
 async def overload(url, call):
     """Calls at a fifth of capacity, at five times capacity, and at a fifth again, none of which waits for another."""
-    async with AsyncClient(url, retry_for=0) as client:
+    async with AsyncClient(url, retry_for=0, batching=False) as client:
 
         async def timed():
             started, outcome = time.monotonic(), "refused"

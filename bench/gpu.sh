@@ -7,3 +7,4 @@ export PYTHONPATH="$PWD/kernels:$PWD/src:$PWD/export:$PWD/bench${PYTHONPATH:+:$P
 python -c 'import sys; from conan_engine.backends import cuda_is_usable; cuda_is_usable() or sys.exit("no usable GPU")'
 python -m pytest -q -m gpu -p no:benchmark -n logical --maxprocesses 12 --dist worksteal -rfEs tests
 python -m pytest -q -rfEs bench/test_gpu.py --benchmark-quiet --benchmark-json "$figures"
+python bench/served_rates.py --backend cuda --rounds 3

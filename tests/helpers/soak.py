@@ -1,4 +1,4 @@
-"""Serves a checkpoint under mixed traffic, checks every answer, and watches the server's memory."""
+"""Serves a checkpoint under mixed and unruly traffic, checks every answer, and watches the server's memory."""
 
 import json
 import os
@@ -23,10 +23,10 @@ SLACK_MB = 32
 
 
 @contextmanager
-def serve_command(repository):
+def serve_command(repository, *options):
     """The process, and its ready line."""
     ports = [part for name in ("http", "grpc", "metrics") for part in (f"--{name}-port", "0")]
-    line = [sys.executable, "-m", "conan_cli", "serve", repository, "--json", *ports]
+    line = [sys.executable, "-m", "conan_cli", "serve", repository, "--json", *ports, *options]
     with subprocess.Popen(line, stdout=subprocess.PIPE) as process:
         try:
             yield psutil.Process(process.pid), json.loads(process.stdout.readline())
@@ -49,7 +49,8 @@ def soak(model, seconds, clients, pause, backend="cpu"):
         with serve_command(repository) as (process, ready):
             before, samples = set(process.children(recursive=True)), []
             # With no retries, which would hide a failure.
-            with traffic.running([Client(ready[("grpc", "http")[i % 2]], retry_for=0) for i in range(clients)]):
+            callers = [Client(ready[("grpc", "http")[i % 2]], retry_for=0) for i in range(clients)]
+            with traffic.running(callers), traffic.disturbed(ready["grpc"], ready["http"]):
                 end = time.monotonic() + seconds
                 while time.monotonic() < end or len(samples) < 3:
                     time.sleep(seconds / SAMPLES)

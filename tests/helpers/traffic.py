@@ -5,10 +5,13 @@ import time
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from itertools import cycle
 
 import numpy as np
+import tritonclient.grpc as triton
 
-from conan_engine import Cause, ConanError, TemplateError
+from conan_engine import Cause, Client, ConanError, DeadlineError, TemplateError, UnreachableError
 from conan_engine.protocol import self_test_rows
 
 BOUND = 1e-5
@@ -72,17 +75,52 @@ class Traffic:
             for thread in threads:
                 thread.join()
 
+    @contextmanager
+    def disturbed(self, *urls):
+        """A thread whose calls give up early, fit no signature, or are too long. The first URL is gRPC's."""
+        over = threading.Event()
+
+        def work():
+            rng = np.random.default_rng(0)
+            with Client(urls[0]) as client:
+                dim, max_rows = client.limits.dim, client.limits.max_rows
+            kinds = [partial(_oversized, urls[0], dim, max_rows)]
+            kinds += [partial(_malformed, urls[0], dim, rng), partial(self._impatient, urls, rng)] * 25
+            for kind in cycle(kinds):
+                self._count(kind)
+                if over.wait(self.pause):
+                    return
+
+        thread = threading.Thread(target=work)
+        thread.start()
+        try:
+            yield
+        finally:
+            over.set()
+            thread.join()
+
+    def _impatient(self, urls, rng):
+        with Client(rng.choice(urls), timeout=rng.uniform(0.002, 0.03), retry_for=0) as client:
+            try:
+                return self._good(client, self.calls[-rng.integers(1, 7)])
+            except (DeadlineError, UnreachableError):  # the time may also run out while it connects
+                return "refused IMPATIENT"
+
+    def _count(self, call):
+        try:
+            outcome = call()
+        except Exception as error:
+            outcome = f"{type(error).__name__}: {error}" if isinstance(error, ConanError) else repr(error)
+        with self._lock:
+            self.outcomes[outcome] += 1
+
     def _work(self, seed, client, over):
         rng = np.random.default_rng(seed)
         with client:
             while not over.wait(rng.exponential(self.pause)):
                 call = self.calls[rng.integers(len(self.calls))]
-                try:
-                    outcome = _bad(client, call, rng) if rng.random() < self.bad_share else self._good(client, call)
-                except Exception as error:
-                    outcome = f"{type(error).__name__}: {error}" if isinstance(error, ConanError) else repr(error)
-                with self._lock:
-                    self.outcomes[outcome] += 1
+                is_bad = rng.random() < self.bad_share
+                self._count(partial(_bad, client, call, rng) if is_bad else partial(self._good, client, call))
 
     def _good(self, client, call):
         result = client.aggregate(call.templates, role=call.roles)
@@ -107,3 +145,35 @@ def _bad(client, call, rng):
     except TemplateError as error:
         return f"refused {cause.name}" if (error.template, error.cause) == (index, cause) else f"misnamed {cause.name}"
     return f"accepted {cause.name}"
+
+
+def _refusal(url, **arrays):
+    """Sends these inputs through NVIDIA's client, and returns the message if they are refused as invalid."""
+    inputs = [
+        triton.InferInput(name, array.shape, triton.np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
+        for name, array in arrays.items()
+    ]
+    with triton.InferenceServerClient(url) as client:
+        try:
+            client.infer("conan", inputs)
+        except triton.InferenceServerException as error:
+            return error.message() if error.status() == "StatusCode.INVALID_ARGUMENT" else ""
+    return ""
+
+
+def _malformed(url, dim, rng):
+    rows, four, zero = np.ones((1, 4, dim), np.float32), np.int32([[4]]), np.int32([[0]])
+    requests = [
+        {"embeddings": rows[..., 1:], "lengths": four, "role": zero},
+        {"embeddings": rows, "lengths": four + 1, "role": zero},
+        {"embeddings": rows, "packed_lengths": four, "role": zero},
+        {"packed_rows": rows, "packed_lengths": np.int32([[1, 2]]), "packed_roles": np.int32([[0, 0]])},
+        {"packed_rows": rows, "packed_lengths": -four, "packed_roles": zero},
+    ]
+    return "refused MALFORMED" if _refusal(url, **requests[rng.integers(len(requests))]) else "accepted MALFORMED"
+
+
+def _oversized(url, dim, max_rows):
+    rows = np.ones((1, max_rows + 1, dim), np.float32)
+    message = _refusal(url, embeddings=rows, lengths=np.int32([[max_rows + 1]]), role=np.int32([[0]]))
+    return "refused TOO_LONG" if message.startswith("TOO_LONG") else "accepted TOO_LONG"

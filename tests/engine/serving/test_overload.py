@@ -118,7 +118,7 @@ def test_a_short_soak(model_file):
     report = soak(model_file(**SMALL, row_norm=[0.1, 50.0])[0], seconds=6, clients=16, pause=0.05)
     calls = report["calls"]
     assert calls.pop("right") and all(outcome.startswith("refused ") for outcome in calls), report
-    assert calls and not report["restarted"]
+    assert "refused TOO_LONG" in calls and not report["restarted"]
 
 
 def test_repeating_a_workload_takes_no_more_memory(pair):
