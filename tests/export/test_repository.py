@@ -54,7 +54,7 @@ def test_the_source_declares_what_an_export_does():
 def test_triton_joins_onnx_requests_only_within_a_row_budget(max_rows, max_batch):
     config = new_config(Config(), "onnx", "fp32", True, max_rows)
     Layout(max_batch=max_batch).apply(config)
-    bound_joined_rows(config, max_rows)
+    bound_joined_rows(config)
     (joined,) = config.dynamic_batching.preferred_batch_size
     assert 1 <= joined <= max_batch and (joined == 1 or joined * max_rows <= 65_536)
     assert joined == max_batch or (joined + 1) * max_rows > 65_536

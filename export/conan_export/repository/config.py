@@ -13,7 +13,15 @@ from tritonclient.grpc import model_config_pb2 as schema
 from conan_engine.backends import BACKENDS
 from conan_engine.config import Config
 from conan_engine.errors import InputError
-from conan_engine.protocol import MODEL_NAME, PADDED, SIGNATURES, Signature, fixed_widths, self_test_rows
+from conan_engine.protocol import (
+    MAX_SERVED_ROWS,
+    MODEL_NAME,
+    PADDED,
+    SIGNATURES,
+    Signature,
+    fixed_widths,
+    self_test_rows,
+)
 
 SOURCE = Path(__file__).with_name("model_repository") / MODEL_NAME
 CONFIG_FILE = "config.pbtxt"
@@ -129,14 +137,16 @@ def declare_tensors(config: ModelConfig, signatures: Sequence[Signature], dim: i
             tensor.optional, tensor.allow_ragged_batch = True, -1 in tensor.dims
 
 
-def bound_joined_rows(config: ModelConfig, max_rows: int) -> None:
+def bound_joined_rows(config: ModelConfig) -> None:
     """Stops Triton from joining requests of the `onnx` backend into a batch of more than `_MAX_JOINED_ROWS` rows.
 
     Triton counts only templates, and joins none past the preferred batch size. One request may be larger than that.
     """
     batching = config.dynamic_batching
     if config.backend == BACKENDS["onnx"].triton_backend and config.HasField("dynamic_batching"):
-        preferred = batching.preferred_batch_size or [max(_MAX_JOINED_ROWS // max_rows, 1)]
+        stated = config.parameters.get("max_rows")
+        max_rows = int(stated.string_value) if stated and stated.string_value.isdecimal() else MAX_SERVED_ROWS
+        preferred = batching.preferred_batch_size or [max(_MAX_JOINED_ROWS // max(max_rows, 1), 1)]
         batching.preferred_batch_size[:] = sorted({min(size, config.max_batch_size) for size in preferred})
 
 
