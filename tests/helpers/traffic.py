@@ -167,8 +167,8 @@ def _malformed(url, dim, rng):
         {"embeddings": rows[..., 1:], "lengths": four, "role": zero},
         {"embeddings": rows, "lengths": four + 1, "role": zero},
         {"embeddings": rows, "packed_lengths": four, "role": zero},
-        {"packed_rows": rows, "packed_lengths": np.int32([[1, 2]]), "packed_roles": np.int32([[0, 0]])},
-        {"packed_rows": rows, "packed_lengths": -four, "packed_roles": zero},
+        {"packed_rows_fp32": rows, "packed_lengths": np.int32([[1, 2]]), "packed_roles": np.int32([[0, 0]])},
+        {"packed_rows_fp32": rows, "packed_lengths": -four, "packed_roles": zero},
     ]
     return "refused MALFORMED" if _refusal(url, **requests[rng.integers(len(requests))]) else "accepted MALFORMED"
 

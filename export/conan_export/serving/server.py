@@ -17,6 +17,7 @@ from conan_engine.client.health import HealthCheck
 from conan_engine.errors import ConanError, InputError, UnavailableError
 from conan_engine.files import PathLike
 from conan_engine.protocol import MODEL_NAME
+from conan_engine.serving.client_memory import SHARED_MEMORY_VARIABLE
 from conan_engine.serving.model import HANG_SECONDS, HANG_VARIABLE
 from conan_export.serving.endpoints import PRIVATE, Endpoints
 from conan_export.serving.install import find_server
@@ -202,7 +203,11 @@ def run_server(
         for option, target in {"model-repository": repository, **installation.folders}.items():
             Path(links, option).symlink_to(target)
             command.append(f"--{option}={links}/{option}")
-        environment = {**installation.environment, HANG_VARIABLE: str(timeouts.hang)}
+        environment = {
+            **installation.environment,
+            HANG_VARIABLE: str(timeouts.hang),
+            SHARED_MEMORY_VARIABLE: str(int(shared_memory)),
+        }
 
         def launch(at: Endpoints) -> TritonProcess:
             return TritonProcess([*command, *at.arguments()], environment, prefix, timeouts.drain + 5, security.token)

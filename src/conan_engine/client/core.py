@@ -39,6 +39,8 @@ T = TypeVar("T")
 _WINDOW_REQUESTS = 6
 _WINDOW_FULL_REQUESTS = 4
 """What one call keeps in flight for each server: that many requests, with the bytes of that many full ones."""
+_MIN_LARGE_REQUESTS = 8
+"""A call that has this many requests to overlap may make them up to twice as large, which halves their fixed cost."""
 _POLL_SECONDS = 0.1
 
 
@@ -172,7 +174,8 @@ class Core:
 
     async def _compute(self, templates: Templates, pinned: Replica, limits: Limits, wanted: Wanted) -> Answer:
         """Sends checked templates, again in smaller requests for as long as one is refused for its size."""
-        policy, request_bytes = self._policy, REQUEST_BYTES
+        policy, size = self._policy, templates.offsets.item(-1) * limits.dim * 4
+        request_bytes = min(max(size // _MIN_LARGE_REQUESTS, REQUEST_BYTES), 2 * REQUEST_BYTES)
         if templates.device is not None:
             stays_on_gpu = limits.packed and await pinned.share_gpu(templates, policy.timeout)
             templates, request_bytes = (

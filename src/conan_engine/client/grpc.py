@@ -126,7 +126,7 @@ def _preambles(header: Header, model: str, version: str, timeout: float) -> list
     for spec, shape, size, shared in header.inputs():
         _set_parameters(message.inputs.add(name=spec.name, datatype=spec.datatype, shape=shape), shared)
         preambles.append(b"" if shared else _varint(key) + _varint(size))
-    return [message.SerializeToString() + preambles[0], *preambles[1:]]
+    return [b"".join([message.SerializeToString(), *preambles[:-2]]), *preambles[-2:]]
 
 
 def _set_parameters(message: Any, parameters: Mapping[str, Any]) -> None:

@@ -1,7 +1,8 @@
 """A region of shared memory that only this user can open, and that keeps no embedding after its request has ended.
 
 It has a name in /dev/shm only while it is empty, until the server has mapped it. The server's mapping outlasts a
-client that is killed, so a small process, the cleaner, then frees the pages.
+client that is killed, so a small process, the cleaner, then frees the pages. The model reaches the file through the
+cleaner's descriptor.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from numpy.typing import NDArray
 
 from conan_engine.arguments import Array
 from conan_engine.client.transport import SharedLocation
+from conan_engine.protocol import REGION_PREFIX
 
 REGION_BYTES = 32 << 20
 _FOLDER = Path("/dev/shm")
@@ -37,7 +39,8 @@ class Region(ABC):
 
     kind: ClassVar[str]  # as in the names of Triton's methods: "System" or "Cuda"
 
-    def __init__(self, name: str, memory: Array, registration: dict[str, Any]) -> None:
+    def __init__(self, name: str, memory: Array, registration: dict[str, Any], holder: str = "") -> None:
+        self._holder = holder
         self.name, self.size, self._memory = name, len(memory), memory
         self.registration = {"name": name, "byte_size": self.size, **registration}  # the fields of Triton's request
         self._leases: set[tuple[int, int]] = set()
@@ -70,7 +73,7 @@ class Region(ABC):
             return
         memory = self._memory[start : start + size]
         try:
-            yield SharedLocation(self.name, start), memory
+            yield SharedLocation(self.name, start, self._holder), memory
         finally:
             memory[:] = 0
             self.flush()
@@ -96,7 +99,7 @@ class HostRegion(Region):
         self._finalizer = weakref.finalize(self, _stop_cleaner, self._cleaner, os.getpid())
         memory = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
         self.__array_interface__, self._address = memory.__array_interface__, memory.ctypes.data
-        super().__init__(name, memory, {"key": f"/{name}", "offset": 0})
+        super().__init__(name, memory, {"key": f"/{name}", "offset": 0}, f"{self._cleaner.pid}/fd/{descriptor}")
 
     @classmethod
     @contextmanager
@@ -124,7 +127,7 @@ class HostRegion(Region):
     def locate(self, array: NDArray[Any]) -> SharedLocation | None:
         """Returns where a contiguous array is in this region, or None if it is elsewhere."""
         offset = array.ctypes.data - self._address
-        return SharedLocation(self.name, offset) if 0 <= offset <= self.size - array.nbytes else None
+        return SharedLocation(self.name, offset, self._holder) if 0 <= offset <= self.size - array.nbytes else None
 
 
 def new_name() -> str:
@@ -141,7 +144,7 @@ def is_abandoned(name: str) -> bool:
 
 def _prefix() -> str:
     """Returns the start of this user's region names. It has the PID namespace, as a PID is unique only there."""
-    return f"conan-client-{os.getuid()}-{Path('/proc/self/ns/pid').stat().st_ino}-"
+    return f"{REGION_PREFIX}{os.getuid()}-{Path('/proc/self/ns/pid').stat().st_ino}-"
 
 
 def _stop_cleaner(cleaner: subprocess.Popen[bytes], client: int) -> None:

@@ -6,7 +6,7 @@ Rows in a caller's buffer are read where they are. Other rows are copied into a 
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from conan_engine.client.call import Call
 from conan_engine.client.cuda_region import CudaRegion
 from conan_engine.client.region import REGION_BYTES, HostRegion, Region, is_abandoned
-from conan_engine.client.transport import Transport
+from conan_engine.client.transport import SharedLocation, Transport
 from conan_engine.errors import ConanError, DeadlineError, ServerError, SharedMemoryError
 from conan_engine.protocol import Tensors
 from conan_engine.templates import Templates
@@ -37,6 +37,7 @@ class SharedMemory:
     def __init__(self) -> None:
         has_python = bool(sys.executable) and not getattr(sys, "frozen", False)  # to run a region's cleaner
         self._may_open = sys.platform == "linux" and has_python
+        self._model_maps = True
         self._host = _Staging(HostRegion.create)
         self._gpus: dict[Any, _Staging] = {}  # by device
         self._buffers: dict[str, weakref.ref[HostRegion]] = {}  # by name; each lives as long as its caller's array
@@ -47,16 +48,25 @@ class SharedMemory:
         """Sends a request through shared memory. Returns None if it must go through the socket instead."""
         if (size := call.size(part)) < SHARED_BYTES:
             return None
+
+        async def send(location: SharedLocation) -> Tensors:
+            """Has the model map the rows, or if it can't, has Triton pass them on from the registered region."""
+            if location.holder and call.limits.packed and self._model_maps:
+                with suppress(SharedMemoryError):
+                    return await transport.infer(call.request(part, location), version, timeout)
+                self._model_maps = False
+            return await transport.infer(call.request(part, location._replace(holder="")), version, timeout)
+
         if self._buffers and (rows := call.in_place(part)) is not None:
             for reference in list(self._buffers.values()):
                 if (region := reference()) and (location := region.locate(rows)):
                     with suppress(SharedMemoryError):
-                        return await transport.infer(call.request(part, location), version, timeout)
-                    self._buffers.pop(region.name, None)  # the server has restarted, and it has no name to open again
+                        return await send(location)
+                    self._buffers.pop(region.name, None)  # Triton has restarted, and it has no name to register again
         staging = self._gpus.get(call.templates.device, self._host)
         if staging is self._host and OPENING_BYTES <= size <= REGION_BYTES and self._may_open:
             await staging.open(transport, timeout)
-        return await staging.infer(transport, call, part, version, timeout)
+        return await staging.infer(transport, call, part, send)
 
     async def buffer(self, transport: Transport, size: int, timeout: float) -> NDArray[np.uint8] | None:
         """Returns the bytes of a new region that the server has mapped, or None if that isn't possible."""
@@ -83,6 +93,7 @@ class SharedMemory:
 
     def forget_refusal(self) -> None:
         """Allows another attempt to open regions, as a server that failed may come back with other settings."""
+        self._model_maps = True
         for staging in (self._host, *self._gpus.values()):
             staging.is_refused = False
 
@@ -118,7 +129,7 @@ class _Staging:
             await self.close(transport)
 
     async def infer(
-        self, transport: Transport, call: Call[Any], part: Any, version: str, timeout: float
+        self, transport: Transport, call: Call[Any], part: Any, send: Callable[[SharedLocation], Awaitable[Tensors]]
     ) -> Tensors | None:
         if not (region := self.region):
             return None
@@ -129,7 +140,7 @@ class _Staging:
                 else:
                     call.write(part, lease[1])
                     region.flush()
-                    answer = await transport.infer(call.request(part, lease[0]), version, timeout)
+                    answer = await send(lease[0])
         except ConanError as error:
             if region.kind == "Cuda" and type(error) is ServerError:  # the model can't read from that GPU
                 self.is_refused = True

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from conan_engine import errors
 from conan_engine.client.settings import Target
-from conan_engine.protocol import STRICT, Signature, Tensors, TensorSpec, read_refusal
+from conan_engine.protocol import MAPPED_ROWS, STRICT, MappedRows, Signature, Tensors, TensorSpec, read_refusal
 
 CONNECT_SECONDS = 5
 """A host that has vanished refuses nothing, so a connection attempt ends after this long."""
@@ -49,6 +49,7 @@ class SharedLocation(NamedTuple):
 
     region: str
     offset: int
+    holder: str = ""  # as in `MappedRows`, if the model is to map the region itself
 
 
 class Header(NamedTuple):
@@ -62,7 +63,7 @@ class Header(NamedTuple):
 
     def inputs(self) -> Iterator[tuple[TensorSpec, tuple[int, ...], int, dict[str, Any]]]:
         """Yields each input with its shape, its size in bytes, and the parameters that locate it in shared memory."""
-        for spec in self.signature.inputs:
+        for spec in self.signature.inputs[1 if self.shared and self.shared.holder else 0 :]:
             shape, parameters = spec.full_shape(*self.shape), {}
             size = prod(shape) * np.dtype(spec.dtype).itemsize
             if self.shared and spec is self.signature.inputs[0]:
@@ -75,9 +76,17 @@ class Header(NamedTuple):
         vectors, weights, *others = self.signature.outputs
         return [vectors, weights, *others] if self.weights else [vectors, *others]
 
-    def parameters(self, timeout: float) -> dict[str, int | bool]:
+    def parameters(self, timeout: float) -> dict[str, Any]:
         """Returns the request's parameters. The timeout lets the model skip a request that nobody awaits any more."""
-        return {"timeout": ceil(timeout * 1e6)} | ({} if self.strict else {STRICT: False})
+        parameters: dict[str, Any] = {"timeout": ceil(timeout * 1e6)}
+        if not self.strict:
+            parameters[STRICT] = False
+        if (shared := self.shared) and shared.holder:
+            dtype = np.dtype(self.signature.inputs[0].dtype).name
+            parameters[MAPPED_ROWS] = str(
+                MappedRows(shared.region, shared.holder, shared.offset, *self.shape[1:], dtype)
+            )
+        return parameters
 
 
 class Request(NamedTuple):

@@ -56,7 +56,7 @@ PADDED = Signature(
 
 PACKED = Signature(
     inputs=(
-        TensorSpec("packed_rows", np.float32, "FP32", ("R", "D"), batch=1),
+        TensorSpec("packed_rows_fp32", np.float32, "FP32", ("R", "D"), batch=1),
         TensorSpec("packed_lengths", np.int32, "INT32", ("B",), batch=1),
         TensorSpec("packed_roles", np.int32, "INT32", ("B",), batch=1),
     ),
@@ -75,7 +75,10 @@ Triton requires all inputs to share their first axis, and R isn't B, so to Trito
 PACKED_FP16 = Signature(
     (TensorSpec("packed_rows_fp16", np.float16, "FP16", ("R", "D"), batch=1), *PACKED.inputs[1:]), PACKED.outputs
 )
-"""`PACKED` for rows that are float16 already."""
+"""`PACKED` for rows that are float16 already.
+
+Both names of the rows have 16 characters: Triton stores a tensor right after its name, and copies it faster aligned.
+"""
 
 SIGNATURES = (PADDED, PACKED, PACKED_FP16)
 """Those of the python backend."""

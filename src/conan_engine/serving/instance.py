@@ -53,7 +53,7 @@ class Instance:
 
     def _response(self, request: Request, answer: Answer) -> Any:
         self._metrics.record(request, answer)
-        release_pages(request.rows, request.lengths, request.roles)
+        release_pages(request.lengths, request.roles, *([] if request.is_mapped else [request.rows]))
         return write_response(answer)
 
     def _caller(self, source: Any, request: Request) -> Caller:

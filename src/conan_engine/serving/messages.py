@@ -16,10 +16,12 @@ from numpy.typing import NDArray
 
 from conan_engine.arguments import Array
 from conan_engine.errors import InputError, OverloadedError, TemplateError
-from conan_engine.protocol import PADDED, SIGNATURES, STRICT, Tensors, refusal_text
+from conan_engine.protocol import MAPPED_ROWS, PACKED, PADDED, SIGNATURES, STRICT, Signature, Tensors, refusal_text
+from conan_engine.serving.client_memory import mapped_rows
 from conan_engine.serving.model import Request
 
 _SIGNATURE_OF_INPUTS = {frozenset(spec.name for spec in one.inputs): one for one in SIGNATURES}
+_WITHOUT_ROWS = {spec.name for spec in PACKED.inputs[1:]}
 _KEPT_BYTES = 32 << 20
 """The pages of smaller inputs stay in the pool, as faulting them in again would cost more than computing them."""
 _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
@@ -46,16 +48,26 @@ def read_request(request: Any) -> Request:
     inputs = read_inputs(request)
     signature = _SIGNATURE_OF_INPUTS.get(frozenset(inputs))
     if signature is PADDED:
-        return Request(PADDED, inputs["embeddings"], inputs["lengths"], inputs["role"], _is_strict(request))
+        strict = _parameter(request, STRICT) is not False
+        return Request(PADDED, inputs["embeddings"], inputs["lengths"], inputs["role"], strict)
+    try:
+        return _read_packed(request, signature, inputs)
+    except InputError as error:
+        release_pages(*inputs.values())
+        return Request.malformed(str(error))
+
+
+def _read_packed(request: Any, signature: Signature | None, inputs: dict[str, Array]) -> Request:
     if signature:
         rows, lengths, roles = [inputs[spec.name] for spec in signature.inputs]
-        if len(rows) == 1:
-            return Request(signature, rows[0], lengths[0], roles[0], strict=False)
-    release_pages(*inputs.values())
-    if signature:
-        return Request.malformed("the first axis of each packed input must have size 1")
-    choices = "; ".join(", ".join(spec.name for spec in one.inputs) for one in SIGNATURES)
-    return Request.malformed(f"a request must have exactly one of these sets of inputs: {choices}")
+    elif inputs.keys() == _WITHOUT_ROWS and (location := _parameter(request, MAPPED_ROWS)):
+        rows, (lengths, roles) = mapped_rows(location)[None], [inputs[spec.name] for spec in PACKED.inputs[1:]]
+    else:
+        choices = "; ".join(", ".join(spec.name for spec in one.inputs) for one in SIGNATURES)
+        raise InputError(f"a request must have exactly one of these sets of inputs: {choices}")
+    if len(lengths) != 1:
+        raise InputError("the first axis of each packed input must have size 1")
+    return Request(signature or PACKED, rows[0], lengths[0], roles[0], strict=False, is_mapped=not signature)
 
 
 def read_inputs(request: Any) -> dict[str, Array]:
@@ -84,13 +96,13 @@ def release_pages(*inputs: Array) -> None:
             _madvise(array.ctypes.data + skipped, size - size % mmap.PAGESIZE, mmap.MADV_REMOVE)
 
 
-def _is_strict(request: Any) -> bool:
-    """Returns whether a bad template fails the whole request, as it does unless the client asked for statuses."""
+def _parameter(request: Any, name: str) -> object:
+    """Returns a parameter of the request, or None."""
     try:
         parameters = request.parameters()
-        return f'"{STRICT}"' not in parameters or json.loads(parameters).get(STRICT) is not False
+        return json.loads(parameters).get(name) if f'"{name}"' in parameters else None
     except ValueError:  # Triton passes on any bytes, and an exception here would fail the whole batch
-        return True
+        return None
 
 
 def write_response(answer: Tensors | Exception) -> Any:

@@ -34,6 +34,7 @@ class Request(NamedTuple):
     lengths: NDArray[np.int32]
     roles: NDArray[np.int32]
     strict: bool = True
+    is_mapped: bool = False  # whether the rows are in the client's memory, and not in Triton's
     fault: str = ""  # why its inputs couldn't be read
 
     @classmethod
@@ -83,7 +84,7 @@ class ServedModel:
         return [next(answers) if isinstance(one, Templates) else one for one in checked]
 
     def _check(self, request: Request) -> Templates | InputError:
-        _, rows, lengths, roles, strict, fault = request
+        _, rows, lengths, roles, strict, _, fault = request
         if fault or not len(lengths):
             return InputError(fault or "the request holds no templates")
         if max(len(lengths), len(roles)) > self.max_batch:  # Triton checks this only for the padded signature

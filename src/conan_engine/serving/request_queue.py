@@ -69,7 +69,7 @@ class RequestQueue:
         self._bytes = self._templates = 0
         self._batch_bytes = MIN_BATCH_BYTES
         self._cancellation_ages: deque[float] = deque(maxlen=15)
-        self._last_signature = PACKED
+        self._last_inputs = PACKED, False
         self._working = self._closed = False
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._work, args=[prepare], name="request queue", daemon=True)
@@ -109,13 +109,13 @@ class RequestQueue:
     def _empties_triton(self, requests: list[Request]) -> bool:
         """Returns whether a batch is short and has left nothing in Triton's queue, so that it may be computed at once.
 
-        Triton fills a batch from its queue, until the batch is full or the next request has another signature.
+        Triton fills a batch from its queue, until the batch is full or the next request has other inputs.
         """
-        previous, self._last_signature = self._last_signature, requests[0].signature
+        previous, self._last_inputs = self._last_inputs, (requests[0].signature, requests[0].is_mapped)
         templates = size = 0
         for request in requests:
             templates, size = templates + len(request.lengths), size + request.rows.nbytes
-        return previous is self._last_signature and templates <= self._max_batch // 2 and size <= MIN_BATCH_BYTES
+        return previous == self._last_inputs and templates <= self._max_batch // 2 and size <= MIN_BATCH_BYTES
 
     def _work(self, prepare: Callable[[], None]) -> None:
         prepare()

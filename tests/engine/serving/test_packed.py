@@ -15,7 +15,7 @@ ROWS = faces(np.random.default_rng(0), 6, 128)
 
 
 def packed(rows=ROWS, lengths=(2, 4), roles=(0, 1)):
-    name = "packed_rows_fp16" if rows.dtype == np.float16 else "packed_rows"
+    name = "packed_rows_fp16" if rows.dtype == np.float16 else "packed_rows_fp32"
     return {name: rows[None], "packed_lengths": np.int32([lengths]), "packed_roles": np.int32([roles])}
 
 
