@@ -1,8 +1,8 @@
 """Lets small calls that are in flight together share requests, as a request costs far more than a template does.
 
 A call that finds the servers idle is sent at once, by its own caller. Any other joins the open batch, which is sent
-when it has as many calls as are in flight to one server, when it is full, or after `MAX_WAIT_SECONDS`. Callers in a
-loop so settle into two batches, one of which is prepared while the server computes the other.
+when it has half of all the calls under way, when it is full, or after `MAX_WAIT_SECONDS`. Callers in a loop so settle
+into two batches, one of which is prepared while the server computes the other. Each further server adds a batch.
 """
 
 import threading
@@ -45,7 +45,6 @@ class _Batch:
         self.members: list[_Member] = []
         self.cancelled: set[int] = set()  # indices into `members`
         self.templates = self.size = 0
-        self.in_flight = 0  # what it has added to the batcher's count
         self.is_due, self.has_ended = runtime.event(), runtime.latch()
         self.answers: dict[int, Outputs] = {}
         self.fingerprint = 0
@@ -59,34 +58,38 @@ class Batcher:
         self._runtime, self._servers = runtime, servers
         self._lock = threading.Lock()
         self._open: _Batch | None = None
-        self._in_flight = 0  # calls
+        self._calls = 0  # that haven't returned, wherever they are
 
     async def submit(self, send: Send, templates: Templates, pinned: Replica, limits: Limits, wanted: Wanted) -> Answer:
         """Returns what `send` would for this call. Cancelling it affects no other."""
-        with self._lock:
-            if self._open or self._in_flight > self._servers:
-                batch = self._join(send, _Member(templates, wanted.weights), pinned, limits)
-                index = len(batch.members) - 1
-            else:
-                batch, index = None, 0
-                self._in_flight += 1
-        if batch is None:
-            try:
-                return await send(templates, pinned, limits, wanted)
-            finally:
-                self._count_ended(1)
+        batch, index, is_counted = None, 0, False
+        try:
+            with self._lock:
+                self._calls, is_counted = self._calls + 1, True
+                if self._open or self._calls > self._servers + 1:
+                    batch = self._join(send, _Member(templates, wanted.weights), pinned, limits)
+                    index = len(batch.members) - 1
+            answer = batch and await self._await_share(batch, index)
+            return answer or await send(templates, pinned, limits, wanted)
+        finally:
+            with self._lock:
+                self._calls -= is_counted
+                self._close_if_due()
+
+    async def _await_share(self, batch: _Batch, index: int) -> Answer | None:
+        """Returns one call's share of a batch's answer, or None if that call must be sent alone."""
         try:
             await self._runtime.wait(batch.has_ended)
         except BaseException:
             batch.cancelled.add(index)
-            if batch.in_flight and len(batch.cancelled) == len(batch.members) and (task := batch.task):
+            if batch is not self._open and len(batch.cancelled) == len(batch.members) and (task := batch.task):
                 task.cancel()
             raise
         if share := batch.answers.get(index):  # copies, so that a result which is kept holds nobody else's
             return Outputs(share.vectors.copy(), share.weights.copy(), share.status.copy()), batch.fingerprint
         if isinstance(batch.failure, _COMMON_FAILURES):
             raise copy(batch.failure)
-        return await send(templates, pinned, limits, wanted)
+        return None
 
     def _join(self, send: Send, member: _Member, pinned: Replica, limits: Limits) -> _Batch:
         """Adds a call to the open batch, or to a new one if it doesn't fit there. The caller holds the lock."""
@@ -110,20 +113,14 @@ class Batcher:
         return batch
 
     def _close_if_due(self) -> None:
-        if (batch := self._open) and len(batch.members) * self._servers >= self._in_flight:
+        if (batch := self._open) and len(batch.members) * (self._servers + 1) >= self._calls:
             self._close(batch)
 
     def _close(self, batch: _Batch) -> None:
         """Has a batch sent, if it is still open. The caller holds the lock."""
         if self._open is batch:
-            self._open, batch.in_flight = None, len(batch.members)
-            self._in_flight += batch.in_flight
+            self._open = None
             batch.is_due.set()
-
-    def _count_ended(self, calls: int) -> None:
-        with self._lock:
-            self._in_flight -= calls
-            self._close_if_due()
 
     async def _carry(self, send: Send, batch: _Batch) -> None:
         """Waits until a batch is due, and sends the calls that are still wanted."""
@@ -142,5 +139,4 @@ class Batcher:
         with self._lock:
             batch.task = None
             self._close(batch)
-        self._count_ended(batch.in_flight)
         batch.has_ended.set()

@@ -1,5 +1,6 @@
 """Streams templates to the server. Those that arrive while it is busy make up the next batch."""
 
+import threading
 from collections import deque
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from conan_engine.arguments import role_code
-from conan_engine.client.call import Wanted
+from conan_engine.client.call import REQUEST_BYTES, Wanted
 from conan_engine.client.core import Core
 from conan_engine.client.runtime import Task
 from conan_engine.errors import InputError, TemplateError
@@ -20,10 +21,9 @@ from conan_engine.templates import Templates
 
 OnRefusal = Callable[[TemplateError], object]
 
-BATCH_TEMPLATES = 512
-BATCH_BYTES = 8 << 20
-"""The source isn't read further while the next batch has reached either size."""
-_BATCHES_IN_FLIGHT = 2
+BATCH_TEMPLATES = 384
+"""A batch is full at this many templates, or with the rows of one request."""
+_BATCHES_IN_FLIGHT = 3
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -63,19 +63,20 @@ class BlockingSource:
 
 
 class Stream:
-    """A reader task fills `_queue` from the source, and `next_batch` sends it in batches and hands out the results.
+    """A reader task fills the open batch from the source, and `next_batch` hands out the results.
 
-    Each counter has one writer, so they need no lock.
+    The reader sends a batch once it is full, and `next_batch` sends one of any size if none is in flight.
     """
 
     def __init__(self, core: Core, source: AsyncIterable[Any], role: Any, on_refusal: OnRefusal | None) -> None:
         core.check_usable()
         self._core, self._runtime, self._role, self._on_refusal = core, core.runtime, role, on_refusal
-        self._queue: deque[_Item] = deque()
-        self._batches: deque[Task] = deque()
-        self._unreadable: dict[int, TemplateError] = {}  # by index; an empty template holds the place of each
+        self._lock = threading.Lock()  # for the open batch
+        self._open: list[_Item] = []
+        self._open_bytes = self._results_taken = 0
+        self._batches: deque[Task] = deque()  # those in flight
+        self._unreadable: dict[int, TemplateError] = {}  # by index; an empty template stands in for each
         self._arrived, self._taken = self._runtime.event(), self._runtime.event()
-        self._bytes_read = self._bytes_taken = self._results_taken = 0
         self._source_ended = self._is_closed = False
         self._failure: BaseException | None = None
         self._reader = self._runtime.start(partial(self._read, source), daemon=True)
@@ -84,7 +85,8 @@ class Stream:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._is_closed = True
+        with self._lock:
+            self._is_closed = True
         self._taken.set()
         for task in (self._reader, *self._batches):
             task.cancel()
@@ -94,11 +96,12 @@ class Stream:
         while True:
             self._arrived.clear()
             source_ended = self._source_ended
-            self._send_queue()
+            self._send(unless_in_flight=1)
             if self._batches:
                 result = await self._runtime.result(self._batches[0])
                 self._batches.popleft()
-                self._send_queue()
+                self._taken.set()
+                self._send(unless_in_flight=1)
                 return self._results(result)
             if not source_ended:
                 await self._runtime.wait(self._arrived)
@@ -120,27 +123,31 @@ class Stream:
                 raise refusal
             self._on_refusal(refusal)
 
-    def _send_queue(self) -> None:
-        if self._queue and len(self._batches) < _BATCHES_IN_FLIGHT:
-            templates, roles = zip(*[self._queue.popleft() for _ in range(len(self._queue))], strict=True)
-            self._bytes_taken += sum([rows.nbytes for rows in templates])
-            self._taken.set()
-            call = partial(self._core.aggregate, templates, np.array(roles), None, Wanted(strict=False))
-            self._batches.append(self._runtime.start(call))
+    def _send(self, unless_in_flight: int) -> bool:
+        """Sends the open batch, unless that many are in flight. Returns whether the reader may go on."""
+        with self._lock:
+            if self._open and len(self._batches) < unless_in_flight and not self._is_closed:
+                templates, roles = zip(*self._open, strict=True)
+                call = partial(self._core.aggregate, templates, np.array(roles), None, Wanted(strict=False))
+                self._batches.append(self._runtime.start(call))
+                self._open, self._open_bytes = [], 0
+            return self._is_closed or not self._open
 
     async def _read(self, source: AsyncIterable[Any]) -> None:
         try:
             index = 0
             async for given in source:
                 item, index = self._item(index, given), index + 1
-                self._bytes_read += item[0].nbytes
-                self._queue.append(item)
+                if len(self._open) >= BATCH_TEMPLATES or self._open_bytes + item[0].nbytes > REQUEST_BYTES:
+                    self._taken.clear()
+                    while not self._send(_BATCHES_IN_FLIGHT):
+                        await self._runtime.wait(self._taken)
+                        self._taken.clear()
+                with self._lock:
+                    self._open.append(item)
+                    self._open_bytes += item[0].nbytes
                 if not self._arrived.is_set():
                     self._arrived.set()
-                while self._is_full():
-                    self._taken.clear()
-                    if self._is_full():
-                        await self._runtime.wait(self._taken)
                 if self._is_closed:
                     return
         except BaseException as error:  # even a cancellation or an exit must not pass for the stream's end
@@ -148,10 +155,6 @@ class Stream:
         finally:
             self._source_ended = True
             self._arrived.set()
-
-    def _is_full(self) -> bool:
-        is_full = len(self._queue) >= BATCH_TEMPLATES or self._bytes_read - self._bytes_taken >= BATCH_BYTES
-        return is_full and not self._is_closed
 
     def _item(self, index: int, given: Any) -> _Item:
         """Copies one item of the source, which may fill the same buffer again. Its batch's call checks the rest."""

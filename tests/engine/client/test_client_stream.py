@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from conan_engine import AsyncClient, Cause, InputError, TemplateError
-from conan_engine.client.stream import BATCH_TEMPLATES
 from helpers.clients import several_requests, some_templates
 from helpers.servers import eventually
 from helpers.support import alternating_roles, assert_matches_oracle
@@ -38,7 +37,7 @@ def test_an_endless_source_is_read_only_a_little_ahead(fleet, connect, length):
     tracemalloc.stop()
     results.close()
     eventually(lambda: "conan stream" not in [thread.name for thread in threading.enumerate()])
-    assert peak < 100 << 20 and next(read) <= taken + 4 * BATCH_TEMPLATES + 1
+    assert peak < 100 << 20 and next(read) <= taken + 2048
 
 
 def test_a_source_may_fill_one_buffer_again(fleet, connect):
