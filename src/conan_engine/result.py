@@ -65,7 +65,7 @@ class Outputs:
 
     @classmethod
     def empty(cls, templates: Templates) -> Outputs:
-        count, rows = len(templates), int(templates.offsets[-1])
+        count, rows = len(templates.lengths), templates.offsets.item(-1)
         return cls(np.empty((count, templates.dim), np.float32), np.empty(rows, np.float32), np.zeros(count, np.int32))
 
     def on_host(self) -> Outputs:
@@ -96,7 +96,7 @@ class Outputs:
     def result(self, templates: Templates, fingerprint: int, row_norm: RowNorm = None, strict: bool = True) -> Result:
         """Returns the user's result, or raises the first refusal if `strict`. `row_norm` is for the message."""
         result = Result(self.vectors, Weights(self.weights, templates.offsets), fingerprint, self.status)
-        if np.count_nonzero(self.status):
+        if has_refusals(self.status):
             for index in np.flatnonzero(self.status).tolist():
                 cause = Cause(int(self.status[index]))
                 error = TemplateError(index, cause)
@@ -110,9 +110,14 @@ class Outputs:
         return _with_malformed(result, templates.malformed) if templates.malformed else result
 
 
+def has_refusals(status: NDArray[np.int32]) -> bool:
+    """Returns whether any status isn't 0. `any` and `count_nonzero` take several times as long on a short array."""
+    return len(status.nonzero()[0]) > 0
+
+
 def refuse_first(status: NDArray[np.int32]) -> None:
     """Raises for the first template whose status isn't 0."""
-    if np.count_nonzero(status):
+    if has_refusals(status):
         index = int(np.flatnonzero(status)[0])
         raise TemplateError(index, Cause(int(status[index])))
 

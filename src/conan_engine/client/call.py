@@ -15,7 +15,7 @@ from conan_engine.arguments import Array, row_mask
 from conan_engine.client.transport import Header, Request, SharedLocation, malformed_response
 from conan_engine.errors import Cause, ModelChangedError, ServerError, TemplateError
 from conan_engine.protocol import PACKED, PACKED_FP16, PADDED, Group, Limits, Tensors, groups, self_test_rows
-from conan_engine.result import Outputs
+from conan_engine.result import Outputs, has_refusals
 from conan_engine.templates import Templates
 
 REQUEST_BYTES = 4 << 20
@@ -44,7 +44,7 @@ class Call(ABC, Generic[Part]):
         self.outputs = Outputs.empty(templates)
         self.fingerprint: int | None = None  # of the responses so far
         self.is_finished = False  # tells requests that are still being retried to stop
-        self._first_refused = len(templates)
+        self._first_refused = len(templates.lengths)
         self.parts = self._plan(request_bytes)
 
     def pending(self) -> Iterator[Part]:
@@ -59,7 +59,7 @@ class Call(ABC, Generic[Part]):
         if self.fingerprint not in (None, fingerprint):
             raise ModelChangedError
         self.fingerprint = fingerprint
-        if np.count_nonzero(status := self._collect(part, answer)):
+        if has_refusals(status := self._collect(part, answer)):
             if not _KNOWN_CAUSES.issuperset(status.tolist()):
                 raise ServerError("the server refused a template for a cause that only a newer client knows")
             self._record_refusal(self.indices(part)[np.flatnonzero(status)[0]])
@@ -117,9 +117,12 @@ class PackedCall(Call[Run]):
     def _plan(self, request_bytes: int) -> list[Run]:
         templates = self.templates
         half = _HALF if templates.device is None else sys.modules["torch"].float16
-        self._dtype = _HALF if all(rows.dtype == half for rows in templates.arrays()) else _SINGLE
+        arrays = templates.arrays()
+        self._dtype = _HALF if arrays[0].dtype == half and all(rows.dtype == half for rows in arrays) else _SINGLE
         self._row_bytes = templates.dim * self._dtype.itemsize
-        max_rows = max(request_bytes // self._row_bytes, 1)
+        max_rows = request_bytes // self._row_bytes or 1
+        if len(templates.lengths) == 1:
+            return [Run(0, templates)]
         return [Run(*run) for run in templates.chunks(max_rows, self.limits.max_batch)]
 
     def indices(self, part: Run) -> range:
@@ -129,21 +132,19 @@ class PackedCall(Call[Run]):
         return part.templates.offsets.item(-1) * self._row_bytes
 
     def in_place(self, part: Run) -> NDArray[Any] | None:
-        arrays = part.templates.arrays()
-        return arrays[0] if len(arrays) == 1 and part.templates.device is None and self._is_as_sent(part) else None
+        arrays = self._as_sent(part.templates)
+        return arrays[0] if len(arrays) == 1 else None
 
     def request(self, part: Run, shared: SharedLocation | None = None) -> Request:
         templates = part.templates
         count, dim = templates.offsets.item(-1), templates.dim
         if shared:
             rows = []
-        elif templates.device is None and self._is_as_sent(part):
-            rows = templates.arrays()
-        else:
+        elif not (rows := self._as_sent(templates)):
             rows = [templates.on_host().pack(np.empty((count, dim), self._dtype))]
         signature = PACKED_FP16 if self._dtype is _HALF else PACKED
         header = Header(signature, (len(templates.lengths), count, dim), True, self._wanted.weights, shared)
-        return Request(header, rows, templates.lengths.astype(np.int32), np.ascontiguousarray(templates.roles))
+        return Request(header, rows, templates.lengths.astype(np.int32).tobytes(), templates.roles.tobytes())
 
     def write(self, part: Run, memory: Array) -> None:
         templates = part.templates
@@ -157,14 +158,16 @@ class PackedCall(Call[Run]):
             source = source[torch.from_numpy(row_mask(templates.lengths, source.shape[1]))]
         memory.view(getattr(torch, self._dtype.name)).view(source.shape).copy_(source)
 
-    def _is_as_sent(self, part: Run) -> bool:
-        """Returns whether the part's arrays have no padding, no gaps and the right type."""
-        size, dtype = 0, self._dtype
-        for rows in part.templates.arrays():
+    def _as_sent(self, templates: Templates) -> list[Array]:
+        """Returns the templates' own arrays if they have the right type, no gaps and no padding, and otherwise none."""
+        if templates.device is not None:
+            return []
+        arrays, size, dtype = templates.arrays(), 0, self._dtype
+        for rows in arrays:
             if rows.dtype != dtype or not rows.flags.c_contiguous:
-                return False
+                return []
             size += rows.nbytes
-        return size == self.size(part)
+        return arrays if size == templates.offsets.item(-1) * self._row_bytes else []
 
     def _collect(self, part: Run, answer: Tensors) -> NDArray[np.int32]:
         first, stop, outputs = part.first, part.first + len(part.templates.lengths), self.outputs
@@ -204,7 +207,8 @@ class PaddedCall(Call[Group]):
         else:
             rows = [templates.padded(indices, part.width)]
         header = Header(PADDED, (len(indices), part.width, templates.dim), self._wanted.strict, True, shared)
-        return Request(header, rows, templates.lengths[indices].astype(np.int32), templates.roles[indices])
+        lengths, roles = templates.lengths[indices].astype(np.int32), templates.roles[indices]
+        return Request(header, rows, lengths.tobytes(), roles.tobytes())
 
     def write(self, part: Group, memory: Array) -> None:
         out = memory.view(np.float32).reshape(len(part.indices), part.width, -1)

@@ -5,7 +5,6 @@ import sys
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import suppress
 from functools import partial
 from numbers import Integral
 from typing import Any, NoReturn, TypeVar
@@ -177,18 +176,20 @@ class Core:
         policy, size = self._policy, templates.offsets.item(-1) * limits.dim * 4
         request_bytes = min(max(size // _MIN_LARGE_REQUESTS, REQUEST_BYTES), 2 * REQUEST_BYTES)
         if templates.device is not None:
-            stays_on_gpu = limits.packed and await pinned.share_gpu(templates, policy.timeout)
-            templates, request_bytes = (
-                (templates, CUDA_REQUEST_BYTES) if stays_on_gpu else (templates.on_host(), request_bytes)
-            )
+            if limits.packed and await pinned.share_gpu(templates, policy.timeout):
+                request_bytes = CUDA_REQUEST_BYTES
+            else:
+                templates = templates.on_host()
         while True:
             call = plan_call(templates, limits, wanted, min(request_bytes, self._accepted_bytes))
-            with suppress(_SplitError):
+            try:
                 if len(call.parts) == 1:
                     await self._complete(call, call.parts[0], pinned, policy)
                 else:
                     await self._pipeline(call, request_bytes * _WINDOW_FULL_REQUESTS, pinned, policy)
                 break
+            except _SplitError:
+                continue
         if call.fingerprint is None and not wanted.strict:  # every request was refused
             call.fingerprint = await self._fingerprint(pinned, limits, policy)
         return call.finish(), call.fingerprint or 0

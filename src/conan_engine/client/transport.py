@@ -90,12 +90,12 @@ class Header(NamedTuple):
 
 
 class Request(NamedTuple):
-    """An inference request. All its arrays are contiguous, and have the signature's types."""
+    """An inference request. Its values have the signature's types."""
 
     header: Header
-    rows: Sequence[NDArray[Any]]  # the pieces of the first input, in order; none if that is in shared memory
-    lengths: NDArray[np.int32]
-    roles: NDArray[np.int32]
+    rows: Sequence[NDArray[Any]]  # the contiguous pieces of the first input, in order; none if that is in shared memory
+    lengths: bytes
+    roles: bytes
 
 
 class Transport(Protocol):
@@ -112,11 +112,16 @@ class Transport(Protocol):
 
 def read_outputs(named: Iterable[tuple[str, Any]], header: Header) -> Tensors:
     """Returns views of the raw outputs, whose sizes must be those that the request implies."""
+    outputs = {}
     try:
         raw = dict(named)
-        return {name: np.frombuffer(raw[name], dtype).reshape(shape) for name, dtype, shape in _output_layout(header)}
+        for name, dtype, shape in _output_layout(header):
+            outputs[name] = array = np.ndarray(shape, dtype, raw[name])
+            if array.nbytes != len(raw[name]):
+                raise ValueError
     except (LookupError, TypeError, ValueError):
         raise malformed_response() from None
+    return outputs
 
 
 @lru_cache(maxsize=1024)

@@ -15,7 +15,7 @@ from conan_engine.backends import cuda_is_usable
 from conan_engine.engine import Engine
 from conan_engine.errors import CheckpointError, InputError, TemplateError
 from conan_engine.protocol import PADDED, Signature, Tensors, self_test_request
-from conan_engine.result import Outputs
+from conan_engine.result import Outputs, has_refusals
 from conan_engine.templates import Templates
 
 CHECKPOINT_FILE = "model.safetensors"
@@ -78,6 +78,9 @@ class ServedModel:
 
     def answer(self, requests: Sequence[Request]) -> list[Answer]:
         """Returns an answer for each request. The well-formed requests run as one batch."""
+        if len(requests) == 1:
+            only = self._check(requests[0])
+            return self._run([(requests[0], only)]) if isinstance(only, Templates) else [only]
         checked = [self._check(request) for request in requests]
         good = [(request, one) for request, one in zip(requests, checked, strict=True) if isinstance(one, Templates)]
         answers = iter(self._run(good) if good else ())
@@ -89,8 +92,13 @@ class ServedModel:
             return InputError(fault or "the request holds no templates")
         if max(len(lengths), len(roles)) > self.max_batch:  # Triton checks this only for the padded signature
             return InputError(f"a request may hold at most {self.max_batch} templates")
+        dim, count = self.engine.config.dim, len(rows)
+        # The usual lone template, for which the full check would be a twentieth of the whole call.
+        is_plain = type(rows) is np.ndarray and rows.shape == (count, dim) and 0 < count <= self.max_rows
+        if is_plain and lengths.tolist() == [count] and roles.tolist() in ([0], [1]):
+            return Templates(rows, lengths.astype(np.int64), roles.copy(), dim)
         try:
-            return Templates.read(rows, lengths, roles, self.engine.config.dim, self.max_rows, strict=strict)
+            return Templates.read(rows, lengths, roles, dim, self.max_rows, strict=strict)
         except InputError as error:
             return error.with_traceback(None)  # its frames would keep views of the server's memory alive
 
@@ -100,19 +108,20 @@ class ServedModel:
         if len(parts) > 1 and any(one.device is not None for one in parts):
             return [self._run([one])[0] for one in requests]
         try:
-            outputs = self.engine.run(parts[0] if len(parts) == 1 else Templates.join(parts)).on_host()
+            outputs = self.engine.run(Templates.join(parts)).on_host()
         except Exception as error:
             if len(requests) > 1:  # only the request at fault may fail
                 return [self._run([one])[0] for one in requests]
             logging.getLogger(__name__).exception("a request failed")
             return [error.with_traceback(None)]
-        shares = [outputs] if len(parts) == 1 else outputs.split(parts)
-        return [self._tensors(*one, share) for one, share in zip(requests, shares, strict=True)]
+        if len(requests) == 1:
+            return [self._tensors(*requests[0], outputs)]
+        return [self._tensors(*one, share) for one, share in zip(requests, outputs.split(parts), strict=True)]
 
     def _tensors(self, request: Request, templates: Templates, outputs: Outputs) -> Answer:
         """Lays out one request's share of the outputs as its signature has them."""
         lengths, engine = templates.lengths, self.engine
-        if templates.malformed or np.count_nonzero(outputs.status):
+        if templates.malformed or has_refusals(outputs.status):
             try:
                 result = outputs.result(templates, engine.fingerprint, engine.config.row_norm, request.strict)
             except TemplateError as error:
