@@ -80,6 +80,7 @@ def closed_loop(connect, threads, timeout, seconds):
                 try:
                     call()
                     outcomes["answered"] += time.monotonic() < end
+                    outcomes["of those, in the second half"] += end - seconds / 2 < time.monotonic() < end
                 except ConanError as error:
                     outcomes[type(error).__name__] += 1
                 except triton.InferenceServerException as error:
@@ -122,13 +123,13 @@ def main(model: Path, precision: str = "fp32"):
         limits = client.limits
         template = self_test_rows(LENGTH, limits.dim, limits.row_norm)
         rows = np.stack([template] * (REQUEST_BYTES // template.nbytes))
-        report["oversized"] = oversized(process, ready["grpc"], limits.dim)
         for name, connect in {
             "Client, gRPC": partial(our_client, ready["grpc"], rows),
             "Client, HTTP": partial(our_client, ready["http"], rows),
             "NVIDIA's client, gRPC": partial(nvidia_client, ready["grpc"], rows),
         }.items():
             report[name] = impatient(process, connect, partial(client.aggregate, [template], role="probe"))
+        report["oversized"] = oversized(process, ready["grpc"], limits.dim)
     print(*(f"{name:<24}{json.dumps(row)}" for name, row in report.items()), sep="\n")
 
 

@@ -276,8 +276,8 @@ def test_a_server_on_path_comes_first(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     found = install.find_server()
     assert (found.program, found.from_wheel) == (program, False)
-    assert found.arguments(shared_memory=False)[1:] == ["--http-max-input-size=1073741824"]
-    assert found.arguments(shared_memory=True)[2:] == ["--allow-client-shm=true"]
+    assert found.arguments(shared_memory=False)[2:] == ["--http-max-input-size=1073741824"]
+    assert found.arguments(shared_memory=True)[3:] == ["--allow-client-shm=true"]
 
 
 @pytest.mark.parametrize(("free", "step"), [(16 << 20, 1 << 20), (64 << 20, 2 << 20), (1 << 40, 64 << 20)])

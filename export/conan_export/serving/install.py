@@ -34,6 +34,12 @@ _PATH_VARIABLE = "CONAN_PYTHON_PATH"
 _PRELUDE = f"import json, os, sys; sys.path[:0] = json.loads(os.environ.get({_PATH_VARIABLE!r}, '[]'))\n"
 """The server's Python runs isolated, blind to PYTHONPATH and `pip install --user`. This gives it our own path."""
 _POOL_STEP_BYTES = 64 << 20
+_HEAP_SETTINGS = {
+    "MALLOC_ARENA_MAX": "1",  # or each of glibc's per-thread arenas would grow to the size of its largest request
+    # Or the pages of each request would be returned to the system, and faulted in again for the next.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+}
 
 
 @dataclass(frozen=True)
@@ -52,12 +58,15 @@ class Installation:
         """Returns the options that tune Triton, as far as this release has them."""
         if self.from_wheel:
             # Its GPU metrics rest on a DCGM library that is older than many drivers.
-            return [_pool_argument(), "--allow-gpu-metrics=false"]
+            return [*_memory_arguments(), "--allow-gpu-metrics=false"]
         # Newer servers cap an HTTP request at 64 MiB, which is half of the longest template, and take no shared
         # memory unless asked. Older ones lack those flags.
         wanted = [f"--http-max-input-size={1 << 30}", *(["--allow-client-shm=true"] if shared_memory else [])]
         usage = subprocess.run([self.program, "--help"], capture_output=True, text=True, check=False)
-        return [_pool_argument(), *(flag for flag in wanted if flag.partition("=")[0] in usage.stdout + usage.stderr)]
+        return [
+            *_memory_arguments(),
+            *(flag for flag in wanted if flag.partition("=")[0] in usage.stdout + usage.stderr),
+        ]
 
     @property
     def environment(self) -> dict[str, str]:
@@ -67,18 +76,18 @@ class Installation:
             paths["LD_LIBRARY_PATH"] = [os.environ.get("LD_LIBRARY_PATH"), sysconfig.get_config_var("LIBDIR")]
             paths[_PATH_VARIABLE] = [json.dumps([str(Path(entry).absolute()) for entry in sys.path])]
         joined = {name: os.pathsep.join(filter(None, parts)) for name, parts in paths.items()}
-        # Otherwise each of glibc's per-thread arenas would grow to the size of its largest request.
-        return {"MALLOC_ARENA_MAX": "1", **os.environ, **joined}
+        return {**_HEAP_SETTINGS, **os.environ, **joined}
 
 
-def _pool_argument() -> str:
-    """Returns the option that sets the step by which the python backend's pool in /dev/shm grows.
+def _memory_arguments() -> list[str]:
+    """Returns the options that govern the memory in which Triton holds requests.
 
-    At each step, of 1 MiB by default, Triton maps the whole pool again and must fault its pages in anew. Under load
-    that is slower than requests arrive. A step's memory is taken at once, so a small /dev/shm gets smaller steps.
+    The python backend's pool in /dev/shm grows by 1 MiB by default, and each time Triton maps all of it again, which
+    under load is slower than requests arrive. A step's memory is taken at once, so a small /dev/shm gets smaller steps.
+    Each gRPC message that Triton kept for reuse would stay as large as the largest request that it has held.
     """
     step = min(max(shutil.disk_usage("/dev/shm").free // 32, 1 << 20), _POOL_STEP_BYTES)
-    return f"--backend-config=python,shm-growth-byte-size={step}"
+    return [f"--backend-config=python,shm-growth-byte-size={step}", "--grpc-infer-allocation-pool-size=0"]
 
 
 def server_on_path() -> Path | None:

@@ -5,7 +5,8 @@ request that arrived meanwhile waits up to 500 ms. So Triton's queue is left unb
 more than a short batch is waiting there, all of it moves here at once, where each request is queued or refused.
 
 Once requests wait about as long as their clients do, first come first served would compute each just as its client
-gives up, and answer none. So the queue sheds those that are late, and serves the oldest that can still be in time.
+gives up, and answer none. So the queue passes over those that are late, and serves the oldest that can still be in
+time. It doesn't refuse the late ones, as their clients would only send them again sooner, which costs the server more.
 """
 
 import logging
@@ -133,10 +134,10 @@ class RequestQueue:
             self._batch_began = time.monotonic()
             return bool(self._queue)
 
-    def _take(self) -> tuple[list[_Waiting], list[tuple[_Waiting, Answer]]]:
-        """Removes the next batch from the queue, and the requests that are shed, each with its error."""
+    def _take(self) -> tuple[list[_Waiting], list[_Waiting]]:
+        """Removes the next batch from the queue, and the requests before it that nobody awaits any more."""
         batch: list[_Waiting] = []
-        shed: list[tuple[_Waiting, Answer]] = []
+        abandoned: list[_Waiting] = []
         passed_over: list[_Waiting] = []
         templates = size = 0
         with self._changed:
@@ -147,22 +148,20 @@ class RequestQueue:
                 if batch and (more_templates > self._max_batch or more_size > self._batch_bytes):
                     break
                 one = self._queue.popleft()
-                age, is_contested = now - one.since, bool(batch or self._queue)
+                age = now - one.since
                 if age > one.caller.timeout or self._is_cancelled(one.caller, age):
-                    shed.append((one, AbandonedError("Request timeout expired")))  # Triton's words too
-                elif is_contested and age > _LATE * one.caller.timeout:
-                    shed.append((one, OverloadedError("Request timeout expired, or would before its turn")))
-                elif is_contested and self._may_be_late(age):
+                    abandoned.append(one)
+                elif (batch or self._queue) and self._is_late(one.caller, age):
                     passed_over.append(one)
                 else:
                     batch.append(one)
                     templates, size = more_templates, more_size
             self._queue.extendleft(reversed(passed_over))
-            for one in (*batch, *(one for one, _ in shed)):
+            for one in (*batch, *abandoned):
                 self._bytes -= one.request.rows.nbytes
                 self._templates -= len(one.request.lengths)
                 self.waited += now - one.since
-        return batch, shed
+        return batch, abandoned
 
     def _is_cancelled(self, caller: Caller, age: float) -> bool:
         if age > _CANCELLATION_SECONDS and caller.is_cancelled():
@@ -170,16 +169,18 @@ class RequestQueue:
             return True
         return False
 
-    def _may_be_late(self, age: float) -> bool:
-        """Returns whether a request nears the age at which others were cancelled, as not all state their timeout.
+    def _is_late(self, caller: Caller, age: float) -> bool:
+        """Returns whether a request nears its timeout, or the age at which others were cancelled.
 
-        Such a request is passed over until then. If its client is more patient, it is the first to be served after.
+        Not every client states its timeout. If this one proves more patient than those others, it is served first.
         """
+        if age > _LATE * caller.timeout:
+            return True
         return bool(self._cancellation_ages) and _LATE < age / median(self._cancellation_ages) < 1 / _LATE
 
-    def _run(self, batch: list[_Waiting], shed: list[tuple[_Waiting, Answer]]) -> None:
+    def _run(self, batch: list[_Waiting], abandoned: list[_Waiting]) -> None:
         # This thread must outlive any failure, or all that is queued would wait forever.
-        _reply(shed)
+        _reply(abandoned, [AbandonedError("Request timeout expired")] * len(abandoned))  # Triton's words too
         if not batch:
             return
         requests, began = [one.request for one in batch], time.monotonic()
@@ -190,11 +191,11 @@ class RequestQueue:
             answers = [error.with_traceback(None)] * len(batch)
         bytes_per_second = sum(one.rows.nbytes for one in requests) / max(time.monotonic() - began, 1e-6)
         self._batch_bytes = min(max(int(bytes_per_second * _BATCH_SECONDS), MIN_BATCH_BYTES), MAX_BATCH_BYTES)
-        _reply(list(zip(batch, answers, strict=True)))
+        _reply(batch, answers)
 
 
-def _reply(answers: list[tuple[_Waiting, Answer]]) -> None:
-    for one, answer in answers:
+def _reply(waiting: list[_Waiting], answers: Sequence[Answer]) -> None:
+    for one, answer in zip(waiting, answers, strict=True):
         try:
             one.caller.reply(answer)
         except Exception:

@@ -140,7 +140,7 @@ def test_a_patient_client_among_impatient_ones_is_not_starved(clock, is_stated):
     assert patient >= 10 and sum(impatient) >= 380
 
 
-def test_a_late_request_is_shed_only_for_another(clock):
+def test_a_late_request_waits_for_those_that_are_in_time(clock):
     replies = []
 
     def answer(requests):
@@ -149,7 +149,11 @@ def test_a_late_request_is_shed_only_for_another(clock):
         return requests
 
     queue = RequestQueue(answer, 100, 1, math.inf, lambda: None)
-    timeouts = [1, 0.5, 1, 1]
-    queue.submit([request(1)] * 4, lambda index: Caller(replies.append, lambda: False, timeouts[index]))
+    timeouts = [1, 0.5, 1, 60]
+
+    def caller_of(index):
+        return Caller(lambda answer: replies.append((index, type(answer))), lambda: False, timeouts[index])
+
+    queue.submit([request(1)] * 4, caller_of)
     queue.close()
-    assert [type(one) for one in replies] == [Request, AbandonedError, OverloadedError, Request]
+    assert replies == [(0, Request), (1, AbandonedError), (3, Request), (2, Request)]
