@@ -19,7 +19,7 @@ from conan_engine.checkpoint import Checkpoint
 from conan_engine.config import Config
 from conan_engine.protocol import PADDED, SIGNATURES, Limits, fixed_widths
 from conan_export.repository import Layout, write_repository
-from conan_export.repository.config import SOURCE, bound_joined_rows, new_config, read_config
+from conan_export.repository.config import SOURCE, bound_batches, new_config, read_config
 from helpers import cases
 from helpers.servers import SMALL
 from helpers.support import command, faces
@@ -47,6 +47,8 @@ def limits_of(config):
 def test_the_source_declares_what_an_export_does():
     config, exported = read_config(SOURCE), new_config(Config(), "auto", "fp32", True, 65_536)
     assert declared(config) == signature(512, SIGNATURES) and config == exported
+    bound_batches(exported)
+    assert exported.dynamic_batching.preferred_batch_size == [32]
     assert limits_of(config) == Limits(512, 1024, 65_536, True, None, packed=True)
 
 
@@ -54,7 +56,7 @@ def test_the_source_declares_what_an_export_does():
 def test_triton_joins_onnx_requests_only_within_a_row_budget(max_rows, max_batch):
     config = new_config(Config(), "onnx", "fp32", True, max_rows)
     Layout(max_batch=max_batch).apply(config)
-    bound_joined_rows(config)
+    bound_batches(config)
     (joined,) = config.dynamic_batching.preferred_batch_size
     assert 1 <= joined <= max_batch and (joined == 1 or joined * max_rows <= 65_536)
     assert joined == max_batch or (joined + 1) * max_rows > 65_536

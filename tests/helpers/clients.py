@@ -83,6 +83,7 @@ def spare(tmp_path_factory):
     checkpoints = {"d128": random_checkpoint(1, **SMALL), "faulty": random_checkpoint(**SMALL)}
     add_model(repository, "d128", checkpoints["d128"], max_rows=50_000)
     add_model(repository, "faulty", checkpoints["faulty"], code="faulty.py")
+    add_model(repository, "padded", checkpoints["d128"], padded=True)
     add_model(repository, "narrow", checkpoints["faulty"], code="faulty.py", layout=Layout(max_batch=1, max_queue=1))
     with run_server(repository, shared_memory=True, timeouts=Timeouts(hang=600)) as server:
         yield Fleet(server, repository, checkpoints)

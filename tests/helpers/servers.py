@@ -117,7 +117,7 @@ def add_model(repository, name, checkpoint, *, code=None, gathering=False, padde
         config.parameters["notes"].string_value = str(folder)
         shutil.copy(Path(__file__).with_name("triton_models") / code, folder / "1" / "model.py")
     if gathering:
-        config.dynamic_batching.preferred_batch_size.append(GATHERED)
+        config.dynamic_batching.preferred_batch_size[:] = [GATHERED]
         config.dynamic_batching.max_queue_delay_microseconds = 20_000_000
     write_config(config, folder)
     if padded:

@@ -79,7 +79,7 @@ def write_repository(
             config = edited
             triton.describe_rows(config, checkpoint.config)
         layout.apply(config)
-        triton.bound_joined_rows(config)
+        triton.bound_batches(config)
         if graph:
             triton.write_warmup(config, folder, checkpoint.config, max_rows)
         triton.write_config(config, folder)

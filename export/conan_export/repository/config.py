@@ -32,6 +32,7 @@ ModelConfig = Any
 
 _MAX_WARMUP_ROWS = 64
 _MAX_JOINED_ROWS = 65_536
+_MAX_HANDED_OVER = 32
 _RANGES = {
     "version": (1, 2**63 - 1),
     "max_batch": (1, 65_536),
@@ -137,16 +138,23 @@ def declare_tensors(config: ModelConfig, signatures: Sequence[Signature], dim: i
             tensor.optional, tensor.allow_ragged_batch = True, -1 in tensor.dims
 
 
-def bound_joined_rows(config: ModelConfig) -> None:
-    """Stops Triton from joining requests of the `onnx` backend into a batch of more than `_MAX_JOINED_ROWS` rows.
+def bound_batches(config: ModelConfig) -> None:
+    """Limits how many requests Triton joins, which it does up to the preferred batch size whatever their rows.
 
-    Triton counts only templates, and joins none past the preferred batch size. One request may be larger than that.
+    The ONNX graph's memory grows with the rows of a batch. For the python backend, Triton copies a whole batch, and it
+    drops cancelled requests only before they join one. That model joins Triton's batches again in its own queue.
     """
-    batching = config.dynamic_batching
-    if config.backend == BACKENDS["onnx"].triton_backend and config.HasField("dynamic_batching"):
+    if config.backend == "python":
+        limit = _MAX_HANDED_OVER
+    elif config.backend == BACKENDS["onnx"].triton_backend:
         stated = config.parameters.get("max_rows")
         max_rows = int(stated.string_value) if stated and stated.string_value.isdecimal() else MAX_SERVED_ROWS
-        preferred = batching.preferred_batch_size or [max(_MAX_JOINED_ROWS // max(max_rows, 1), 1)]
+        limit = max(_MAX_JOINED_ROWS // max(max_rows, 1), 1)
+    else:
+        return
+    batching = config.dynamic_batching
+    if config.HasField("dynamic_batching") and config.max_batch_size:
+        preferred = batching.preferred_batch_size or [limit]
         batching.preferred_batch_size[:] = sorted({min(size, config.max_batch_size) for size in preferred})
 
 

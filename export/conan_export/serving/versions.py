@@ -20,7 +20,7 @@ from conan_engine.serving.model import CHECKPOINT_FILE
 from conan_export.repository.config import (
     CONFIG_FILE,
     NATIVE_FILES,
-    bound_joined_rows,
+    bound_batches,
     describe_rows,
     read_config,
     version_folders,
@@ -167,7 +167,7 @@ def _files(folder: Path, keep: int | None) -> Iterator[Path]:
 def _update_config(folder: Path, keep: int | None) -> None:
     """Writes a copy's number and version policy into its config, and describes the newest checkpoint's rows."""
     config = read_config(folder)
-    bound_joined_rows(config)  # which version 0.1 didn't export
+    bound_batches(config)  # which version 0.1 didn't export
     if keep:
         config.version_policy.latest.num_versions = keep
     config.parameters[_COPY_PARAMETER].string_value = folder.parent.name

@@ -13,7 +13,7 @@ from conan_engine.errors import ConanError
 from conan_engine.serving.messages import read_request, release_pages, write_response
 from conan_engine.serving.metrics import Metrics
 from conan_engine.serving.model import HANG_SECONDS, HANG_VARIABLE, Answer, Request, ServedModel, select_device
-from conan_engine.serving.request_queue import Caller, RequestQueue
+from conan_engine.serving.request_queue import Caller, RequestQueue, Sizes
 
 _MAX_QUEUE = 256
 """The requests that may wait for an instance, unless the config's parameter `max_queue` says otherwise."""
@@ -31,7 +31,9 @@ class Instance:
         max_queue = int(config["parameters"].get("max_queue", {}).get("string_value", _MAX_QUEUE))
         self._hang_seconds = float(os.environ.get(HANG_VARIABLE, HANG_SECONDS))
         prepare, stall_seconds = partial(select_device, args), self._hang_seconds / 10
-        self._queue = RequestQueue(self._answer, max_queue, self.model.max_batch, stall_seconds, prepare)
+        preferred = config.get("dynamic_batching", {}).get("preferred_batch_size")
+        sizes = Sizes(max_queue, self.model.max_batch, max(preferred or [self.model.max_batch]))
+        self._queue = RequestQueue(self._answer, sizes, stall_seconds, prepare)
         self._metrics = Metrics(args, self._queue)
 
     def execute(self, requests: list[Any]) -> list[Any]:

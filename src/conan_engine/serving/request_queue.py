@@ -19,7 +19,7 @@ from statistics import median
 from typing import NamedTuple
 
 from conan_engine.errors import OverloadedError
-from conan_engine.protocol import PACKED
+from conan_engine.protocol import PACKED, PADDED
 from conan_engine.serving.model import Answer, Request
 
 Compute = Callable[[list[Request]], list[Answer]]
@@ -29,6 +29,8 @@ QUEUE_BYTES, QUEUE_TEMPLATES = 512 << 20, 16_384
 MIN_BATCH_BYTES, MAX_BATCH_BYTES = 4 << 20, 32 << 20
 _BATCH_SECONDS = 0.03
 """A batch has the rows that take about this long, within the bounds above. A larger request runs alone."""
+_DRAIN_SECONDS = 0.25
+"""How long Triton's thread waits for the worker to finish, so that batches can bypass the queue again."""
 _LATE = 2 / 3
 """A request is late once it has waited for this share of its client's timeout."""
 _CANCELLATION_SECONDS = 0.05
@@ -47,6 +49,14 @@ class Caller(NamedTuple):
     timeout: float  # seconds; infinite unless the request states it
 
 
+class Sizes(NamedTuple):
+    """What a model's config says about its queue and its batches."""
+
+    max_requests: int  # in the queue
+    max_batch: int  # templates
+    triton_batch: int  # up to which Triton joins requests, along their first axis
+
+
 class _Waiting(NamedTuple):
     request: Request
     caller: Caller
@@ -60,17 +70,16 @@ class RequestQueue:
     batch, from which a health check would otherwise conclude that a stuck model is only busy.
     """
 
-    def __init__(
-        self, answer: Compute, max_requests: int, max_batch: int, stall_seconds: float, prepare: Callable[[], None]
-    ) -> None:
+    def __init__(self, answer: Compute, sizes: Sizes, stall_seconds: float, prepare: Callable[[], None]) -> None:
         self.waited = 0.0  # seconds, summed over all requests
-        self._answer, self._max_requests, self._max_batch = answer, max_requests, max_batch
+        self._answer, self._sizes = answer, sizes
         self._stall_seconds, self._batch_began = stall_seconds, math.inf
         self._queue: deque[_Waiting] = deque()
         self._bytes = self._templates = 0
         self._batch_bytes = MIN_BATCH_BYTES
         self._cancellation_ages: deque[float] = deque(maxlen=15)
         self._last_inputs = PACKED, False
+        self._bypassed = 0  # requests, in full batches in a row
         self._working = self._closed = False
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._work, args=[prepare], name="request queue", daemon=True)
@@ -81,7 +90,7 @@ class RequestQueue:
 
     def submit(self, requests: list[Request], caller_of: Callable[[int], Caller]) -> Sequence[Answer | None]:
         """Returns each request's answer, or None if it will go to `caller_of(index)` later. One thread calls this."""
-        if self._empties_triton(requests) and not self._working and len(requests) <= self._max_requests:
+        if self._may_bypass(requests):
             return self._answer(requests)
         answers: list[Answer | None] = []
         with self._changed:
@@ -89,7 +98,7 @@ class RequestQueue:
             for index, request in enumerate(requests):
                 size, templates = self._bytes + request.rows.nbytes, self._templates + len(request.lengths)
                 if self._queue and (
-                    size > QUEUE_BYTES or templates > QUEUE_TEMPLATES or len(self) >= self._max_requests
+                    size > QUEUE_BYTES or templates > QUEUE_TEMPLATES or len(self) >= self._sizes.max_requests
                 ):
                     answers.append(OverloadedError("Exceeds maximum queue size"))  # in Triton's own words
                 else:
@@ -107,16 +116,37 @@ class RequestQueue:
             self._changed.notify_all()
         self._thread.join()
 
-    def _empties_triton(self, requests: list[Request]) -> bool:
-        """Returns whether a batch is short and has left nothing in Triton's queue, so that it may be computed at once.
+    def _may_bypass(self, requests: list[Request]) -> bool:
+        """Returns whether a batch may be computed at once, on Triton's thread, which saves a round trip for each reply.
 
-        Triton fills a batch from its queue, until the batch is full or the next request has other inputs.
+        It must be short, and should have left nothing in Triton's queue. Triton fills a batch until it is full or the
+        next request has other inputs. Full batches bypass the queue only for a while. Then they are handed over, so
+        that the queue's bounds apply to whatever has gathered behind them.
         """
         previous, self._last_inputs = self._last_inputs, (requests[0].signature, requests[0].is_mapped)
-        templates = size = 0
+        max_requests, max_batch, triton_batch = self._sizes
+        batch_axis = templates = size = 0
         for request in requests:
+            batch_axis += len(request.lengths) if request.signature is PADDED else 1
             templates, size = templates + len(request.lengths), size + request.rows.nbytes
-        return previous == self._last_inputs and templates <= self._max_batch // 2 and size <= MIN_BATCH_BYTES
+        if (
+            len(requests) > max_requests
+            or templates > max_batch
+            or size > MIN_BATCH_BYTES
+            or previous != self._last_inputs
+        ):
+            return False
+        is_full, allowance = batch_axis > triton_batch // 2, max_batch - triton_batch
+        if self._working and not is_full and size + self._bytes < MIN_BATCH_BYTES and len(self) <= max_requests // 2:
+            with self._changed:  # or a steady load of small requests would never leave the queue
+                self._changed.wait_for(lambda: not self._working, _DRAIN_SECONDS)
+        if self._working:
+            return False
+        self._bypassed += len(requests)
+        may_bypass = not is_full or self._bypassed <= allowance
+        if not (is_full and may_bypass):
+            self._bypassed = 0
+        return may_bypass
 
     def _work(self, prepare: Callable[[], None]) -> None:
         prepare()
@@ -127,10 +157,9 @@ class RequestQueue:
         """Waits until a request is queued. Returns False if none is, and the queue is closed."""
         with self._changed:
             self._batch_began = math.inf
+            self._working = bool(self._queue)
             self._changed.notify_all()
-            while not self._queue and not self._closed:
-                self._working = False
-                self._changed.wait()
+            self._changed.wait_for(lambda: self._queue or self._closed)
             self._batch_began = time.monotonic()
             return bool(self._queue)
 
@@ -145,7 +174,7 @@ class RequestQueue:
             while self._queue:
                 request = self._queue[0].request
                 more_templates, more_size = templates + len(request.lengths), size + request.rows.nbytes
-                if batch and (more_templates > self._max_batch or more_size > self._batch_bytes):
+                if batch and (more_templates > self._sizes.max_batch or more_size > self._batch_bytes):
                     break
                 one = self._queue.popleft()
                 age = now - one.since

@@ -62,10 +62,9 @@ def test_tensors_are_written_into_the_region_of_their_device(spare, wire, cpu_as
 
 
 @pytest.mark.parametrize("model", ["d128", "padded"])
-def test_tensors_go_through_the_host_if_their_memory_cannot_be_shared(fleet, spare, protocol, cpu_as_gpu, model):
-    server = spare if model == "d128" else fleet
-    with server.client(protocol, model) as client:
-        check_layouts(client, server.checkpoints[model], "cpu", np.float32)
+def test_tensors_go_through_the_host_if_their_memory_cannot_be_shared(spare, protocol, cpu_as_gpu, model):
+    with spare.client(protocol, model) as client:
+        check_layouts(client, spare.checkpoints["d128"], "cpu", np.float32)
 
 
 @pytest.mark.gpu

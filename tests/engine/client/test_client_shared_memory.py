@@ -8,14 +8,17 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
+from tritonclient.utils import InferenceServerException
 
-from conan_engine import Client, DeadlineError, InputError, TemplateError
+from conan_engine import Cause, Client, DeadlineError, InputError, TemplateError
 from conan_engine.client import region
+from conan_engine.protocol import MappedRows
 from helpers.clients import several_requests, some_templates
 from helpers.servers import SLOW, eventually
 from helpers.support import assert_matches_oracle
@@ -51,9 +54,17 @@ def check(client, checkpoint, templates):
     assert_matches_oracle(client.aggregate(templates, role="probe"), checkpoint, templates, "probe")
 
 
-def test_rows_bypass_the_socket_and_leave_nothing(spare, protocol, connect, wire):
+@pytest.fixture(params=["mapped by the model", "passed on by Triton", "padded"])
+def model(request, monkeypatch):
+    """The name of a model of `spare`, which gets its rows by each route in turn."""
+    if request.param == "passed on by Triton":  # as when the server is in another PID namespace
+        monkeypatch.setattr(MappedRows, "__str__", lambda rows: " ".join(map(str, rows._replace(holder="0/fd/0"))))
+    return "padded" if request.param == "padded" else "d128"
+
+
+def test_rows_bypass_the_socket_and_leave_nothing(spare, protocol, connect, wire, model):
     line = wire(spare.url(protocol))
-    client = connect(line.url)
+    client = connect(line.url, model)
     check(client, spare.checkpoints["d128"], LARGE)
     check(client, spare.checkpoints["d128"], several_requests())
     with pytest.raises(TemplateError, match="template 1"):
@@ -94,7 +105,7 @@ def test_a_server_that_sees_other_memory_is_sent_the_rows(spare, monkeypatch, tm
 
 @pytest.mark.parametrize("loss", ["the server forgets", "the cleaner dies"])
 def test_a_lost_region_is_replaced(spare, protocol, loss):
-    with spare.client(protocol, "d128") as client, spare.raw("grpc") as raw:
+    with spare.client(protocol, "padded") as client, spare.raw("grpc") as raw:
         client.aggregate(LARGE, role="probe")
         (old,), (cleaner,) = registered(spare), cleaners()
         if loss == "the server forgets":  # as after a restart
@@ -175,8 +186,8 @@ def test_a_buffer_is_read_in_place_and_lives_as_long_as_its_rows(spare, protocol
     eventually(lambda: not cleaners())
 
 
-def test_a_buffer_that_the_server_has_lost_keeps_its_rows_and_is_copied(spare, protocol):
-    with spare.client(protocol, "d128") as client, spare.raw("grpc") as raw:
+def test_a_buffer_that_the_server_has_lost_keeps_its_rows(spare, protocol, model):
+    with spare.client(protocol, model) as client, spare.raw("grpc") as raw:
         buffer = client.buffer(4096)
         buffer[:] = LARGE[0]
         raw.unregister_system_shared_memory(*registered(spare))  # as after a restart
@@ -201,3 +212,34 @@ def test_without_shared_memory_a_buffer_is_an_ordinary_array(fleet, connect):
     for arguments in ([0], [2.5], [True], [4, np.float64], [4, "int8"]):
         with pytest.raises(InputError, match="buffer"):
             client.buffer(*arguments)
+
+
+def test_a_large_buffer_keeps_its_rows_when_the_server_gives_memory_back(spare):
+    with spare.client("grpc", "faulty") as client:
+        client._core.replicas[0].limits = replace(client.limits, max_rows=70_000)  # so that it sends 36 MB at once
+        buffer = client.buffer(70_000)
+        buffer[:] = 1
+        assert client.aggregate([buffer], role="probe", strict=False).status == [Cause.TOO_LONG] and buffer.all()
+
+
+def test_the_model_maps_only_a_region_that_it_is_allowed_to(fleet, spare, tmp_path):
+    def send(server, location):
+        columns = {"packed_lengths": np.int32([[4]]), "packed_roles": np.int32([[0]])}
+        return server.send("grpc", "d128", columns, parameters={"mapped_rows": str(location)})
+
+    (tmp_path / "other").write_bytes(LARGE[0].tobytes())
+    with region.HostRegion.create(1 << 20) as created:
+        memory = np.asarray(created).view(np.float32).reshape(-1, 128)
+    memory[:4] = LARGE[0][:4]
+    name, offset, holder = created.locate(memory)
+    rows = MappedRows(name, holder, offset, 4, 128, "float32")
+    assert not send(spare, rows).as_numpy("packed_status").any()
+    with pytest.raises(InferenceServerException, match="may map no shared memory"):
+        send(fleet, rows)
+    with (tmp_path / "other").open() as other:
+        changes = [{"holder": f"{os.getpid()}/fd/{other.fileno()}"}, {"region": name + "0"}, {"holder": "self/fd/0"}]
+        changes += [{"offset": 1 << 20}, {"offset": -512}, {"rows": 1 << 70}, {"dtype": "object"}, {"region": "../x"}]
+        for change in changes:
+            with pytest.raises(InferenceServerException, match="can't map those rows"):
+                send(spare, rows._replace(**change))
+    created.close()

@@ -13,7 +13,7 @@ from conan_engine import OverloadedError
 from conan_engine.protocol import PACKED, PADDED
 from conan_engine.serving import request_queue
 from conan_engine.serving.model import Request
-from conan_engine.serving.request_queue import AbandonedError, Caller, RequestQueue
+from conan_engine.serving.request_queue import AbandonedError, Caller, RequestQueue, Sizes
 from helpers.servers import eventually
 
 MIB = 1 << 20
@@ -47,7 +47,7 @@ def test_batches_keep_to_the_row_budget_and_the_queue_to_its_bounds(monkeypatch,
             raise MemoryError
         return requests
 
-    queue = RequestQueue(answer, 100, 8, math.inf, lambda: None)
+    queue = RequestQueue(answer, Sizes(100, 8, 8), math.inf, lambda: None)
     short = [request(30), request(60, 2)]
     assert queue.submit(short, None) is short
     long = [request(60), request(40), request(1), request(250), request(50), request(8, 8)]
@@ -61,9 +61,31 @@ def test_batches_keep_to_the_row_budget_and_the_queue_to_its_bounds(monkeypatch,
 
 def test_a_batch_that_another_signature_cut_short_goes_to_the_queue(clock):
     """Computed at once, such batches would leave a mix of old and new clients waiting in Triton's unbounded queue."""
-    queue = RequestQueue(list, 100, 8, math.inf, lambda: None)
+    queue = RequestQueue(list, Sizes(100, 8, 8), math.inf, lambda: None)
     assert queue.submit([request(1)], None) != [None]
     assert queue.submit([request(1, signature=PADDED)], lambda _: caller(id)) == [None]
+    queue.close()
+
+
+def test_full_batches_bypass_the_queue_only_until_a_backlog_could_have_grown(clock):
+    may_end, full = threading.Event(), [request(1)] * 4
+
+    def answer(requests):
+        if threading.current_thread() is not threading.main_thread():
+            may_end.wait()
+        return requests
+
+    def outcome(requests):
+        return {type(one) for one in queue.submit(requests, lambda _: caller(id))}
+
+    queue = RequestQueue(answer, Sizes(8, 16, 4), math.inf, lambda: None)
+    assert [outcome(full) for _ in range(3)] == [{Request}] * 3
+    assert outcome(full[:1]) == {Request}  # which shows that nothing had gathered
+    outcomes = [outcome(full) for _ in range(8)]
+    assert outcomes[:4] == [{Request}] * 3 + [{type(None)}] and outcomes[-1] == {OverloadedError}
+    may_end.set()
+    eventually(lambda: not queue._working)
+    assert outcome(full) == {Request}
     queue.close()
 
 
@@ -75,7 +97,7 @@ def test_a_stuck_worker_stops_the_hand_offs_that_triton_counts_as_batches(clock)
         may_end.wait()
         return requests
 
-    queue = RequestQueue(answer, 100, 1, 3, lambda: None)
+    queue = RequestQueue(answer, Sizes(100, 1, 1), 3, lambda: None)
     submit = threading.Thread(target=queue.submit, args=[[request(1)], lambda _: caller(id)])
     queue.submit([request(1)], lambda _: caller(id))
     began.wait()
@@ -121,7 +143,7 @@ def simulate(clock, clients, cost, seconds):
                 finished.append(True)
         return requests
 
-    queue = RequestQueue(answer, 10_000, 1024, math.inf, lambda: None)
+    queue = RequestQueue(answer, Sizes(10_000, 1024, 1024), math.inf, lambda: None)
     send_all()
     eventually(lambda: finished)
     queue.close()
@@ -148,7 +170,7 @@ def test_a_late_request_waits_for_those_that_are_in_time(clock):
             clock.seconds += 0.8
         return requests
 
-    queue = RequestQueue(answer, 100, 1, math.inf, lambda: None)
+    queue = RequestQueue(answer, Sizes(100, 1, 1), math.inf, lambda: None)
     timeouts = [1, 0.5, 1, 60]
 
     def caller_of(index):
