@@ -41,7 +41,7 @@ class Weights(Sequence[Array]):
         return self.packed[self.offsets[selected] : self.offsets[selected + 1]]
 
     def __repr__(self) -> str:
-        return f"<weights of {len(self)} templates>"
+        return "<no weights>" if self.packed is None else f"<weights of {len(self)} templates>"
 
 
 @dataclass(eq=False, slots=True)

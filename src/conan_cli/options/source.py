@@ -70,6 +70,11 @@ class Source(ModelOrServer):
     ] = None
     model_only: ClassVar = [*ModelOrServer.model_only, "check_row_norm"]
 
+    def is_given(self, model: Path | None) -> bool:
+        if self.fingerprint is not None and self.url is None:
+            raise InputError("--fingerprint chooses among a server's versions, so it goes with --url")
+        return super().is_given(model)
+
     def aggregate(self, model: Path | None, dataset: "Dataset", **options: Any) -> tuple["Floats", "Floats", int]:
         """Runs `aggregate_dataset` with these `options`, and shows a progress bar on a terminal."""
         from rich.console import Console
@@ -79,8 +84,6 @@ class Source(ModelOrServer):
 
         console = Console(stderr=True)
         with ExitStack() as stack:
-            if model and self.fingerprint is not None:
-                raise InputError("--fingerprint chooses among a server's versions, so it goes with --url")
             if model:
                 aggregator: Aggregator = self.engine(model, check_row_norm=self.check_row_norm)
             else:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from conan_engine.client.call import REQUEST_BYTES, Wanted
 from conan_engine.client.replica import Replica
 from conan_engine.client.runtime import Runtime, Task
-from conan_engine.errors import AccessError, DeadlineError, ModelChangedError, UnreachableError
+from conan_engine.errors import AccessError, DeadlineError, InputError, ModelChangedError, UnreachableError
 from conan_engine.protocol import Limits
 from conan_engine.result import Outputs
 from conan_engine.templates import Templates
@@ -68,7 +68,7 @@ class Batcher:
                 self._calls, is_counted = self._calls + 1, True
                 if self._open or self._calls > self._servers + 1:
                     batch = self._join(send, _Member(templates, wanted.weights), pinned, limits)
-                    index = len(batch.members) - 1
+                    index = len(batch.members) - 1 if batch else 0
             answer = batch and await self._await_share(batch, index)
             return answer or await send(templates, pinned, limits, wanted)
         finally:
@@ -91,8 +91,11 @@ class Batcher:
             raise copy(batch.failure)
         return None
 
-    def _join(self, send: Send, member: _Member, pinned: Replica, limits: Limits) -> _Batch:
-        """Adds a call to the open batch, or to a new one if it doesn't fit there. The caller holds the lock."""
+    def _join(self, send: Send, member: _Member, pinned: Replica, limits: Limits) -> _Batch | None:
+        """Adds a call to the open batch, or to a new one if it doesn't fit there. The caller holds the lock.
+
+        Returns None if no task can be started for a new batch, as once the program's main thread has ended.
+        """
         count, size = len(member.templates.lengths), member.templates.offsets.item(-1) * limits.dim * 4
         batch = self._open
         if batch and (
@@ -103,7 +106,10 @@ class Batcher:
             self._close(batch)
         if not (batch := self._open):
             batch = _Batch(self._runtime, pinned, limits)
-            batch.task = self._runtime.start(partial(self._carry, send, batch))
+            try:
+                batch.task = self._runtime.start(partial(self._carry, send, batch))
+            except InputError:
+                return None
             batch.task.add_done_callback(partial(self._end, batch))
             self._open = batch
         batch.members.append(member)

@@ -38,7 +38,7 @@ class Client(BaseClient):
         return run_blocking(self._core.aggregate(templates, role, lengths, Wanted(strict, weights)))
 
     def buffer(self, rows: int, dtype: DTypeLike = np.float32) -> NDArray[Any]:
-        """Returns a [rows, D] array of zeros, to fill with packed templates. Any run of its rows is sent with no copy.
+        """Returns a [rows, D] array of zeros, to fill with packed templates. A large run of its rows is never copied.
 
         It is in shared memory if a server allows that, and is otherwise an ordinary array.
         """

@@ -73,6 +73,8 @@ class Core:
     async def aggregate(
         self, templates: Any, role: Role, lengths: Any, wanted: Wanted, policy: RetryPolicy | None = None
     ) -> Result:
+        if not isinstance(wanted.weights, (bool, np.bool_)):
+            raise InputError("weights says whether to return the rows' weights, so it must be True or False")
         if type(templates) is not list and isinstance(templates, Iterator):
             templates = list(templates)  # a restart reads them again
         attempts = restarts()
@@ -83,7 +85,7 @@ class Core:
     async def buffer(self, rows: int, dtype: DTypeLike) -> NDArray[Any]:
         if isinstance(rows, bool) or not isinstance(rows, Integral) or rows < 1:
             raise InputError(f"a buffer must have a positive whole number of rows, not {rows!r}")
-        if dtype not in (np.float16, np.float32, "float16", "float32"):
+        if dtype not in (np.float16, np.float32, "float16", "float32", "f2", "f4"):
             raise InputError(f"a buffer must be float16 or float32, not {dtype!r}")
         shape = int(rows), (await self.limits()).dim
         size = math.prod(shape) * np.dtype(dtype).itemsize

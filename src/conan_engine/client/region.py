@@ -7,6 +7,7 @@ cleaner's descriptor.
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import os
 import re
@@ -32,6 +33,9 @@ REGION_BYTES = 32 << 20
 _FOLDER = Path("/dev/shm")
 _CLEANER = Path(__file__).with_name("region_cleaner.py")
 _open_regions: weakref.WeakValueDictionary[str, Region] = weakref.WeakValueDictionary()
+_buffers: weakref.WeakSet[HostRegion] = weakref.WeakSet()
+_snapshots: dict[int, list[tuple[HostRegion, NDArray[np.uint8]]]] = {}  # by the thread that is forking
+_MAP_FIXED = 0x10
 
 
 class Region(ABC):
@@ -82,7 +86,7 @@ class Region(ABC):
 
 
 class HostRegion(Region):
-    """A file in /dev/shm, with its cleaner process. `np.asarray` gives its bytes, and that array keeps it open."""
+    """A file in /dev/shm, with its cleaner process."""
 
     kind = "System"
 
@@ -124,6 +128,19 @@ class HostRegion(Region):
     def close(self) -> None:
         self._finalizer()
 
+    def as_buffer(self) -> NDArray[np.uint8]:
+        """Returns the region's bytes, as an array that keeps it open, even while the program's exit handlers run."""
+        self._finalizer.atexit = False  # the cleaner notices the exit by itself
+        _buffers.add(self)
+        return np.asarray(self)
+
+    def unshare(self, contents: NDArray[np.uint8]) -> None:
+        """Replaces the mapping with private memory at the same address, which holds `contents`."""
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+        address, size = ctypes.c_void_p(self._address), ctypes.c_size_t(self.size)
+        ctypes.CDLL(None).mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, ctypes.c_long(0))
+        self._memory[:] = contents
+
     def locate(self, array: NDArray[Any]) -> SharedLocation | None:
         """Returns where a contiguous array is in this region, or None if it is elsewhere."""
         offset = array.ctypes.data - self._address
@@ -153,3 +170,23 @@ def _stop_cleaner(cleaner: subprocess.Popen[bytes], client: int) -> None:
         with suppress(BrokenPipeError), cleaner.stdin as pipe:
             pipe.write(b".")  # closing alone won't do if this process has forked
         cleaner.wait()
+
+
+def _snapshot_buffers() -> None:
+    _snapshots[threading.get_ident()] = [(region, np.array(region)) for region in list(_buffers)]
+
+
+def _unshare_buffers() -> None:
+    """Gives a forked child its own copy of each buffer, as of any array. Workers would overwrite each other's rows."""
+    for region, contents in _snapshots.get(threading.get_ident(), ()):
+        region.unshare(contents)
+    _snapshots.clear()
+    _buffers.clear()
+
+
+if sys.platform == "linux":
+    os.register_at_fork(
+        before=_snapshot_buffers,
+        after_in_parent=lambda: _snapshots.pop(threading.get_ident(), None),
+        after_in_child=_unshare_buffers,
+    )

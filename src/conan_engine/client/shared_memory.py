@@ -76,7 +76,7 @@ class SharedMemory:
             region = await _register(transport, partial(HostRegion.create, size), timeout)
             self._buffers = {name: one for name, one in self._buffers.copy().items() if one()}
             self._buffers[region.name] = weakref.ref(region)
-            return np.asarray(region)
+            return region.as_buffer()
         return None
 
     async def open_gpu(self, transport: Transport, templates: Templates, timeout: float) -> bool:

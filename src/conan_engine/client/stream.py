@@ -70,6 +70,10 @@ class Stream:
 
     def __init__(self, core: Core, source: AsyncIterable[Any], role: Any, on_refusal: OnRefusal | None) -> None:
         core.check_usable()
+        if isinstance(role, list | tuple) or getattr(role, "ndim", 0) > 0:
+            raise InputError("a stream takes one role: for several, make each of its items a pair (template, role)")
+        if on_refusal is not None and not callable(on_refusal):
+            raise InputError("on_refusal must be a function, which gets each TemplateError")
         self._core, self._runtime, self._role, self._on_refusal = core, core.runtime, role, on_refusal
         self._lock = threading.Lock()  # for the open batch
         self._open: list[_Item] = []

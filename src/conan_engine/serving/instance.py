@@ -7,6 +7,7 @@ import signal
 from functools import partial
 from typing import Any
 
+import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from conan_engine.errors import ConanError
@@ -61,6 +62,8 @@ class Instance:
     def _caller(self, source: Any, request: Request) -> Caller:
         """Returns the means to answer one of Triton's requests after `execute` has returned."""
         sender = source.get_response_sender()
+        if not isinstance(request.rows, np.ndarray):  # nothing may hold Triton's tensor on the GPU by then
+            request = request._replace(rows=np.empty(0))
 
         def reply(answer: Answer) -> None:
             sender.send(self._response(request, answer), flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)

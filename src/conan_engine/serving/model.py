@@ -87,12 +87,14 @@ class ServedModel:
         return [next(answers) if isinstance(one, Templates) else one for one in checked]
 
     def _check(self, request: Request) -> Templates | InputError:
-        _, rows, lengths, roles, strict, _, fault = request
+        _, rows, lengths, roles, strict, is_mapped, fault = request
         if fault or not len(lengths):
             return InputError(fault or "the request holds no templates")
         if max(len(lengths), len(roles)) > self.max_batch:  # Triton checks this only for the padded signature
             return InputError(f"a request may hold at most {self.max_batch} templates")
         dim, count = self.engine.config.dim, len(rows)
+        if is_mapped and rows.shape[1] != dim:  # Triton checks this for the rows that it passes on
+            return InputError(f"the mapped rows have dimension {rows.shape[1]}, not {dim}")
         # The usual lone template, for which the full check would be a twentieth of the whole call.
         is_plain = type(rows) is np.ndarray and rows.shape == (count, dim) and 0 < count <= self.max_rows
         if is_plain and lengths.tolist() == [count] and roles.tolist() in ([0], [1]):

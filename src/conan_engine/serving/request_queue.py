@@ -92,6 +92,7 @@ class RequestQueue:
         """Returns each request's answer, or None if it will go to `caller_of(index)` later. One thread calls this."""
         if self._may_bypass(requests):
             return self._answer(requests)
+        requests = [request.kept() for request in requests]
         answers: list[Answer | None] = []
         with self._changed:
             self._changed.wait_for(lambda: time.monotonic() - self._batch_began < self._stall_seconds)
@@ -102,7 +103,7 @@ class RequestQueue:
                 ):
                     answers.append(OverloadedError("Exceeds maximum queue size"))  # in Triton's own words
                 else:
-                    self._queue.append(_Waiting(request.kept(), caller_of(index), time.monotonic()))
+                    self._queue.append(_Waiting(request, caller_of(index), time.monotonic()))
                     self._bytes, self._templates = size, templates
                     answers.append(None)
             self._working = True

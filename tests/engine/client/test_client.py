@@ -53,6 +53,8 @@ def test_weights_can_be_left_out(fleet, protocol, connect, model):
     assert result.status.tolist() == [0, 0, Cause.NO_ROWS] and result.weights.packed is None
     with pytest.raises(InputError, match="weights=True"):
         result.weights[0]
+    with pytest.raises(InputError, match="True or False"):
+        client.aggregate(templates, role="probe", weights=[0.5, 0.5])
 
 
 @pytest.mark.parametrize(("dtypes", "width"), [(["f2", "f2"], 2), (["f2", "f4"], 4), (["f4", "f8"], 4)])

@@ -1,13 +1,15 @@
 """Calls that share requests, against the real server. Two held calls keep the client busy while others gather."""
 
 import asyncio
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
 import numpy as np
 import pytest
 
-from conan_engine import AsyncClient, Cause, DeadlineError, ServerError, TemplateError
+from conan_engine import AsyncClient, Cause, ServerError, TemplateError, UnreachableError
 from conan_engine.client import batching
 from conan_engine.client.replica import Replica
 from helpers.clients import some_templates
@@ -148,18 +150,36 @@ def test_cancelling_every_task_leaves_a_sound_client(fleet, wire, turns):
         assert_matches_oracle(result, fleet.checkpoints["faulty"], good, "probe")
 
 
-def test_a_call_does_not_wait_for_requests_that_hang(fleet, wire, requests):
+def test_a_call_does_not_wait_for_requests_that_hang_and_each_gets_its_own_error(fleet, wire, requests):
     line = wire(fleet.url("grpc"))
 
     async def main():
-        async with busy_client(line.url, timeout=1) as start:
+        async with busy_client(line.url, retry_for=0) as start:
             line.is_deaf = True
             calls = [start(some_templates(3)) for _ in range(3)]  # the third is too few for a batch
             while len(requests) < 4:
                 await asyncio.sleep(0.001)
             assert not any(call.done() for call in calls)
+            line.cut()
             return await asyncio.gather(*calls, return_exceptions=True)
 
     errors = asyncio.run(main())
-    assert all(isinstance(error, DeadlineError) for error in errors) and len(set(map(id, errors))) == 3
+    assert all(isinstance(error, UnreachableError) for error in errors) and len(set(map(id, errors))) == 3
     assert requests == [1, 1, 2, 1]
+
+
+def test_threads_that_outlive_the_main_thread_lose_no_call(fleet):
+    script = f"""
+import threading, numpy, conan_engine
+client = conan_engine.Client({fleet.url("grpc")!r}, model="d128")
+client.wait_until_ready()
+def work():
+    threading.main_thread().join()
+    for _ in range(10):
+        client.aggregate([numpy.ones((2, 128))], role="probe")
+    print(end=".")
+for _ in range(8):
+    threading.Thread(target=work).start()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "." * 8, done.stderr

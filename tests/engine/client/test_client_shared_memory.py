@@ -20,7 +20,7 @@ from conan_engine import Cause, Client, DeadlineError, InputError, TemplateError
 from conan_engine.client import region
 from conan_engine.protocol import MappedRows
 from helpers.clients import several_requests, some_templates
-from helpers.servers import SLOW, eventually
+from helpers.servers import SLOW, eventually, stubs_of
 from helpers.support import assert_matches_oracle
 
 LARGE = some_templates(4096)
@@ -229,7 +229,7 @@ def test_the_model_maps_only_a_region_that_it_is_allowed_to(fleet, spare, tmp_pa
 
     (tmp_path / "other").write_bytes(LARGE[0].tobytes())
     with region.HostRegion.create(1 << 20) as created:
-        memory = np.asarray(created).view(np.float32).reshape(-1, 128)
+        memory = created.as_buffer().view(np.float32).reshape(-1, 128)
     memory[:4] = LARGE[0][:4]
     name, offset, holder = created.locate(memory)
     rows = MappedRows(name, holder, offset, 4, 128, "float32")
@@ -242,4 +242,46 @@ def test_the_model_maps_only_a_region_that_it_is_allowed_to(fleet, spare, tmp_pa
         for change in changes:
             with pytest.raises(InferenceServerException, match="can't map those rows"):
                 send(spare, rows._replace(**change))
+    with pytest.raises(InferenceServerException, match="dimension 0, not 128"):
+        send(spare, rows._replace(rows=2**31 - 1, dim=0))
+
+    def is_mapped():
+        return any(name in one.path for stub in stubs_of(spare.server) for one in stub.memory_maps())
+
+    assert is_mapped()
+    psutil.Process(int(holder.partition("/")[0])).kill()  # with its cleaner gone, nothing else would free the rows
+    eventually(lambda: not is_mapped())
     created.close()
+
+
+def test_a_buffer_keeps_its_rows_for_the_programs_exit_handlers(spare):
+    script = f"""
+import atexit
+atexit.register(lambda: print(buffer.sum()))
+import conan_engine
+buffer = conan_engine.Client({spare.url("http")!r}, model="d128").buffer(2)
+buffer[:] = 1
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "256.0\n"
+
+
+def test_a_forked_child_has_its_own_copy_of_a_buffer(spare):
+    script = f"""
+import os, conan_engine
+client = conan_engine.Client({spare.url("http")!r}, model="d128")
+written, dropped = client.buffer(2), client.buffer(3)
+written[:] = dropped[:] = 1
+reader, writer = os.pipe()
+if not os.fork():
+    os.read(reader, 1)
+    print(written.sum(), dropped.sum(), flush=True)
+    written[:] = 5
+    os._exit(0)
+written[:] = 2
+del dropped
+os.write(writer, b".")
+os.wait()
+print(written.sum())
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("256.0 384.0\n512.0\n", "")

@@ -96,6 +96,7 @@ def test_a_failing_source_ends_the_stream_after_its_results(fleet, connect):
     ("items", "role", "words"),
     [
         (some_templates(2), None, "pair"),
+        (some_templates(2), ["probe"], "one role"),
         (some_templates(2), "prob", "template 0 has an unknown role"),
         ([*some_templates(2), np.ones((2, 128), int)], "probe", "template 1 is int64"),
     ],

@@ -8,7 +8,7 @@ import psutil
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from conan_engine import DeadlineError, OverloadedError, TemplateError
+from conan_engine import DeadlineError, OverloadedError, ServerError, TemplateError
 from conan_export.repository import Layout
 from conan_export.serving.server import Timeouts, run_server
 from helpers.servers import CRASH, HELD, PROTOCOLS, SMALL, Fleet, add_model, eventually, holding, metric
@@ -98,19 +98,25 @@ def test_requests_that_nobody_awaits_are_not_computed(pair, protocol):
     rng, url = np.random.default_rng(0), pair.server.metrics_url
     held, rows = faces(rng, 3, 128), faces(rng, 5, 128)
     held[0, 0] = HELD
-    before = metric(url, "conan_refusals_total", cause="ABANDONED")
+
+    def counted(name, **labels):
+        return metric(url, f"conan_{name}", model="abandoned", **labels)
+
+    def give_up():
+        with pair.client(protocol, "abandoned", timeout=0.3, retry_for=0) as hasty, pytest.raises(ServerError):
+            hasty.aggregate([rows], role="probe")
+        return counted("queued_requests")
+
+    computed, abandoned = counted("rows_total"), counted("refusals_total", cause="ABANDONED")
     with pair.client(protocol, "abandoned") as client, ThreadPoolExecutor(1) as pool:
         with holding(pair, "abandoned") as await_busy:
             call = pool.submit(client.aggregate, [held], role="probe")
             await_busy()
-            with pair.client(protocol, "abandoned", timeout=0.3) as hasty:
-                hasty._core.replicas[0].limits = client.limits
-                with pytest.raises(DeadlineError):
-                    hasty.aggregate([rows], role="probe")
-            eventually(lambda: metric(url, "conan_queued_requests", model="abandoned") == 1)
+            eventually(give_up)
             time.sleep(0.3)  # the model's clock started later than the client's
         call.result()
-    eventually(lambda: metric(url, "conan_refusals_total", cause="ABANDONED") == before + 1)
+    eventually(lambda: counted("refusals_total", cause="ABANDONED") > abandoned and not counted("queued_requests"))
+    eventually(lambda: counted("rows_total") > computed)
 
 
 @pytest.mark.server
