@@ -36,7 +36,7 @@ from conan_engine.templates import Templates
 T = TypeVar("T")
 
 _WINDOW_REQUESTS = 6
-_WINDOW_FULL_REQUESTS = 4
+_WINDOW_FULL_REQUESTS = 3
 """What one call keeps in flight for each server: that many requests, with the bytes of that many full ones."""
 _MIN_LARGE_REQUESTS = 8
 """A call that has this many requests to overlap may make them up to twice as large, which halves their fixed cost."""
