@@ -17,6 +17,7 @@ from conan_engine.client.shared_memory import SharedMemory
 from conan_engine.client.transport import Transport
 from conan_engine.errors import (
     Cause,
+    DeadlineError,
     ModelChangedError,
     OverloadedError,
     ServerError,
@@ -110,8 +111,11 @@ class Replica:
 
     def record_failure(self, error: ServerError, seconds: float) -> None:
         """Starts a cooldown in which other servers are preferred. It lasts longer after a slow failure."""
-        if not isinstance(error, OverloadedError):
-            self.limits, self.cooldown_until = None, time.monotonic() + max(1, 5 * seconds)
+        if isinstance(error, OverloadedError):
+            return
+        self.cooldown_until = time.monotonic() + max(1, 5 * seconds)
+        if not isinstance(error, DeadlineError):  # it may restart with other settings; a slow one needs no more work
+            self.limits = None
             if self._shared_memory:
                 self._shared_memory.forget_refusal()
 
