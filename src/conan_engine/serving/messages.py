@@ -22,6 +22,7 @@ from conan_engine.serving.model import Request
 
 _SIGNATURE_OF_INPUTS = {frozenset(spec.name for spec in one.inputs): one for one in SIGNATURES}
 _WITHOUT_ROWS = {spec.name for spec in PACKED.inputs[1:]}
+_FREED_COPY_BYTES = 1 << 20
 _KEPT_BYTES = 32 << 20
 """The pages of smaller inputs stay in the pool, as faulting them in again would cost more than computing them."""
 _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
@@ -80,11 +81,23 @@ def read_inputs(request: Any) -> dict[str, Array]:
     for tensor in request.inputs():
         name = tensor.name()
         if tensor.is_cpu():
-            inputs[name] = np.from_dlpack(_Exporter(tensor))
+            inputs[name] = view = np.from_dlpack(_Exporter(tensor))
+            if view.nbytes >= _FREED_COPY_BYTES:
+                _free_copy(tensor, view)
         else:
             on_gpu = import_module("torch").from_dlpack(tensor.to_dlpack())
             inputs[name] = on_gpu.cuda() if on_gpu.is_floating_point() else on_gpu.numpy(force=True)
     return inputs
+
+
+def _free_copy(tensor: Any, view: NDArray[Any]) -> None:
+    """Frees the copy that Triton makes of every input for `as_numpy`, which must not be called afterwards.
+
+    It is a third of the memory that a waiting request takes.
+    """
+    copy = tensor.as_numpy().base
+    if isinstance(copy, np.ndarray) and copy.flags.owndata and not np.may_share_memory(copy, view):
+        copy.resize(0, refcheck=False)
 
 
 def release_pages(*inputs: Array) -> None:
