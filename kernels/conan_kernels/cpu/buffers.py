@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 import mmap
 
 import numpy as np
 from numpy.typing import NDArray
 
 from conan_kernels.cpu.threads import THREADS
+from conan_kernels.pages import advise_pages
 
 Buffer = NDArray[np.uint8]
 
@@ -17,9 +17,6 @@ LARGE_BYTES = 1 << 20
 
 _MAX_IDLE_BUFFERS = 2
 _MAX_IDLE_BYTES = max(8 * THREADS, 64) << 20
-_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
-    ("madvise", ctypes.CDLL(None))
-)
 
 
 class BufferPool:
@@ -51,6 +48,4 @@ class BufferPool:
 def _release_pages(buffer: Buffer) -> None:
     """Returns a large buffer's pages to the system. After a plain free, they would stay in their thread's heap."""
     if len(buffer) >= LARGE_BYTES:
-        start = buffer.ctypes.data + -buffer.ctypes.data % mmap.PAGESIZE
-        size = buffer.ctypes.data + len(buffer) - start
-        _madvise(start, size - size % mmap.PAGESIZE, mmap.MADV_DONTNEED)
+        advise_pages(buffer, mmap.MADV_DONTNEED)

@@ -19,15 +19,13 @@ from conan_engine.errors import InputError, OverloadedError, TemplateError
 from conan_engine.protocol import MAPPED_ROWS, PACKED, PADDED, SIGNATURES, STRICT, Signature, Tensors, refusal_text
 from conan_engine.serving.client_memory import mapped_rows
 from conan_engine.serving.model import Request
+from conan_kernels.pages import advise_pages
 
 _SIGNATURE_OF_INPUTS = {frozenset(spec.name for spec in one.inputs): one for one in SIGNATURES}
 _WITHOUT_ROWS = {spec.name for spec in PACKED.inputs[1:]}
 _FREED_COPY_BYTES = 1 << 20
 _KEPT_BYTES = 32 << 20
 """The pages of smaller inputs stay in the pool, as faulting them in again would cost more than computing them."""
-_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
-    ("madvise", ctypes.CDLL(None))
-)
 _USED = b"used_dltensor"  # a capsule keeps a pointer to its name, so this must outlive them all
 _rename = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_SetName", ctypes.pythonapi))
 
@@ -104,9 +102,7 @@ def release_pages(*inputs: Array) -> None:
     """Returns the memory of large inputs to the system, which leaves them zero. Triton's pool never shrinks."""
     for array in inputs:
         if array.nbytes > _KEPT_BYTES and isinstance(array, np.ndarray):
-            skipped = -array.ctypes.data % mmap.PAGESIZE
-            size = array.nbytes - skipped
-            _madvise(array.ctypes.data + skipped, size - size % mmap.PAGESIZE, mmap.MADV_REMOVE)
+            advise_pages(array, mmap.MADV_REMOVE)
 
 
 def _parameter(request: Any, name: str) -> object:
