@@ -1,51 +1,25 @@
-"""The gallery search, and the `match` command that prints it."""
+"""The `match` command."""
 
 import csv
 import io
 import json
 import os
 import re
-import tracemalloc
 
 import numpy as np
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
+from typer.testing import CliRunner
 
+from conan_cli.main import app
+from conan_cli.output.errors import describe
 from conan_cli.output.matches import write_csv
-from conan_engine.data import Dataset
-from conan_engine.matching import match
+from conan_engine import ConanError, Engine
+from conan_engine.data import aggregate_dataset, load_dataset
+from conan_engine.matching import calibrate, search
 from conan_engine.synthetic import write_dataset
 from helpers.support import command
-
-
-def stored(vectors):
-    rows = np.arange(len(vectors))
-    return Dataset(vectors, rows, np.ones_like(rows), rows.astype(str), np.zeros(len(rows), np.int32))
-
-
-@given(seed=st.integers(0, 1000), k=st.integers(1, 60), tile=st.sampled_from([1, 7, 2048]), rising=st.booleans())
-def test_the_search_equals_a_full_stable_sort(seed, k, tile, rising):
-    rng = np.random.default_rng(seed)
-    probes, gallery = np.sign(rng.normal(size=(20, 16))), np.sign(rng.normal(size=(50, 16)))
-    gallery = gallery[np.argsort(gallery @ probes[0])] if rising else gallery
-    scores = probes @ gallery.T / 16
-    probes[3], gallery[5], scores[3], scores[:, 5] = 0, np.nan, -np.inf, -np.inf
-    runs = list(match(stored(probes), stored(5 * gallery), k, tile))
-    order = np.argsort(-scores, kind="stable")[:, :k]
-    expected = np.take_along_axis(scores, order, 1)
-    np.testing.assert_array_equal(np.concatenate([run.scores for run in runs]), expected)
-    np.testing.assert_array_equal(np.concatenate([run.gallery for run in runs])[expected > -2], order[expected > -2])
-
-
-def test_neither_the_gallery_nor_the_scores_are_held():
-    gallery = stored(np.random.default_rng(0).standard_normal((100_000, 64), np.float32))
-    probes = stored(gallery.matrix[::1000])
-    tracemalloc.start()
-    (run,) = match(probes, gallery, 5)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert run.gallery[:, 0].tolist() == list(range(0, 100_000, 1000)) and peak < gallery.matrix.nbytes / 4
 
 
 @given(st.text("=+-@'\";,\t\n a1", min_size=1))
@@ -121,3 +95,147 @@ def test_galleries_that_dont_fit(tmp_path, arrays, message):
     np.savez(tmp_path / "G.npz", **{"vectors": np.eye(2), "template_id": ["x", "y"], **arrays})
     done = command("match", "P.npz", "G.npz", cwd=tmp_path)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1) and message in done.stderr
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Runs `match` in this process and in `tmp_path`, and returns its stdout and its stderr."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        done = CliRunner().invoke(app, ["match", *map(str, arguments)], catch_exceptions=False)
+        assert done.exit_code == 0, done.stderr
+        return done.stdout, done.stderr
+
+    return run
+
+
+def refusal(run, *arguments):
+    with pytest.raises(ConanError) as caught:
+        run(*arguments)
+    return describe(caught.value)
+
+
+def matched(text):
+    """The ids that each probe matched, from the JSON output."""
+    return {one["probe_id"]: [found["gallery_id"] for found in one["matches"]] for one in json.loads(text)["probes"]}
+
+
+def save(name, vectors, **arrays):
+    np.savez(name, vectors=vectors, template_id=[f"t{i}" for i in range(len(vectors))], **arrays)
+
+
+def test_a_probe_below_the_threshold_is_listed_with_no_match(run):
+    save("P", [[0.6999997, 0.7141431], [0, -1]])
+    save("G", np.eye(2))
+    assert run("P.npz", "G.npz", "--threshold", 0.71)[0].split()[1:] == ["t0,1,t1,,0.714143", "t1,,,,"]
+    shown, notes = run("P.npz", "G.npz", "--threshold", 0.7, "--json")
+    assert matched(shown) == {"t0": ["t1", "t0"], "t1": []} and not notes  # the second score is shown as 0.7
+    assert [json.loads(shown)[key] for key in ("gallery_size", "threshold", "calibration")] == [2, 0.7, None]
+    assert matched(run("P.npz", "G.npz", "--threshold", 0.700001, "--json")[0])["t0"] == ["t1"]
+    assert matched(run("P.npz", "G.npz", "--threshold", 0, "--json")[0])["t1"] == ["t0"]
+    shown, notes = run("P.npz", "G.npz", "--threshold", 60, "--json")
+    assert matched(shown) == {"t0": [], "t1": []} and "at most 1" in notes
+
+
+def test_the_threshold_is_set_from_the_probes_of_people_who_arent_enrolled(run):
+    rng = np.random.default_rng(0)
+    gallery, strangers = rng.normal(size=(30, 16)), rng.normal(size=(100, 16))
+    subjects = [f"stranger-{i // 2}" for i in range(100)]
+    save("G", gallery, subject_id=[f"enrolled-{i}" for i in range(30)])
+    extra = ["enrolled-0", "enrolled-1", "no-face", "photos"]
+    vectors = np.vstack([strangers, gallery[:2], np.zeros(16), gallery[2]])
+    save("S", vectors, subject_id=subjects + extra, role=["probe"] * 103 + ["gallery"])
+
+    shown, notes = run("S.npz", "G.npz", "--fpir", 0.1, "--strangers", "S.npz", "--json")
+    threshold = calibrate(strangers, gallery, fpir=0.1, subjects=subjects).threshold
+    counts = {"gallery_size": 30, "strangers": 100, "people": 50, "enrolled": 2, "misses": 1}
+    assert json.loads(shown)["calibration"] == {"threshold": threshold, "fpir": 0.1, **counts}
+    assert json.loads(shown)["threshold"] == threshold
+    assert sum(map(bool, matched(shown).values())) == 8 + 2
+    for words in ("role is gallery: 1", "in the gallery: 2", "no usable face: 1", "gallery of 30 templates"):
+        assert words in notes
+    printed = re.search(r"the threshold is (\S+),", notes)[1]
+    assert matched(run("S.npz", "G.npz", "--threshold", printed, "--json")[0]) == matched(shown)
+    assert refusal(run, "S.npz", "G.npz", "--fpir", 0.01, "--strangers", "S.npz").startswith(
+        "too few strangers: an FPIR of 0.01 needs at least 100 different people who aren't enrolled, and these are"
+    )
+
+    save("unlabelled", np.vstack([strangers[:20], gallery[:5]]))
+    notes = run("S.npz", "G.npz", "--fpir", 0.1, "--strangers", "unlabelled.npz")[1]
+    assert all(words in notes for words in ("no subject_id", "fewer than 50 strangers", "seem to be in the gallery"))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--threshold nan", "finite number"),
+        ("--threshold 0.5 --fpir 0.1 --strangers S.npz", "not both"),
+        ("--fpir 0.1", "go together"),
+        ("--strangers S.npz", "go together"),
+        ("--strangers-table S.csv", "goes with --strangers"),
+        ("--fpir 1 --strangers S.npz", "between 0 and 1"),
+        ("--fpir nan --strangers S.npz", "between 0 and 1"),
+        ("--fpir 0.5 --strangers G.npz", "G.npz: it has no probe template"),
+        ("--fpir 0.5 --strangers other.npz", "the strangers have the fingerprint 2, and the gallery 1"),
+        ("--fpir 0.5 --strangers S.npz -o S.npz", "one of the inputs"),
+        ("--tracks", "its vectors have the gallery role"),
+        ("--tracks --gallery-pooling media", "doesn't apply"),
+    ],
+)
+def test_options_and_files_that_dont_go_together(run, line, message):
+    for name, fingerprint, role in (("P", 1, "probe"), ("G", 1, "gallery"), ("S", 1, "probe"), ("other", 2, "probe")):
+        save(name, np.eye(3), fingerprint=fingerprint, role=[role] * 3)
+    assert message in refusal(run, "P.npz", "G.npz", *line.split())
+
+
+@pytest.mark.slow
+def test_tracks_are_aggregated_as_probes_and_never_match_themselves(run, model_file):
+    model, _ = model_file(dim=16)
+    write_dataset("X.npy", people=6, dim=16, seed=0)
+    write_dataset("S.npy", people=10, dim=16, seed=1)
+    tracks, strangers = (data.select(data.with_role("probe")) for data in map(load_dataset, ("X.npy", "S.npy")))
+    vectors, others = (aggregate_dataset(Engine.load(model), data)[0] for data in (tracks, strangers))
+    ids = tracks.template_ids
+
+    shown, notes = run("X.npy", "--tracks", "--model", model, "-k", 99, "--json")
+    assert list(matched(shown).values()) == ids[search(vectors, k=11).indices].tolist()
+    assert "role is gallery: 6" in notes
+    assert run("X.npy", "./X.npy", "--tracks", "--model", model, "-k", 99, "--json")[0] == shown
+
+    np.savez(
+        "G.npz", rows=tracks.rows(), template_id=ids[tracks.template_of_row], role=["gallery"] * tracks.offsets[-1]
+    )
+    shown, _ = run("S.npy", "G.npz", "--tracks", "--model", model, "-k", 3, "--json")
+    assert list(matched(shown).values()) == ids[search(others, vectors, k=3).indices].tolist()
+
+    shown, _ = run("X.npy", "--tracks", "--model", model, "--fpir", 0.2, "--strangers", "S.npy", "--json")
+    expected = calibrate(others, vectors, fpir=0.2, subjects=strangers.subject_ids)
+    assert json.loads(shown)["threshold"] == pytest.approx(expected.threshold, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_a_model_is_checked_against_vectors_that_need_no_aggregating(run, model_file):
+    model, checkpoint = model_file(dim=16)
+    save("V", np.eye(16)[:2], role=["probe", "gallery"], fingerprint=checkpoint.fingerprint)
+    assert run("V.npz", "--model", model) == run("V.npz")
+    message = refusal(run, "V.npz", "--model", model_file(dim=16, seed=1)[0])
+    assert f"V.npz has the fingerprint {checkpoint.fingerprint}" in message and "--fingerprint" not in message
+
+
+def test_a_server_with_another_checkpoint_suggests_its_version(run, fleet):
+    server = "--url", fleet.url("grpc"), "--name", "d128"
+    write_dataset("X.npy", people=2, dim=128, seed=0)
+    for fingerprint in (5, fleet.checkpoints["d128"].fingerprint):
+        save(f"G{fingerprint}", np.eye(128)[:2], fingerprint=fingerprint)
+    assert len(matched(run("X.npy", f"G{fingerprint}.npz", *server, "--json")[0])) == 4
+    for probes in ("X.npy", "G5.npz"):
+        assert refusal(run, probes, "G5.npz", *server).endswith("(see --fingerprint 5)")
+    assert "--fingerprint" not in refusal(run, "G5.npz", f"G{fingerprint}.npz", *server)
+
+
+def test_a_server_that_changes_its_model_between_two_files(run, monkeypatch):
+    fingerprints = iter([5, 6])
+    monkeypatch.setattr("conan_cli.options.source.Source.aggregate", lambda *_, **__: (None, None, next(fingerprints)))
+    write_dataset("X.npy", people=2, dim=8, seed=0)
+    assert refusal(run, "X.npy", "--url", "127.0.0.1:1").endswith("(see --fingerprint 5)")

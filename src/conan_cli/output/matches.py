@@ -1,4 +1,4 @@
-"""Writes matches as CSV or JSON, as they are found."""
+"""Writes matches as CSV or JSON, as they are found, and describes their threshold."""
 
 from __future__ import annotations
 
@@ -10,29 +10,53 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 if TYPE_CHECKING:
     from conan_engine.data import Dataset
-    from conan_engine.matching import Matches
+    from conan_engine.matching import Calibration, Matches
 
 Found = tuple[str, list[dict[str, Any]]]
 """A probe's id, and its matches."""
+
+_ENOUGH_ADMITTED = 5  # from here on, the true FPIR is twice the one asked for in under 3 % of calibrations
+_SAME_VECTOR = 0.999
 
 # Where the list separator is a semicolon or a tab, a spreadsheet starts a cell there, even inside quotes.
 _NEEDS_APOSTROPHE = re.compile(r"""(^|[;\t\r\n])(?='|[ "]*[=+\-@])""")
 
 
-def by_probe(runs: Iterable[Matches], probes: Dataset, gallery: Dataset) -> Iterator[Found]:
+def by_probe(runs: Iterable[tuple[slice, Matches]], probes: Dataset, gallery: Dataset) -> Iterator[Found]:
     """Yields each probe's id and matches, with the keys of the JSON output."""
-    for run in runs:
-        for probe, best, scores in zip(probes.template_ids[run.probes].tolist(), run.gallery, run.scores, strict=True):
-            best = best[scores > float("-inf")]
+    for span, run in runs:
+        rows = zip(probes.template_ids[span].tolist(), run.indices, run.scores, run.found, strict=True)
+        for probe, best, scores, is_found in rows:
+            best = best[is_found]
             subjects = [None] * len(best) if gallery.subject_ids is None else gallery.subject_ids[best].tolist()
             found = zip(gallery.template_ids[best].tolist(), subjects, scores.tolist(), strict=False)
             matches = [{"gallery_id": name, "subject_id": who or None, "score": round(s, 6)} for name, who, s in found]
             yield probe, matches
 
 
-def write_json(file: TextIO, found: Iterable[Found], fingerprint: int | None) -> None:
-    """Writes one JSON object, with a line for each probe."""
-    file.write(f'{{"fingerprint": {json.dumps(None if fingerprint is None else str(fingerprint))}, "probes": [')
+def calibration_notes(calibration: Calibration, strangers: Dataset) -> Iterator[str]:
+    """Yields the threshold with what it was set from, and then whatever was left out or looks wrong."""
+    yield (
+        f"the threshold is {calibration.threshold:.6f}, for an FPIR of {calibration.fpir:g} against a gallery of "
+        f"{calibration.gallery_size:,} templates; it is from {calibration.strangers:,} templates of "
+        f"{calibration.people:,} strangers"
+    )
+    if not strangers.has_subjects:
+        yield "strangers' templates with no subject_id are taken to be of different people, none of them enrolled"
+    if calibration.enrolled:
+        yield f"strangers' templates left out, as their subject is in the gallery: {calibration.enrolled:,}"
+    if calibration.misses:
+        yield f"strangers' templates left out, as they have no usable face: {calibration.misses:,}"
+    if calibration.fpir * calibration.people < _ENOUGH_ADMITTED:
+        enough = round(_ENOUGH_ADMITTED / calibration.fpir)
+        yield f"with fewer than {enough:,} strangers, the true FPIR may be twice the one asked for, or more"
+    if calibration.threshold > _SAME_VECTOR:
+        yield "hardly anything can match, as some of the strangers seem to be in the gallery"
+
+
+def write_json(file: TextIO, found: Iterable[Found], facts: dict[str, Any]) -> None:
+    """Writes one JSON object: `facts` on the first line, and then a line for each probe."""
+    file.write(json.dumps(facts | {"probes": []}).removesuffix("]}"))
     for number, (probe, matches) in enumerate(found):
         file.write(("," if number else "") + "\n" + json.dumps({"probe_id": probe, "matches": matches}))
     file.write("\n]}\n")
