@@ -11,7 +11,7 @@ from conan_cli.main import app
 from conan_engine import InputError, baselines
 from conan_engine.baselines.comparison import run as run_methods
 from conan_engine.data import load_dataset
-from conan_engine.evaluation import AllPairs
+from conan_engine.evaluation import AllPairs, MixedTracks
 from conan_engine.training import Settings
 from helpers.learning import QUICK, generated
 
@@ -32,15 +32,21 @@ def compare(folder, line):
 
 @pytest.mark.slow
 def test_figures_are_means_over_seeds_with_conans_paired_lead(folder):
-    run = compare(folder, "test.npy --methods mean,MCN+probe,conan --seeds 2 --json")
+    run = compare(folder, "test.npy --methods mean,whitened,MCN+probe,conan --seeds 2 --json")
     report, (data, test) = json.loads(run.stdout), (load_dataset(folder / f"{n}.npy") for n in ("train", "test"))
-    variants, tars = baselines.choose(list(report["methods"]), test), {}
-    for variant, vectors in run_methods(variants, data, test, Settings(**QUICK), seeds=2):
-        tars.setdefault(variant.name, []).append(AllPairs(test).score(vectors).tar_at_far[1e-2])
-    assert {name: len(each) for name, each in tars.items()} == {"mean": 1, "mcn+probe": 2, "conan": 2}
+    variants, tars, mixed = baselines.choose(list(report["methods"]), test), {}, {}
+    for variant, pool in run_methods(variants, data, test, Settings(**QUICK), seeds=2):
+        tars.setdefault(variant.name, []).append(AllPairs(test).score(pool(test)).tar_at_far[1e-2])
+        mixed.setdefault(variant.name, []).append(MixedTracks(test).score(pool).tar["bystander"].value)
+    assert {name: len(each) for name, each in tars.items()} == {"mean": 1, "whitened": 1, "mcn+probe": 2, "conan": 2}
     for name, figures in report["methods"].items():
         assert [one["TAR@1e-2"]["value"] for one in figures["runs"]] == tars[name]
         assert figures["TAR@1e-2"]["value"] == pytest.approx(np.mean(tars[name]))
+        assert (figures["TAR@1e-2"]["threshold"] is None) == (len(tars[name]) > 1)
+        bystander = report["mixed_tracks"]["methods"][name]["TAR@1e-2"]["bystander"]
+        assert bystander["value"] == pytest.approx(np.mean(mixed[name]))
+    lead = report["lead"]["whitened"]["mixed_tracks"]["TAR@1e-2"]["bystander"]
+    assert lead["value"] == pytest.approx(np.mean(mixed["conan"]) - mixed["whitened"][0]) and lead["interval"]
     lead = report["lead"]["mean"]["TAR@1e-2"]
     assert lead["value"] == pytest.approx(np.mean(tars["conan"]) - tars["mean"][0])
     assert lead["interval"][0] < lead["value"] < lead["interval"][1]
@@ -52,6 +58,7 @@ def test_the_ablation_adds_parts_in_the_papers_order(folder):
     report = json.loads(compare(folder, "test.npy --ablation --json").stdout)
     order = ["mean", "var", "max", "min", "mode", "median", "attention", "token"]
     assert [name.split("+") for name in report["methods"]] == [order[:count] for count in range(1, 9)]
+    assert list(report["mixed_tracks"]["methods"]) == list(report["methods"])
     assert list(report["lead"]) == list(report["methods"])[:-1]
 
 
@@ -60,13 +67,14 @@ def test_shared_subjects_are_warned_of_wherever_the_figures_go(folder, tmp_path)
     run = compare(folder, f"train.npy --methods nan,conan --report {tmp_path / 'page.html'}")
     for text in (run.stderr, run.stdout, (tmp_path / "page.html").read_text()):
         assert "20 subjects are in both --train and DATA" in text
-    assert "lead at TAR@1e-2 over NAN" in run.stdout
+    assert "lead at TAR@1e-2 over NAN" in run.stdout and "and with a bystander" in run.stdout
 
 
 def test_a_pair_list_is_scored(folder):
     (folder / "pairs.txt").write_text("".join(f"s1-0-0 s1-{person}-1 {int(not person)}\n" for person in range(20)))
     report = json.loads(compare(folder, "test.npy --methods nan --pairs pairs.txt --json").stdout)
     assert (report["mated_pairs"], report["non_mated_pairs"], report["lead"]) == (1, 19, {})
+    assert not report["mixed_tracks"]["methods"] and "pair list" in report["mixed_tracks"]["notes"][0]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from PIL import Image
 
 from conan_engine import Engine
 from conan_engine.data import aggregate_dataset, load_dataset
-from conan_engine.evaluation import AllPairs, mean_pooling
+from conan_engine.evaluation import AllPairs, MixedTracks, mean_pooling
 from conan_engine.synthetic import write_dataset
 from conan_export.serving import serve
 from helpers.support import command
@@ -29,7 +29,7 @@ def data_file(tmp_path):
 
 
 def evaluated(*arguments):
-    done = command("evaluate", *arguments, "--json")
+    done = command("evaluate", *arguments, "--json", "--bootstrap", 50)
     assert done.stderr == ""
     return json.loads(done.stdout)
 
@@ -54,10 +54,18 @@ def test_both_methods_with_no_library_that_the_files_dont_need(data_file, model_
         760,
     )
     assert found["methods"] == {name: as_json(metrics) for name, metrics in expected.items()}
+    mixed = MixedTracks(dataset).score(lambda part: aggregate_dataset(Engine.load(path, "cpu"), part)[0], draws=1000)
+    assert found["mixed_tracks"]["methods"]["conan"] == as_json(mixed)
     refused = subprocess.run([*line, "--report", data_file.with_suffix(".html")], capture_output=True, text=True)
     assert "its 'report' extra" in refused.stderr
 
-    shown = command("evaluate", data_file).stdout.splitlines()[1].split()
+    lines = command("evaluate", data_file, "--no-mixed-tracks").stdout.splitlines()
+    assert lines[3].split() == [
+        "threshold",
+        *(expected["mean_pooling"].tar[far].threshold_text() for far in (0.1, 0.01)),
+    ]
+    assert "gallery of 20" in lines[5] and "mixed" not in " ".join(lines).lower()
+    shown = lines[1].split()
     assert shown[3:] == [f"{100 * expected['mean_pooling'].tar_at_far[1e-2]:.1f}*", "-", "-", "-", "-"]
 
 
@@ -82,7 +90,9 @@ def test_vectors_of_other_tools_are_joined_by_id(data_file, tmp_path):
     np.savez(whole, vectors=vectors[::-1], template_id=ids[::-1])
     np.savez(partial, vectors=vectors[:-1], template_id=ids[:-1])
     np.savez(alone, vectors=vectors, template_id=ids, subject_id=dataset.subject_ids, role=dataset.roles)
-    found = evaluated(data_file, "--vectors", whole, "--vectors", partial)["methods"]
+    everything = evaluated(data_file, "--vectors", whole, "--vectors", partial)
+    found, mixed = everything["methods"], everything["mixed_tracks"]
+    assert list(mixed["methods"]) == ["mean_pooling"] and "Finished vectors can't be mixed" in mixed["notes"][-1]
     assert found[str(whole)] == found["mean_pooling"] == evaluated(alone)["methods"][str(alone)]
     assert (found[str(partial)]["misses"], found[str(partial)]["rank-20"]["value"]) == (1, 39 / 40)
 

@@ -1,5 +1,6 @@
 """`conan-engine evaluate`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -7,13 +8,15 @@ import typer
 
 from conan_cli.options.data import DATA_HELP, DataOptions
 from conan_cli.options.groups import with_groups
-from conan_cli.options.scoring import Scoring
+from conan_cli.options.scoring import Findings, Scoring
 from conan_cli.options.source import GalleryPooling, Source
 from conan_engine.backends import EXPORTS
-from conan_engine.errors import InputError
+from conan_engine.errors import InputError, TemplateError
 
 if TYPE_CHECKING:
     from conan_engine.data import Dataset
+    from conan_engine.evaluation import MixedMetrics
+    from conan_engine.evaluation.vectors import Aggregate
 
 _LABELS = {"conan": "CoNAN", "mean_pooling": "mean pooling", "media_pooling": "IJB media mean"}
 _MODEL_SUFFIXES = (".safetensors", *EXPORTS)
@@ -28,7 +31,7 @@ def evaluate(
         list[Path] | None, typer.Option(metavar="FILE", help="Also score these vectors of DATA's templates. Repeat it.")
     ] = None,
     gallery_pooling: GalleryPooling = "flat",
-    seed: Annotated[int, typer.Option(min=0, help="The random seed of the bootstrap.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, help="The random seed of the bootstrap and the mixed tracks.")] = 0,
     image_root: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Where the table's image paths start. Default: beside it.")
     ] = None,
@@ -37,7 +40,7 @@ def evaluate(
     source: Source,
     reading: DataOptions,
 ) -> None:
-    """Measure TAR@FAR, rank-k and FNIR@FPIR, with intervals, beside mean pooling."""
+    """Measure TAR@FAR, rank-k and FNIR@FPIR, with thresholds and on mixed tracks too, beside mean pooling."""
     if len(paths) > 2:
         raise InputError("give MODEL and DATA, or DATA alone")
     model = paths[0] if len(paths) == 2 else None
@@ -54,45 +57,81 @@ def evaluate(
             raise InputError(f"{error.message}; to score a model, give MODEL and DATA", *error.settings) from None
         raise
 
-    methods = _other_methods(dataset, None if has_model else data, vectors or [])
-    fingerprint, examples = dataset.fingerprint, []
+    from conan_engine.evaluation.vectors import vectors_of
+
+    is_finished = not has_model and dataset.lengths.max() <= 1  # the data has vectors, which are scored as they are
+    poolings = {} if is_finished else _baselines(dataset)
+    methods = {str(data): vectors_of(dataset)} if is_finished else {name: f(dataset) for name, f in poolings.items()}
+    methods |= {str(path): _stored_vectors(dataset, path) for path in vectors or []}
+    fingerprint, weights = dataset.fingerprint, None
     if has_model:
-        by_media = gallery_pooling == "media"
-        conan, weights, fingerprint = source.aggregate(model, dataset, by_media=by_media, keep_misses=True)
+        options = {"by_media": gallery_pooling == "media", "keep_misses": True}
+        conan, weights, fingerprint = source.aggregate(model, dataset, **options)
         methods = {"conan": conan, **methods}
-        if scoring.report:
-            from conan_engine.report import choose_examples
+        poolings = {"conan": _same_model(source, model, fingerprint, options), **poolings}
 
-            examples = choose_examples(dataset, weights, image_root or (reading.table or data).parent)
-    results = {name: protocol.score(one, draws=scoring.bootstrap, seed=seed) for name, one in methods.items()}
-
-    labelled = {_LABELS.get(name, name): metrics for name, metrics in results.items()}
-    notes = [] if fingerprint is None else [f"The model's fingerprint is {fingerprint}."]
-    for label, metrics in labelled.items():
+    found = Findings(protocol, scoring.mix(dataset, seed), _LABELS)
+    found.methods = {name: protocol.score(one, draws=scoring.bootstrap, seed=seed) for name, one in methods.items()}
+    _score_mixed_tracks(found, poolings, scoring.bootstrap, seed)
+    if fingerprint is not None:
+        found.notes.append(f"The model's fingerprint is {fingerprint}.")
+    for name, metrics in found.methods.items():
         if metrics.misses:
-            notes.append(f"{label}: templates with no usable face, which count as misses: {metrics.misses:,}.")
+            label = _LABELS.get(name, name)
+            found.notes.append(f"{label}: templates with no usable face, which count as misses: {metrics.misses:,}.")
     json_fields = {
         "fingerprint": None if fingerprint is None else str(fingerprint),
-        "methods": {name: metrics.to_json() for name, metrics in results.items()},
+        "methods": {name: metrics.to_json() for name, metrics in found.methods.items()},
     }
+    sections: dict[str, Any] = {}
+    if scoring.report and weights is not None:
+        from conan_engine.report import choose_examples
+
+        sections["examples"] = choose_examples(dataset, weights, image_root or (reading.table or data).parent)
     facts = {"Data": data, "Model": model, "Gallery pooling": has_model and gallery_pooling}
-    scoring.show(protocol, labelled, notes, json_fields, facts, examples)
+    scoring.show(found, json_fields, facts, **sections)
 
 
-def _other_methods(dataset: "Dataset", own_name: Path | None, files: list[Path]) -> dict[str, Any]:
-    """Returns the vectors of the pooling baselines and of `files`, by method.
+def _baselines(dataset: "Dataset") -> "dict[str, Aggregate]":
+    from conan_engine.evaluation import mean_pooling, media_pooling
 
-    With `own_name`, data that has one row per template is itself scored, under that name, in place of the baselines.
-    """
+    has_media = dataset.media is not None or dataset.scores is not None
+    return {"mean_pooling": mean_pooling, **({"media_pooling": media_pooling} if has_media else {})}
+
+
+def _stored_vectors(dataset: "Dataset", path: Path) -> Any:
     from conan_engine.data import load_dataset
-    from conan_engine.evaluation.vectors import mean_pooling, media_pooling, vectors_for, vectors_of
+    from conan_engine.evaluation.vectors import vectors_for
 
-    if own_name and dataset.lengths.max() <= 1:
-        methods = {str(own_name): vectors_of(dataset)}
-    else:
-        methods = {"mean_pooling": mean_pooling(dataset)}
-        if dataset.media is not None or dataset.scores is not None:
-            methods["media_pooling"] = media_pooling(dataset)
-    for path in files:
-        methods[str(path)] = vectors_for(dataset, load_dataset(path, need_roles=False, media=False), path)
-    return methods
+    return vectors_for(dataset, load_dataset(path, need_roles=False, media=False), path)
+
+
+def _same_model(source: Source, model: Path | None, fingerprint: int, options: dict[str, Any]) -> "Aggregate":
+    """Returns the function that pools more templates of the same rows, which have passed their checks already."""
+    unchecked = replace(source, check_extractor=False, check_row_norm=False, fingerprint=str(fingerprint))
+    return lambda templates: unchecked.aggregate(model, templates, **options)[0]
+
+
+def _score_mixed_tracks(found: Findings, poolings: "dict[str, Aggregate]", draws: int, seed: int) -> None:
+    """Adds the figures on mixed tracks to `found`, with a warning if the model lets bystanders in."""
+    if not (tracks := found.tracks) or not tracks.counts:
+        return
+    if len(poolings) < len(found.methods):
+        tracks.notes.append("Finished vectors can't be mixed, so they have no figures on mixed tracks.")
+    for name, pooling in poolings.items():
+        try:
+            found.mixed[name] = tracks.score(pooling, draws=draws, seed=seed)
+        except TemplateError as error:  # the added rows may take a template past a server's limits
+            tracks.notes.append(f"{_LABELS[name]} has no figures on mixed tracks: {error.message}.")
+    if "conan" in found.mixed and found.mixed["conan"].lets_bystanders_in:
+        found.warning = _warning(found.mixed["conan"])
+
+
+def _warning(conan: "MixedMetrics") -> str:
+    harm = f"A bystander takes over {conan.taken['bystander'].percent()} % of tracks"
+    if (admitted := conan.open_set["admitted"].value) is not None:
+        harm += f", and one frame of one gets {100 * admitted:.1f} % of strangers admitted at a threshold set for 1 %"
+    return (
+        f"This model lets bystanders in. {harm}. Don't use it on tracks that may hold a second person. "
+        "Earlier versions trained without mixed tracks, so if one of those made it, train it again."
+    )

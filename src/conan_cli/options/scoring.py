@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,9 +14,22 @@ from conan_engine.errors import needs_extra
 
 if TYPE_CHECKING:
     from conan_engine.data import Dataset
-    from conan_engine.evaluation import AllPairs, Metrics, PairList
+    from conan_engine.evaluation import AllPairs, Metrics, MixedMetrics, MixedTracks, PairList
 
 _option = panel("Scoring")
+
+
+@dataclass
+class Findings:
+    """What a command has measured. Methods are keyed by their names in JSON, and `labels` has those in tables."""
+
+    protocol: "AllPairs | PairList"
+    tracks: "MixedTracks | None"
+    labels: Mapping[str, str]
+    methods: "dict[str, Metrics]" = field(default_factory=dict)
+    mixed: "dict[str, MixedMetrics]" = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    warning: str | None = None
 
 
 @dataclass(frozen=True)
@@ -24,6 +37,7 @@ class Scoring:
     """The options that say which pairs are scored, and where the results go."""
 
     pairs: Annotated[Path | None, _option("Score these pairs, not all probe-gallery pairs.", metavar="FILE")] = None
+    mixed_tracks: Annotated[bool, _option("Also score tracks into which a second person's frames are mixed.")] = True
     bootstrap: Annotated[int, _option("Resamples for the 95 % intervals. 0 gives none.", min=0, max=100_000)] = 1000
     report: Annotated[Path | None, _option("Also write the results as one HTML page.", metavar="FILE")] = None
     as_json: AsJson = False
@@ -48,27 +62,37 @@ class Scoring:
         protocol.notes += dataset.subject_warnings()
         return dataset, protocol
 
-    def show(
-        self,
-        protocol: "AllPairs | PairList",
-        methods: "Mapping[str, Metrics]",
-        notes: list[str],
-        json_fields: dict[str, Any],
-        facts: dict[str, Any],
-        examples: Any = (),
-    ) -> None:
-        """Prints the `methods` and `notes`, or the `json_fields`. The report also has the `facts` and `examples`."""
+    def mix(self, dataset: "Dataset", seed: int = 0) -> "MixedTracks | None":
+        """Returns the mixed tracks, unless they were turned off or a pair list is scored."""
+        from conan_engine.evaluation import MixedTracks
+
+        return MixedTracks(dataset, seed) if self.mixed_tracks and not self.pairs else None
+
+    def show(self, found: Findings, json_fields: dict[str, Any], facts: dict[str, Any], **sections: Any) -> None:
+        """Prints the findings as tables, or as JSON with the `json_fields`. The rest goes to `write_report`."""
         from conan_cli.output.metrics import print_metrics
 
+        protocol, tracks = found.protocol, found.tracks
+        mixed_notes = tracks.notes if tracks else []
+        if self.mixed_tracks and self.pairs:
+            mixed_notes = ["There are no mixed tracks, as a pair list has no gallery to search."]
         counts = "{mated_pairs:,} mated and {non_mated_pairs:,} non-mated pairs.".format_map(protocol.counts)
-        notes = [counts, *protocol.notes, *notes]
+        notes = [counts, *protocol.notes, *mixed_notes, *found.notes]
+        methods = {found.labels.get(name, name): metrics for name, metrics in found.methods.items()}
+        mixed = {found.labels.get(name, name): metrics for name, metrics in found.mixed.items()}
         if self.report:
             from conan_engine.report import write_report
 
-            pairs = self.pairs or "every probe against every gallery template"
-            write_report(self.report, methods, facts | {"Pairs": pairs}, notes, examples)
+            facts = facts | {"Pairs": self.pairs or "every probe against every gallery template"}
+            write_report(self.report, methods, facts, notes, mixed=mixed, warning=found.warning, **sections)
         if self.as_json:
-            print(json.dumps({**protocol.counts, "notes": protocol.notes, **json_fields}))
+            mixed_fields = {
+                "counts": tracks.counts if tracks else {},
+                "notes": mixed_notes,
+                "warning": found.warning,
+                "methods": {name: metrics.to_json() for name, metrics in found.mixed.items()},
+            }
+            print(json.dumps({**protocol.counts, "notes": protocol.notes, **json_fields, "mixed_tracks": mixed_fields}))
         else:
-            print_metrics(methods)
-            print(*notes, sep="\n")
+            print_metrics(methods, mixed)
+            print(*notes, *([f"\nWarning: {found.warning}"] if found.warning else []), sep="\n")

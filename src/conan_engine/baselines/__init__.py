@@ -2,7 +2,8 @@
 
 To add an aggregator, write a module here with a subclass of `conan_engine.training.method.Method` (see `nan`, or
 `fixed` if it has no parameters), and give it a row in `BASELINES`. It is compared with and without a probe layer.
-`comparison` trains the methods. This module needs no torch, so that the command's help can list them.
+`whitened` needs no training, and `comparison` trains the others.
+This module needs no torch, so that the command's help can list them.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ class Variant(NamedTuple):
 
     name: str  # in arguments and JSON
     label: str  # in tables
-    pooling: str  # a key of BASELINES, or "conan"
+    pooling: str  # a key of BASELINES, "whitened" or "conan"
     probe_layer: bool = True
     summary: tuple[str, ...] | None = None  # for CoNAN, overrides the setting
 
@@ -44,6 +45,7 @@ class Variant(NamedTuple):
 
 _VARIANTS = [
     *(Variant(name, label, name, probe_layer=False) for name, (label, _) in BASELINES.items()),
+    Variant("whitened", "whitened mean", "whitened", probe_layer=False),
     *(Variant(f"{name}+probe", f"{label} + probe layer", name) for name, (label, _) in BASELINES.items()),
     Variant("conan", "CoNAN", "conan"),
 ]

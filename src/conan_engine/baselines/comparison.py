@@ -7,8 +7,10 @@ from pkgutil import resolve_name
 
 from conan_engine.arguments import Floats
 from conan_engine.baselines import BASELINES, Variant
+from conan_engine.baselines.whitened import WhitenedMean
 from conan_engine.data import Dataset
 from conan_engine.errors import InputError
+from conan_engine.evaluation.vectors import Aggregate
 from conan_engine.training.conan import PackedCoNAN
 from conan_engine.training.data import TrainingData
 from conan_engine.training.method import Method, RowPCA
@@ -24,11 +26,11 @@ def run(
     val: Dataset | None = None,
     seeds: int = 1,
     progress: Callable[[str, Progress], object] = lambda *_: None,
-) -> Iterator[tuple[Variant, Floats]]:
-    """Trains each variant on `data` with each seed, and yields its vectors [T, any width] of `test`.
+) -> Iterator[tuple[Variant, Aggregate]]:
+    """Trains each variant on `data` with each seed, and yields the function that pools a dataset with it.
 
-    `test` comes from `Dataset.with_faces`, and a template of it with no rows gets zeros. A variant with nothing to
-    train is yielded once. Bad settings and data are refused before the first batch.
+    That dataset is `test` or made of its rows. `test` comes from `Dataset.with_faces`, and a template with no rows gets
+    zeros. A variant with nothing to train is yielded once. Bad settings and data are refused before the first batch.
     """
     find_device(settings.device)
     settings.config(data.dim)
@@ -40,13 +42,19 @@ def run(
         if is_first:
             training_data.check(test.without_empty(), "test")
         for variant in variants:
-            untrained = None if variant.probe_layer else getattr(_baseline_class(variant), "untrained", None)
-            if untrained is None:
+            if variant.pooling == "whitened":
+                if is_first:
+                    yield variant, WhitenedMean(data)
+            elif variant.probe_layer or not (untrained := getattr(_baseline_class(variant), "untrained", None)):
                 trainer = Trainer(partial(build, variant, training_data.pca, seeded), training_data, seeded)
                 trainer.fit(partial(progress, f"{variant.label}, seed {seeded.seed}"))
-                yield variant, trainer.vectors(test).numpy()
+                yield variant, partial(_vectors, trainer)
             elif is_first:
-                yield variant, untrained(test)
+                yield variant, untrained
+
+
+def _vectors(trainer: Trainer[Method], templates: Dataset) -> Floats:
+    return trainer.vectors(templates).numpy()
 
 
 def build(variant: Variant, pca: RowPCA, settings: Settings) -> Method:

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from conan_engine.arguments import Floats, Integers
 from conan_engine.data import Dataset
 from conan_engine.errors import InputError
-from conan_engine.evaluation.metrics import FARS, FPIRS, RANKS, Estimate, Metrics
-from conan_engine.evaluation.roc import NO_SUBJECT, Bootstrap, Roc
-from conan_engine.evaluation.vectors import Mask, unit_vectors
+from conan_engine.evaluation.metrics import FARS, FPIRS, RANKS, Metrics
+from conan_engine.evaluation.roc import Bootstrap, Roc, search_roc
+from conan_engine.evaluation.vectors import Mask, cosines, unit_vectors
 
 _CMC_RANKS = 100
 _NEVER_FOUND = np.iinfo(np.int64).max
@@ -82,7 +82,7 @@ class AllPairs:
         roc = Roc(np.concatenate(mated_scores), np.concatenate(mated_subjects), bootstrap)
         ranks = np.ones(len(subjects), np.int64)
         for span, gallery_subjects, scores, is_mated in self._tiles(units, is_miss):
-            roc.add(scores[~is_mated], partial(_subjects_at, subjects[span], gallery_subjects, is_mated))
+            roc.add(scores[~is_mated], partial(subjects_at, subjects[span], gallery_subjects, is_mated))
             scores[is_mated] = -np.inf
             best_other[span] = np.maximum(best_other[span], scores.max(1))
             ranks[span] += (scores >= best_mate[span, None]).sum(1)
@@ -91,21 +91,22 @@ class AllPairs:
         # Open-set identification is a ROC too, in which FPIR is the FAR and FNIR is 1 - TAR.
         mated = self._has_mate
         non_mated = mated if mated.all() else ~mated
-        searches = Roc(np.where(ranks == 1, best_mate, -np.inf)[mated], subjects[mated], bootstrap)
-        searchers = np.stack([subjects, np.full_like(subjects, NO_SUBJECT)])[:, non_mated]
-        searches.add(best_other[non_mated], lambda indices: searchers[:, indices])
+        hits = np.where(ranks == 1, best_mate, -np.inf)
+        searches = search_roc(hits[mated], subjects[mated], best_other[non_mated], subjects[non_mated], bootstrap)
         cmc_ranks = np.arange(1, min(len(self._gallery), _CMC_RANKS) + 1)
         return Metrics(
             roc.tar_at(fars),
             roc.curve(),
             int(is_miss.sum()),
-            _rank_k(ranks[mated], subjects[mated], bootstrap),
+            # Only probes are resampled, as another gallery would be another task.
+            dict(zip(RANKS, bootstrap.shares(ranks[mated, None] <= RANKS, subjects[mated]), strict=True)),
             {fpir: tpir.complement() for fpir, tpir in searches.tar_at(fpirs).items()},
             np.searchsorted(np.sort(ranks[mated]), cmc_ranks, "right") / mated.sum(),
             {
                 name: one.score(vectors, fars, fpirs=fpirs, draws=draws, seed=seed)
                 for name, one in self._galleries.items()
             },
+            len(self._gallery),
         )
 
     def _tiles(self, units: Floats, is_miss: Mask) -> Iterator[tuple[slice, Integers, Floats, Mask]]:
@@ -113,25 +114,13 @@ class AllPairs:
         for first in range(0, len(self._probes), self._tile):
             span = slice(first, first + self._tile)
             probes = self._probes[span]
-            # Rounded from float64, so that equal vectors tie wherever they lie in the product.
-            left = units[probes].astype(np.float64)
             for gallery in np.split(self._gallery, range(self._tile, len(self._gallery), self._tile)):
-                scores = (left @ units[gallery].astype(np.float64).T).astype(np.float32)
-                scores[is_miss[probes]] = scores[:, is_miss[gallery]] = -np.inf
+                scores = cosines(units, is_miss, probes, gallery)
                 subjects = self._subjects[gallery]
                 yield span, subjects, scores, self._subjects[probes, None] == subjects
 
 
-def _subjects_at(probes: Integers, gallery: Integers, is_mated: Mask, indices: Integers) -> Integers:
+def subjects_at(probes: Integers, gallery: Integers, is_mated: Mask, indices: Integers) -> Integers:
     """Returns the two subjects [2, n] of a tile's non-mated pairs at these n indices."""
     rows, columns = np.divmod(np.flatnonzero(~is_mated)[indices], len(gallery))
     return np.stack([probes[rows], gallery[columns]])
-
-
-def _rank_k(ranks: Integers, subjects: Integers, bootstrap: Bootstrap) -> dict[int, Estimate]:
-    """Returns the rank-k rates. Only probes are resampled, as another gallery would be another task."""
-    is_found = (ranks[:, None] <= RANKS).astype(np.float64)
-    with np.errstate(invalid="ignore"):
-        rates = [weights[subjects] @ is_found / weights[subjects].sum() for weights in bootstrap]
-    replicates = np.reshape(rates, (-1, len(RANKS))).T
-    return dict(zip(RANKS, map(Estimate, is_found.mean(0).tolist(), replicates), strict=True))

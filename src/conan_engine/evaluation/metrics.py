@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+if TYPE_CHECKING:
+    from conan_engine.evaluation.mixed_tracks import MixedMetrics
+
 FARS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
 FPIRS = (1e-1, 1e-2, 1e-3)
 RANKS = (1, 5, 10, 20)
+DECIMALS = 4
+"""A threshold has this many decimals, unless the scores on either side of it are too close together for that."""
 ENOUGH_ERRORS = 30
 """With fewer false accepts than this, their rate is uncertain by more than about a third (the rule of 30)."""
+
+_THRESHOLD_LEGEND = "threshold: the lowest score to accept. That of a TAR is for 1:1 only; for a search, use an FNIR's."
 
 Rates = NDArray[np.float64]
 
@@ -25,6 +32,7 @@ class Estimate:
     value: float | None
     replicates: Rates  # the value in each bootstrap resample, or NaN where it is undefined
     is_rough: bool = False  # it rests on fewer than ENOUGH_ERRORS false accepts
+    threshold: float | None = None  # accepting the scores at or above it gives this value; a mean has none
 
     @property
     def interval(self) -> tuple[float, float] | None:
@@ -40,7 +48,7 @@ class Estimate:
         return Estimate(value, self.replicates - other.replicates, self.is_rough)
 
     def complement(self) -> Estimate:
-        return Estimate(None if self.value is None else 1 - self.value, 1 - self.replicates, self.is_rough)
+        return replace(self, value=None if self.value is None else 1 - self.value, replicates=1 - self.replicates)
 
     def percent(self, sign: str = "") -> str:
         """Formats the value in percent, with the marks that `legend` explains. A `sign` of "+" always shows one."""
@@ -52,6 +60,13 @@ class Estimate:
             return ""
         low, high = self.interval
         return f"({100 * low:{sign}.1f}{between}{100 * high:{sign}.1f})"
+
+    def threshold_text(self) -> str:
+        """Formats the threshold with every digit that it has, as a rounded one would give other rates."""
+        return "" if self.threshold is None else np.format_float_positional(self.threshold, min_digits=DECIMALS)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"value": self.value, "interval": self.interval, "rough": self.is_rough, "threshold": self.threshold}
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +80,7 @@ class Metrics:
     fnir: dict[float, Estimate] = field(default_factory=dict)  # by FPIR
     cmc: Rates = field(default_factory=lambda: np.empty(0))  # rank-1, rank-2, ...
     galleries: dict[str, Metrics] = field(default_factory=dict)  # where there are several, each searched by itself
+    gallery_size: int | None = None  # the templates that a search covers
 
     @property
     def tar_at_far(self) -> dict[float, float | None]:
@@ -88,36 +104,48 @@ class Metrics:
         return self.verification | self.identification
 
     @property
+    def shown(self) -> list[Estimate]:
+        """Returns every figure of the tables, with those of each gallery."""
+        return [one for part in (self, *self.galleries.values()) for one in part.estimates.values()]
+
+    @property
     def gallery_mean(self) -> Metrics | None:
         return Metrics.mean(list(self.galleries.values())) if self.galleries else None
 
     @classmethod
     def mean(cls, runs: Sequence[Metrics]) -> Metrics:
         """Averages several models' metrics under one protocol, or one model's over several galleries."""
+        if len(runs) == 1:
+            return runs[0]
         ranks = min(len(run.cmc) for run in runs)
         return cls(
-            tar=_mean_by_key([run.tar for run in runs]),
-            rank=_mean_by_key([run.rank for run in runs]),
-            fnir=_mean_by_key([run.fnir for run in runs]),
+            tar=mean_by_key([run.tar for run in runs]),
+            rank=mean_by_key([run.rank for run in runs]),
+            fnir=mean_by_key([run.fnir for run in runs]),
             roc=np.mean([run.roc for run in runs], axis=0),
             cmc=np.mean([run.cmc[:ranks] for run in runs], axis=0),
             misses=max(run.misses for run in runs),
             galleries={name: cls.mean([run.galleries[name] for run in runs]) for name in runs[0].galleries},
+            gallery_size=runs[0].gallery_size if len({run.gallery_size for run in runs}) == 1 else None,
         )
 
     def to_json(self) -> dict[str, Any]:
         """Returns the object that the commands print for a method."""
-        estimates = {
-            label: {"value": estimate.value, "interval": estimate.interval, "rough": estimate.is_rough}
-            for label, estimate in self.estimates.items()
-        }
+        fields = {"misses": self.misses, "gallery_size": self.gallery_size, **as_json(self.estimates)}
         if not (mean := self.gallery_mean):
-            return {"misses": self.misses, **estimates}
+            return fields
         galleries = {name: metrics.to_json() for name, metrics in self.galleries.items()}
-        return {"misses": self.misses, **estimates, "galleries": galleries, "gallery_mean": mean.to_json()}
+        return {**fields, "galleries": galleries, "gallery_mean": mean.to_json()}
 
 
-def _mean_by_key(runs: list[dict[Any, Estimate]]) -> dict[Any, Estimate]:
+def as_json(estimates: Mapping[str, Estimate]) -> dict[str, Any]:
+    return {label: estimate.to_json() for label, estimate in estimates.items()}
+
+
+def mean_by_key(runs: list[dict[Any, Estimate]]) -> dict[Any, Estimate]:
+    """Averages the estimates of each key. Every run has its own threshold, so a mean of several has none."""
+    if len(runs) == 1:
+        return runs[0]
     means = {}
     for key in runs[0]:
         estimates = [run[key] for run in runs]
@@ -147,13 +175,13 @@ def rate_label(rate: float) -> str:
     return np.format_float_scientific(rate, trim="-", exp_digits=1).replace("e+", "e")
 
 
-def legend(results: Sequence[Metrics]) -> list[str]:
+def legend(results: Sequence[Metrics | MixedMetrics]) -> list[str]:
     """Returns the sentences that explain the marks in a table of these results."""
-    parts = [part for metrics in results for part in (metrics, *metrics.galleries.values())]
-    shown = [one for part in parts for one in part.estimates.values()]
+    shown = [one for metrics in results for one in metrics.shown]
     lines = {
         "In brackets: the 95 % interval, from a bootstrap over subjects.": any(one.interval for one in shown),
         f"*: rough, as this rate allows fewer than {ENOUGH_ERRORS} false accepts.": any(one.is_rough for one in shown),
         "-: too few non-mated pairs or searches to measure this rate.": any(one.value is None for one in shown),
+        _THRESHOLD_LEGEND: any(one.threshold is not None for one in shown),
     }
     return [line for line, is_used in lines.items() if is_used]

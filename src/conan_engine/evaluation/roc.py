@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from conan_engine.arguments import Floats, Integers
-from conan_engine.evaluation.metrics import ENOUGH_ERRORS, Estimate, Rates
+from conan_engine.evaluation.metrics import DECIMALS, ENOUGH_ERRORS, Estimate, Rates
 
 NO_SUBJECT = -1
 """Stands for the second subject of a score that has only one. It occurs once in every resample."""
@@ -15,6 +16,8 @@ NO_SUBJECT = -1
 _EXACT_PAIRS = 4000
 _MAX_SAMPLES = 16
 _CURVE_POINTS = 400
+_SCORE_ERROR = 1e-6  # another program's float32 cosine may be this far from ours
+_ROUND_THRESHOLDS = np.arange(-(10**DECIMALS), 10**DECIMALS + 2) / 10**DECIMALS  # the last accepts no cosine
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,18 @@ class Bootstrap:
             drawn = rng.integers(self.subjects, size=self.subjects)
             yield np.append(np.bincount(drawn, minlength=self.subjects), 1.0)
 
+    def shares(
+        self, is_hit: NDArray[np.bool_], subjects: Integers, among: NDArray[np.bool_] | bool = True
+    ) -> list[Estimate]:
+        """Returns the share of hits in each column of `is_hit` [n, K], counting the entries that `among` marks."""
+        hits, totals = (
+            np.stack([np.bincount(subjects[column], minlength=self.subjects + 1) for column in marked.T], dtype=float)
+            for marked in np.broadcast_arrays(is_hit & among, among)
+        )
+        with np.errstate(invalid="ignore"):
+            replicates = np.reshape([hits @ weights / (totals @ weights) for weights in self], (-1, len(hits))).T
+        return list(map(Estimate, (hits.sum(1) / totals.sum(1)).tolist(), replicates))
+
 
 class Roc:
     """An exact ROC curve. It rises only at a mated score, so non-mated scores are counted and not stored."""
@@ -42,7 +57,12 @@ class Roc:
         self._bootstrap = bootstrap
         self._subjects = subjects[order]
         self._thresholds = mated[order][: np.isfinite(mated).sum()]
-        self._false_accepts = np.zeros(len(self._thresholds), np.int64)  # at each threshold
+        # The thresholds to report: round numbers that keep clear of the non-mated scores, or else a mated score.
+        just_below = np.floor((self._thresholds.astype(np.float64) - _SCORE_ERROR) * 1e6) / 1e6
+        rounded = np.append(just_below, _ROUND_THRESHOLDS)
+        self._candidates = np.append(self._thresholds, rounded)
+        self._counted_from = np.append(self._thresholds, (rounded - _SCORE_ERROR).astype(np.float32))
+        self._false_accepts = np.zeros(len(self._candidates), np.int64)
         self._non_mated = 0
         self._samples: list[_Sample] = []
 
@@ -58,16 +78,18 @@ class Roc:
                 self._samples = [_merge(self._samples)]
         else:
             ascending = np.sort(non_mated)
-        self._false_accepts += len(ascending) - np.searchsorted(ascending, self._thresholds, "left")
+        self._false_accepts += len(ascending) - np.searchsorted(ascending, self._counted_from, "left")
         self._non_mated += len(ascending)
 
     def tar_at(self, fars: Sequence[float]) -> dict[float, Estimate]:
-        """Returns for each FAR the highest TAR among the thresholds whose FAR is at most that."""
+        """Returns for each FAR the highest TAR among the thresholds whose FAR is at most that, and the lowest one."""
         rates = np.asarray(fars, np.float64)
         estimates = {}
         for far, tar, replicates in zip(fars, self._tars(rates), self._replicates(rates).T, strict=True):
             if far >= 1 / self._non_mated:
-                estimates[far] = Estimate(float(tar), replicates, is_rough=far < ENOUGH_ERRORS / self._non_mated)
+                threshold = self._candidates.min(where=self._false_accepts / self._non_mated <= far, initial=np.inf)
+                is_rough = far < ENOUGH_ERRORS / self._non_mated
+                estimates[far] = Estimate(float(tar), replicates, is_rough, float(threshold))
             else:
                 estimates[far] = Estimate(None, np.full_like(replicates, np.nan))
         return estimates
@@ -78,7 +100,8 @@ class Roc:
         return np.stack([fars, self._tars(fars)])
 
     def _tars(self, fars: Rates) -> Rates:
-        return np.searchsorted(self._false_accepts / self._non_mated, fars, "right") / len(self._subjects)
+        reached = self._false_accepts[: len(self._thresholds)] / self._non_mated
+        return np.searchsorted(reached, fars, "right") / len(self._subjects)
 
     def _replicates(self, fars: Rates) -> Rates:
         """Returns the TARs [resamples, fars]. Each resample weights the pairs, and sets its own thresholds."""
@@ -94,6 +117,16 @@ class Roc:
                 allowed = np.searchsorted(false_accepts / false_accepts[-1], fars, "right")
                 tars[index] = true_accepts[np.searchsorted(above, allowed, "right")] / true_accepts[-1]
         return tars
+
+
+def search_roc(
+    hits: Floats, subjects: Integers, strangers: Floats, of_strangers: Integers, bootstrap: Bootstrap
+) -> Roc:
+    """Returns the ROC of open-set searches, whose FAR is the FPIR: the best score of each search, and its subject."""
+    roc = Roc(hits, subjects, bootstrap)
+    searchers = np.stack([of_strangers, np.full_like(of_strangers, NO_SUBJECT)])
+    roc.add(strangers, lambda indices: searchers[:, indices])
+    return roc
 
 
 class _Sample(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from conan_engine.arguments import Floats
+from conan_engine.arguments import Floats, Integers
 from conan_engine.data import Dataset
 from conan_engine.data.ids import Ids, canonical, index_of
 from conan_engine.data.scratch import row_spans
@@ -14,6 +14,8 @@ from conan_engine.errors import InputError, Setting
 from conan_kernels.status import MIN_NORM
 
 Mask = NDArray[np.bool_]
+Aggregate = Callable[[Dataset], NDArray[Any]]
+"""Any pooling method: it returns the vectors [T, any width] of a dataset's templates."""
 
 
 def mean_pooling(dataset: Dataset) -> Floats:
@@ -32,7 +34,8 @@ def media_weights(dataset: Dataset) -> NDArray[np.float64]:
     scores = np.ones(len(rows)) if dataset.scores is None else dataset.scores[rows].astype(np.float64)
     if dataset.media is None:
         return scores
-    _, medium_of_row, sizes = np.unique(dataset.media[rows], return_inverse=True, return_counts=True)
+    keys = dataset.media[rows] * len(dataset) + dataset.template_of_row  # mixed tracks share their media
+    _, medium_of_row, sizes = np.unique(keys, return_inverse=True, return_counts=True)
     return scores / sizes[medium_of_row]
 
 
@@ -64,6 +67,14 @@ def unit_vectors(vectors: NDArray[Any], ids: Ids) -> tuple[Floats, Mask]:
         np.divide(block, np.where(is_miss[span], 1, norms)[:, None], out=units[span])
     units[is_miss] = 0
     return units, is_miss
+
+
+def cosines(units: Floats, is_miss: Mask, left: Integers, right: Integers) -> Floats:
+    """Returns the scores [left, right] of the templates at these indices. Those of a miss are -inf."""
+    # Rounded from float64, so that equal vectors tie wherever they lie in the product.
+    scores = (units[left].astype(np.float64) @ units[right].astype(np.float64).T).astype(np.float32)
+    scores[is_miss[left]] = scores[:, is_miss[right]] = -np.inf
+    return scores
 
 
 def require_vectors(stored: Dataset, source: object, *settings: Setting) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from conan_engine.evaluation.metrics import Metrics, by_gallery, legend
+from conan_engine.evaluation.mixed_tracks import TAR, MixedMetrics, mixed_legend
 from conan_engine.files import PathLike, atomic
 from conan_engine.report.charts import cmc_chart, roc_chart, style
 from conan_engine.report.examples import Example, choose_examples
@@ -22,7 +23,10 @@ def write_report(
     methods: Mapping[str, Metrics],
     facts: Mapping[str, object],
     notes: Sequence[str],
-    examples: Sequence[Example],
+    *,
+    mixed: Mapping[str, MixedMetrics],
+    warning: str | None = None,
+    examples: Sequence[Example] = (),
 ) -> None:
     """Writes the page. The `methods` share a protocol and a seed, and the first is compared with each of the others."""
     environment = Environment(
@@ -30,8 +34,16 @@ def write_report(
     )
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
     environment.globals.update(
-        style=style, roc_chart=roc_chart, cmc_chart=cmc_chart, by_gallery=by_gallery, legend=legend
+        style=style,
+        roc_chart=roc_chart,
+        cmc_chart=cmc_chart,
+        by_gallery=by_gallery,
+        legend=legend,
+        mixed_legend=mixed_legend,
+        TAR=TAR,
     )
-    page = environment.get_template("page.html").render(methods=methods, facts=facts, notes=notes, examples=examples)
+    page = environment.get_template("page.html").render(
+        methods=methods, mixed=mixed, warning=warning, facts=facts, notes=notes, examples=examples
+    )
     with atomic(path) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from conan_engine import InputError, TemplateError, baselines
 from conan_engine.baselines import nan, proxy_fusion
 from conan_engine.baselines.comparison import build, run
+from conan_engine.baselines.whitened import WhitenedMean
 from conan_engine.data import aggregate_dataset
 from conan_engine.evaluation import AllPairs, mean_pooling, media_pooling
 from conan_engine.training import Settings, train
@@ -75,6 +76,16 @@ def test_a_probe_layer_is_trained_behind_the_same_pooling_that_is_scored_without
     np.testing.assert_allclose(scrambled(name, data)(PackedBatch(data, 1, CPU)), untrained(data), atol=1e-6)
 
 
+def test_the_whitened_mean_computes_its_equations(small):
+    rows = small.rows().astype(np.float64)
+    covariance = np.cov(rows.T)
+    precision = np.linalg.inv(covariance + np.trace(covariance) / small.dim * np.eye(small.dim))
+    means = np.stack([part.mean(0) for part in np.split(rows, small.offsets[1:-1])]) - rows.mean(0)
+    products, vectors = means @ precision @ means.T, WhitenedMean(small)(small)
+    norms = np.sqrt(products.diagonal())
+    np.testing.assert_allclose(vectors @ vectors.T, products / np.outer(norms, norms), atol=1e-5)
+
+
 def test_the_proxy_loss_draws_proxies_to_the_corners_of_a_regular_simplex(small):
     method = scrambled("proxyfusion", small)
     torch.testing.assert_close(method.corners @ method.corners.T, 1.1 * torch.eye(11) - 0.1)
@@ -91,7 +102,7 @@ def test_the_proxy_loss_draws_proxies_to_the_corners_of_a_regular_simplex(small)
 def test_every_trained_method_beats_mean_pooling_on_new_subjects(tmp_path, device):
     data, test = (generated(tmp_path, seed, people=60, dim=32, seed=seed) for seed in (0, 1))
     found = run(baselines.choose(None, test), data, test, Settings(hidden=[32], epochs=4, device=device))
-    tars = {variant.name: AllPairs(test).score(vectors).tar_at_far[1e-1] for variant, vectors in found}
+    tars = {variant.name: AllPairs(test).score(pool(test)).tar_at_far[1e-1] for variant, pool in found}
     assert list(tars) == [name for name in baselines.METHODS if "ijb" not in name]
     mean = tars.pop("mean")
     assert min(tars.values()) > mean + 0.1, (mean, tars)
@@ -105,7 +116,7 @@ def test_the_conan_compared_is_the_one_that_train_writes(small, tmp_path):
     for seed in (5, 6):
         for change in ({}, {"summary": ["mean", "var"]}):
             engine = engine_of(train(data, seed=seed, **QUICK | change), tmp_path)
-            np.testing.assert_allclose(next(found)[1], aggregate_dataset(engine, data)[0], atol=1e-4)
+            np.testing.assert_allclose(next(found)[1](data), aggregate_dataset(engine, data)[0], atol=1e-4)
 
 
 @pytest.mark.slow
@@ -113,8 +124,8 @@ def test_a_template_with_no_face_gets_zeros_from_every_method(small):
     matrix = small.matrix.copy()
     matrix[small.select(np.array([4])).row_indices] = np.nan
     test = replace(small, matrix=matrix).with_faces()
-    for _, vectors in run(baselines.choose(None, small), small, test, Settings(**QUICK)):
-        np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), np.arange(len(small)) != 4, atol=1e-5)
+    for _, pool in run(baselines.choose(None, small), small, test, Settings(**QUICK)):
+        np.testing.assert_allclose(np.linalg.norm(pool(test), axis=1), np.arange(len(small)) != 4, atol=1e-5)
 
 
 def test_test_data_that_doesnt_fit_is_refused_before_training(small):

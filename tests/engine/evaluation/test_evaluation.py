@@ -13,6 +13,7 @@ from conan_engine import InputError
 from conan_engine.data import Dataset, load_dataset
 from conan_engine.evaluation import AllPairs, Metrics, PairList, mean_pooling, media_pooling
 from conan_engine.evaluation.roc import Bootstrap, Roc
+from conan_engine.evaluation.vectors import unit_vectors
 from helpers.support import LFW_FAR
 
 
@@ -78,6 +79,35 @@ def test_ranks_and_fnir_equal_their_definitions(seed, tied, subjects):
         assert estimate.value == pytest.approx(min(np.mean(((mate < t) | (mate <= other))[mated]) for t in thresholds))
     ahead = ((scores >= mate[:, None]) & ~is_mate).sum(1)[mated]
     assert found.cmc == pytest.approx([np.mean(ahead < k) for k in range(1, 31)])
+
+
+@given(seed=st.integers(0, 1000), tied=st.booleans(), noise=st.sampled_from([0.002, 0.8]))
+def test_a_threshold_as_printed_gives_the_stated_rates(seed, tied, noise):
+    rng = np.random.default_rng(seed)
+    probes, gallery = rng.integers(40, size=120), np.arange(20)
+    subjects = np.concatenate([probes, gallery])
+    vectors = near(rng, subjects * (noise > 0.1), noise, dim=16)  # with little noise, all scores crowd below 1
+    vectors = np.sign(vectors) / 4 if tied else unit_vectors(vectors, subjects)[0]
+    found = AllPairs(labelled(probes, gallery), 64).score(vectors, [1, 0.1, 0.01, 0.001], fpirs=[0.3, 0.1])
+    units, is_mate = unit_vectors(vectors, subjects)[0].astype(np.float64), probes[:, None] == gallery
+    scores = (units[:120] @ units[120:].T).astype(np.float32)
+    mate, other = (np.where(among, scores, -2).max(1) for among in (is_mate, ~is_mate))
+    for precision in (np.float32, np.float64):
+        for far, tar in found.tar.items():
+            is_accepted = scores >= precision(tar.threshold_text())
+            assert is_accepted[is_mate].mean() == tar.value and is_accepted[~is_mate].mean() <= far
+            assert far == 1 or np.mean(scores[~is_mate] >= tar.threshold - 2e-4) > far
+        for fpir, fnir in found.fnir.items():
+            threshold = precision(fnir.threshold_text())
+            assert np.mean(((mate < threshold) | (mate <= other))[probes < 20]) == pytest.approx(fnir.value)
+            assert np.mean(other[probes >= 20] >= threshold) <= fpir
+
+
+def test_a_mean_has_no_threshold():
+    one = AllPairs(labelled("abcd", "abcd")).score(np.tile(np.eye(4), (2, 1)))
+    found = [Metrics.mean(runs).to_json() for runs in ([one], [one, one])]
+    assert [(each["TAR@1e-1"]["threshold"], each["gallery_size"]) for each in found] == [(0.0001, 4), (None, 4)]
+    assert found[0]["TAR@1e-2"]["threshold"] is None
 
 
 def test_equal_vectors_earn_nothing_and_rare_rates_are_not_guessed():
