@@ -58,9 +58,10 @@ class Roc:
         self._subjects = subjects[order]
         self._thresholds = mated[order][: np.isfinite(mated).sum()]
         # The thresholds to report: round numbers that keep clear of the non-mated scores, or else a mated score.
-        just_below = np.floor((self._thresholds.astype(np.float64) - _SCORE_ERROR) * 1e6) / 1e6
-        rounded = np.append(just_below, _ROUND_THRESHOLDS)
-        self._candidates = np.append(self._thresholds, rounded)
+        exact = self._thresholds.astype(np.float64)
+        rounded = np.append(np.floor((exact - _SCORE_ERROR) * 1e6) / 1e6, _ROUND_THRESHOLDS)
+        shorter = np.floor(exact * 1e9) / 1e9
+        self._candidates = np.append(np.where(shorter.astype(np.float32) == exact, shorter, exact), rounded)
         self._counted_from = np.append(self._thresholds, (rounded - _SCORE_ERROR).astype(np.float32))
         self._false_accepts = np.zeros(len(self._candidates), np.int64)
         self._non_mated = 0
