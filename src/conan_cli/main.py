@@ -14,6 +14,7 @@ from conan_cli.commands.evaluate import evaluate
 from conan_cli.commands.export import export
 from conan_cli.commands.import_weights import import_weights
 from conan_cli.commands.info import info
+from conan_cli.commands.init import init
 from conan_cli.commands.match import match
 from conan_cli.commands.probe import probe
 from conan_cli.commands.serve import serve
@@ -28,7 +29,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # its tracebacks can print local variables, and so embeddings
 )
-_COMMANDS = demo, train, import_weights, evaluate, compare, export, serve, probe, aggregate, match, bench, info, doctor
+_MODEL_COMMANDS = demo, init, train, import_weights, evaluate, compare, export
+_COMMANDS = *_MODEL_COMMANDS, serve, probe, aggregate, match, bench, info, doctor
 for command in _COMMANDS:
     app.command("import" if command is import_weights else None)(command)
 

@@ -1,9 +1,9 @@
 """CoNAN fuses a set of face embeddings (a template) into one vector.
 
 `Engine` runs a model in this process on one of the `backends`, and `Client` calls one that `serving` runs inside
-Triton, by the same `protocol`. A `checkpoint` comes from `training` or `importing`, and holds a `config` with a
-`row_sketch`. `data` reads embeddings from files, and `synthetic` generates some. `matching` searches a gallery, and
-`evaluation` measures accuracy, for a `report` or a comparison with the `baselines`.
+Triton, by the same `protocol`. A `checkpoint` comes from `training`, `importing` or `untrained`, and holds a `config`
+with a `row_sketch`. `data` reads embeddings from files, and `synthetic` generates some. `matching` searches a gallery,
+and `evaluation` measures accuracy, for a `report` or a comparison with the `baselines`.
 """
 
 from importlib import import_module

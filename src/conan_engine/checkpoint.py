@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from conan_engine.config import Config
-from conan_engine.errors import CheckpointError
+from conan_engine.errors import CheckpointError, MissingModelError
 from conan_engine.files import PathLike, atomic
 
 FORMAT = "conan-engine/1"
@@ -58,7 +58,7 @@ class Checkpoint:
     def load(cls, path: PathLike) -> Checkpoint:
         """Reads a file, and refuses one that is damaged, foreign or too new."""
         if not Path(path).is_file():
-            raise CheckpointError(f"{path}: no such file")
+            raise MissingModelError(f"{path}: no such file")
         try:
             return cls._read(Path(path))
         except (SafetensorError, OSError) as error:

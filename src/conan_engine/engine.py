@@ -12,7 +12,7 @@ from conan_engine.arguments import Array, Role
 from conan_engine.backends import EXPORTS, Backend, backend_module, check_backend, cuda_is_usable
 from conan_engine.config import Config
 from conan_engine.eager import eager
-from conan_engine.errors import CheckpointError, InputError
+from conan_engine.errors import CheckpointError, InputError, MissingModelError
 from conan_engine.files import PathLike
 from conan_engine.result import Outputs, Result, refuse_first
 from conan_engine.templates import Templates
@@ -41,8 +41,10 @@ class Engine:
         """
         path = Path(path)
         check_backend(backend)
+        if path.is_dir():
+            raise CheckpointError(f"{path}: it is a folder, not a model file")
         if not path.is_file():
-            raise CheckpointError(f"{path}: {'it is a folder, not a model file' if path.is_dir() else 'no such file'}")
+            raise MissingModelError(f"{path}: no such file")
         export = EXPORTS.get(path.suffix.lower())
         if backend == "auto":
             backend = export or ("cuda" if cuda_is_usable() else "cpu")

@@ -62,6 +62,10 @@ class CheckpointError(InputError):
     """A model file that is missing, damaged, mismatched or too new."""
 
 
+class MissingModelError(CheckpointError):
+    """No model was named, or its file doesn't exist. The commands add how to get one."""
+
+
 class TemplateError(InputError):
     """A refused template. `template` is its index in the call, or its id in a file."""
 

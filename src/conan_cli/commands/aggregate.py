@@ -11,7 +11,7 @@ from conan_cli.options.data import DATA_HELP, DataOptions
 from conan_cli.options.groups import with_groups
 from conan_cli.options.output import AsJson, check_output
 from conan_cli.options.source import GalleryPooling, Model, Source
-from conan_engine.errors import InputError
+from conan_engine.errors import MissingModelError
 from conan_engine.files import atomic
 
 
@@ -31,7 +31,7 @@ def aggregate(
 ) -> None:
     """Write one vector per template of a file, and one weight per row."""
     if not source.is_given(model):
-        raise InputError("give either --model or --url")
+        raise MissingModelError("give either --model or --url")
     check_output(output, model, *reading.inputs(data))
 
     from conan_engine.data.aggregation import write_vectors

@@ -58,19 +58,22 @@ def _model(path: Path) -> Facts:
         checkpoint = Checkpoint.load(path)
         facts: Facts = {"kind": "checkpoint", "format": FORMAT, "fingerprint": str(checkpoint.fingerprint)}
         parameters = sum(tensor.size for tensor in checkpoint.tensors.values())
-        return facts | {"parameters": parameters, "config": _config(checkpoint.config)}
+        return facts | {"parameters": parameters, **_network(checkpoint.config, checkpoint.fingerprint)}
     plan = labels.PlanLabel.find(path, path.read_bytes()) if backend == "tensorrt" else None
     label = plan.label if plan else labels.read_label(path)
     facts = {"kind": backend, "format": labels.FORMAT, "fingerprint": str(label.fingerprint)}
     facts |= {"precision": label.precision, "checks_row_norm": label.checks_row_norm}
     if plan:
         facts |= {"max_batch": plan.max_batch, "max_rows": plan.max_rows, "library": plan.library, "gpu": plan.gpu}
-    return facts | {"config": _config(label.config)}
+    return facts | _network(label.config, label.fingerprint)
 
 
-def _config(config: "Config") -> Facts:
-    """Returns every setting, also those at their defaults. Of the row sketch, only whether there is one."""
-    return vars(config) | {"row_sketch": config.row_sketch is not None}
+def _network(config: "Config", fingerprint: int) -> Facts:
+    """Returns what the model computes, and every setting. Of the row sketch, it says only whether there is one."""
+    from conan_engine.untrained import is_untrained
+
+    method = "mean pooling (untrained)" if is_untrained(config, fingerprint) else "CoNAN"
+    return {"method": method, "config": vars(config) | {"row_sketch": config.row_sketch is not None}}
 
 
 def _served_model(folder: Path) -> Facts:

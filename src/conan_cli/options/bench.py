@@ -11,7 +11,7 @@ from conan_cli.options.data import DataOptions
 from conan_cli.options.groups import panel
 from conan_cli.options.source import ModelOrServer, model_option, server_option
 from conan_engine.backends import CHECKPOINT_BACKENDS, EXPORTS, check_backend, cuda_is_usable
-from conan_engine.errors import InputError, needs_extra
+from conan_engine.errors import InputError, MissingModelError, needs_extra
 
 if TYPE_CHECKING:
     from conan_bench.sizing import Sizing
@@ -46,7 +46,7 @@ class TargetOptions(ModelOrServer):
 
     def check(self, model: Path | None) -> None:
         if not self.is_given(model):
-            raise InputError("give either a model file or --url")
+            raise MissingModelError("give either a model file or --url")
         if model and any(getattr(self, option.name) for option in fields(ClientOptions)):
             raise InputError("the TLS and token options go with --url")
         if model and not self.serve:

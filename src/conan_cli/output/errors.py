@@ -1,6 +1,6 @@
 """Writes a library error as one line, with the flags that can correct it."""
 
-from conan_engine.errors import ConanError, Setting
+from conan_engine.errors import ConanError, MissingModelError, Setting
 
 _FLAGS = {
     "Client.model": "name",
@@ -12,10 +12,15 @@ _FLAGS = {
 }
 """The settings whose flag has another name."""
 
+_NO_MODEL = "; if you have no model yet, `conan-engine init` writes one that needs no data"
+
 
 def describe(error: Exception) -> str:
-    """Returns the error's message, with its settings written as flags."""
-    return error.describe(as_flag) if isinstance(error, ConanError) else str(error)
+    """Returns the error's message, with its settings written as flags. One about a missing model points to `init`."""
+    if not isinstance(error, ConanError):
+        return str(error)
+    needs_model = isinstance(error, MissingModelError) or Setting("model") in error.settings
+    return error.describe(as_flag) + (_NO_MODEL if needs_model else "")
 
 
 def as_flag(setting: Setting) -> str:
