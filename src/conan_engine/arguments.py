@@ -86,7 +86,7 @@ class ArgumentChecker:
             except _NotFloatsError as error:
                 raise InputError(f"the array {error}") from None
         shape = source.shape
-        counts = self._read_lengths(shape, lengths)
+        counts = self.read_lengths(shape, lengths)
         if shape[-1] != (dim := dim or shape[-1]) or not dim:
             for index in range(len(counts)):
                 self.refuse(index, Cause.DIMENSION, f"{shape[-1]}, not {dim or 'at least 1'}")
@@ -126,17 +126,8 @@ class ArgumentChecker:
             self.refuse(index, Cause.ROLE)
         return codes
 
-    def _read_template(self, index: int, given: Any) -> Array:
-        try:
-            rows, mask = self._as_floats(given)
-        except _NotFloatsError as error:
-            self.refuse(index, Cause.TYPE, str(error))
-            return _NO_ROWS
-        if mask is not None:
-            self.refuse(index, Cause.TYPE, _MASKED)
-        return rows
-
-    def _read_lengths(self, shape: tuple[int, ...], lengths: Any) -> Integers:
+    def read_lengths(self, shape: tuple[int, ...], lengths: Any) -> Integers:
+        """Returns the [B] lengths of a padded or packed array of this shape."""
         if len(shape) != 3 and (len(shape) != 2 or lengths is None):
             raise InputError(
                 f"an array of shape {list(shape)} isn't a batch: pass a list of [N, D] templates (even for one), "
@@ -163,6 +154,16 @@ class ArgumentChecker:
         if not is_padded and counts.sum() != shape[0]:
             raise InputError(f"the lengths add up to {counts.sum()}, but the packed array has {shape[0]} rows")
         return counts
+
+    def _read_template(self, index: int, given: Any) -> Array:
+        try:
+            rows, mask = self._as_floats(given)
+        except _NotFloatsError as error:
+            self.refuse(index, Cause.TYPE, str(error))
+            return _NO_ROWS
+        if mask is not None:
+            self.refuse(index, Cause.TYPE, _MASKED)
+        return rows
 
     def _as_floats(self, given: Any) -> tuple[Array, NDArray[np.bool_] | None]:
         """Returns a NumPy array or a CUDA tensor of floats, and its mask if any value is masked."""
@@ -192,7 +193,7 @@ class ArgumentChecker:
             if self._refuse_gradients and torch.is_grad_enabled():
                 raise InputError(
                     "the rows require grad, but these statistics have no gradient: detach the rows, "
-                    "or pass each template's [N, D] tensor to conan_engine.model.statistics, which is differentiable"
+                    "or pass their tensor to conan_engine.model.statistics, which is differentiable"
                 )
             rows = rows.detach()
         is_dense = rows.layout is torch.strided and not rows.is_nested

@@ -1,4 +1,4 @@
-"""The paper's network, one template at a time. Training and the backends compute the same function faster."""
+"""The paper's network in torch, on a padded batch. Training and the backends compute the same function faster."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from conan_engine.arguments import ROLES, role_code
+from conan_engine.arguments import ROLES, Role
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.config import Config
-from conan_engine.errors import Cause, InputError, TemplateError
+from conan_engine.model_inputs import Lengths, read_roles, read_rows
+from conan_kernels.status import MIN_NORM
 
 
 class CoNAN(nn.Module):
@@ -21,33 +22,37 @@ class CoNAN(nn.Module):
         super().__init__()
         self.config = config
         self.tokens = nn.Parameter(torch.randn(len(ROLES), config.dim) / config.dim**0.5)
-        self.attention = nn.MultiheadAttention(config.dim, config.heads)
+        self.attention = nn.MultiheadAttention(config.dim, config.heads, batch_first=True)
         self.mlp = nn.ModuleList(nn.Linear(inputs, outputs) for inputs, outputs in pairwise(config.widths))
         self.probe = nn.Linear(config.dim, config.dim)
         nn.init.eye_(self.probe.weight)
         nn.init.zeros_(self.probe.bias)
 
-    def forward(self, rows: Tensor, role: str | int) -> tuple[Tensor, Tensor]:
-        """Returns the unit vector [D] and the weights [N] of the [N, D] rows of a "probe" (0) or "gallery" (1)."""
-        if (code := role_code(role)) >= len(ROLES):
-            raise TemplateError(0, Cause.ROLE)
-        if not (isinstance(rows, Tensor) and rows.is_floating_point()):
-            raise TemplateError(0, Cause.TYPE, "isn't a torch tensor of floats")
-        rows = rows.to(self.tokens.dtype)
-        if rows.shape[1:] != (self.config.dim,):
-            raise TemplateError(0, Cause.DIMENSION, f"its shape is {list(rows.shape)}, not [N, {self.config.dim}]")
-        if not len(rows):
-            raise TemplateError(0, Cause.NO_ROWS)
-        token = self.tokens[code]
-        sequence = torch.vstack([token, rows])
-        attended, _ = self.attention(sequence[:1], sequence, sequence, need_weights=False)
-        parts = {"attention": attended[0], "token": token, **statistics(rows)}
-        context = self.context(torch.cat([parts[name] for name in self.config.summary]))
+    def forward(self, rows: Tensor, role: Role, lengths: Lengths = None) -> tuple[Tensor, Tensor]:
+        """Returns the unit vectors [B, D] and the weights [B, N] of padded rows [B, N, D].
 
-        unit_rows = F.normalize(rows, dim=-1)
-        weights = torch.softmax(unit_rows @ F.normalize(context, dim=-1) / self.config.temperature, dim=0)
-        pooled = weights @ (unit_rows if self.config.pool_unit_rows else rows)
-        return F.normalize(self.probe(pooled) if ROLES[code] == "probe" else pooled, dim=-1), weights
+        `role` is "probe" (0) or "gallery" (1), for all templates or for each. Rows past `lengths` [B] are ignored and
+        get the weight 0. For one template [N, D], the results are [D] and [N].
+        """
+        config = self.config
+        batch, is_row = read_rows(rows, lengths, config.dim)
+        batch, roles = batch.to(self.tokens.dtype), read_roles(role, batch)
+
+        token = F.embedding(roles, self.tokens)
+        sequence = torch.cat([token[:, None], batch], dim=1)
+        is_padding = F.pad(~is_row, (1, 0))
+        attended, _ = self.attention(token[:, None], sequence, sequence, is_padding, need_weights=False)
+        parts = {"attention": attended[:, 0].to(batch.dtype), "token": token, **_statistics(batch, is_row)}
+        context = self.context(torch.cat([parts[name] for name in config.summary], dim=1)).to(batch.dtype)
+
+        # The rest keeps its precision, as the temperature magnifies rounding. The meta device has no autocast.
+        with torch.autocast("cpu" if batch.is_meta else batch.device.type, enabled=False):
+            unit_rows = _unit(batch)
+            cosines = (unit_rows * _unit(context)[:, None]).sum(2)
+            weights = torch.softmax(cosines.where(is_row, -torch.inf) / config.temperature, dim=1)
+            pooled = (weights[:, :, None] * (unit_rows if config.pool_unit_rows else batch)).sum(1)
+            vectors = _unit(torch.where(roles[:, None] == ROLES.index("probe"), self.probe(pooled), pooled))
+        return (vectors, weights) if rows.ndim == 3 else (vectors[0], weights[0])
 
     def context(self, summary: Tensor) -> Tensor:
         """Runs the MLP, from the summary [..., parts * D] to the context [..., D]."""
@@ -71,16 +76,41 @@ class CoNAN(nn.Module):
         return Checkpoint(self.config, {name: t.to("cpu", torch.float32, copy=True).numpy() for name, t in state})
 
 
-def statistics(rows: Tensor) -> dict[str, Tensor]:
-    """Returns the six statistics of one template's [N, D] tensor by name, each [D] and differentiable."""
-    if not isinstance(rows, Tensor) or rows.ndim != 2:
-        raise InputError("conan_engine.model.statistics takes one template, as an [N, D] tensor")
+def statistics(rows: Tensor, lengths: Lengths = None) -> dict[str, Tensor]:
+    """Returns the six statistics by name, differentiable: [B, D] for padded rows [B, N, D], or [D] for rows [N, D]."""
+    six = _statistics(*read_rows(rows, lengths))
+    return six if rows.ndim == 3 else {name: values[0] for name, values in six.items()}
+
+
+def _statistics(batch: Tensor, is_row: Tensor) -> dict[str, Tensor]:
+    """Returns the statistics, each [B, D], of those rows of the batch [B, N, D] that `is_row` [B, N] marks."""
+    is_row = is_row[:, :, None]
+    count = is_row.sum(1)
+    columns = batch.where(is_row, torch.inf).sort(dim=1).values
+
+    def at(position: Tensor) -> Tensor:
+        return columns.gather(1, position[:, None].expand(-1, 1, batch.shape[2]))[:, 0]
+
+    # The mode ends the longest run of equal values. Of several such runs, argmax takes the first, which is smallest.
+    positions = torch.arange(batch.shape[1], dtype=torch.int32, device=batch.device)[:, None]
+    run_starts = (positions * (columns != columns.roll(1, dims=1))).cummax(1).values
+    mode = at(((positions - run_starts) * is_row).argmax(1))
+
+    # Moments are taken about the median, so that they lose no precision to an offset that all rows share.
+    median = at((count - 1) // 2)
+    deviations = (batch - median.detach()[:, None]).where(is_row, 0)
+    shift = deviations.sum(1) / count
     return {
-        "max": rows.amax(0),
-        "min": rows.amin(0),
-        "mean": rows.mean(0),
-        "var": rows.var(0, correction=0),
-        # Only on the CPU does torch give the smallest of equally frequent values.
-        "mode": rows.cpu().mode(0).values.to(rows.device),
-        "median": rows.median(0).values,
+        "max": at(count - 1),
+        "min": columns[:, 0],
+        "mean": median.detach() + shift,
+        "var": (deviations - shift[:, None]).where(is_row, 0).square().sum(1) / count,
+        "mode": mode,
+        "median": median,
     }
+
+
+def _unit(vectors: Tensor) -> Tensor:
+    """L2-normalises along the last axis. At a zero vector the gradient is 1, where `F.normalize` has 1e12."""
+    norms: Tensor = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
+    return vectors / norms.clamp(min=MIN_NORM).where(norms > 0, 1)

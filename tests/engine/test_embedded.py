@@ -111,8 +111,7 @@ def test_gradients_are_never_dropped_silently(model):
             statistics(templates)
         assert_matches_oracle(engine.aggregate(templates, role="probe"), checkpoint, [ROWS], "probe")
     assert model_statistics(rows)["var"].requires_grad
-    with pytest.raises(InputError, match="takes one template"):
-        model_statistics(rows[None])
+    assert model_statistics(rows[None])["var"].requires_grad
     with torch.no_grad():
         assert_statistics_match(statistics([rows]), [ROWS])
 
@@ -161,7 +160,7 @@ def test_the_torch_model_takes_role_codes_and_names_mistakes(model):
         ((rows, 2), Cause.ROLE),
         ((masked(ROWS, 1), 0), Cause.TYPE),
         ((rows.to(torch.int8), 0), Cause.TYPE),
-        ((rows[None], 0), Cause.DIMENSION),
+        ((rows[None, None], 0), Cause.DIMENSION),
         ((rows[:0], 0), Cause.NO_ROWS),
     ):
         with pytest.raises(TemplateError) as raised:
