@@ -11,8 +11,11 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 from PIL import Image
+from typer.testing import CliRunner
 
-from conan_engine import Engine
+from conan_cli.main import app
+from conan_cli.options.source import Source
+from conan_engine import Cause, Engine, TemplateError
 from conan_engine.data import aggregate_dataset, load_dataset
 from conan_engine.evaluation import AllPairs, MixedTracks, mean_pooling
 from conan_engine.synthetic import write_dataset
@@ -97,6 +100,65 @@ def test_vectors_of_other_tools_are_joined_by_id(data_file, tmp_path):
     assert (found[str(partial)]["misses"], found[str(partial)]["rank-20"]["value"]) == (1, 39 / 40)
 
 
+def test_match_gives_the_stated_rates_at_the_stated_thresholds(tmp_path):
+    rng = np.random.default_rng(0)
+    subjects, is_probe = np.append(np.arange(120) % 40, np.arange(20)), np.arange(140) < 120
+    vectors = np.sign(rng.normal(size=(40, 48))[subjects] + 1.2 * rng.normal(size=(140, 48)))  # many scores tie
+    labels = {"template_id": np.arange(140).astype(str), "subject_id": subjects.astype(str), "role": 1 - is_probe}
+    np.savez(path := tmp_path / "V.npz", vectors=vectors, **labels)
+    figures = evaluated(path)["methods"][str(path)]
+
+    def matches(label):
+        found = command("match", path, "-k", 20, "--json", "--threshold", figures[label]["threshold"]).stdout
+        return [[int(one["subject_id"]) for one in probe["matches"]] for probe in json.loads(found)["probes"]]
+
+    pairs = [found == own for each, own in zip(matches("TAR@1e-2"), subjects, strict=False) for found in each]
+    assert sum(pairs) / 60 == figures["TAR@1e-2"]["value"] > 0 and 0 < pairs.count(False) <= 0.01 * 2340
+    searches = list(zip(matches("FNIR@1e-1"), subjects, strict=False))
+    assert np.mean([found[:1] != [own] for found, own in searches if own < 20]) == pytest.approx(
+        figures["FNIR@1e-1"]["value"], abs=1e-9
+    )
+    assert 0 < np.mean([bool(found) for found, own in searches if own >= 20]) <= 0.1
+
+
+@pytest.fixture
+def gullible(tmp_path):
+    """Arguments for data whose gallery rows are so long that one of them outweighs a track, in any model's sum."""
+    rng = np.random.default_rng(0)
+    templates = np.repeat(np.arange(200), np.tile([3, 8], 100))
+    rows = rng.normal(size=(100, 16))[templates // 2] + 0.1 * rng.normal(size=(len(templates), 16))
+    labels = {
+        "template_id": templates.astype(str),
+        "subject_id": (templates // 2).astype(str),
+        "role": 1 - templates % 2,
+    }
+    np.savez(tmp_path / "X.npz", embeddings=rows * np.where(templates % 2, 1, 100)[:, None], **labels)
+    assert command("init", "--dim", 16, "-o", tmp_path / "model.safetensors").returncode == 0
+    return tmp_path / "model.safetensors", tmp_path / "X.npz", "--backend", "cpu"
+
+
+def test_a_model_that_lets_bystanders_in_is_warned_of(gullible, tmp_path):
+    mixed = evaluated(*gullible)["mixed_tracks"]
+    assert mixed["methods"]["conan"]["admitted"]["value"] > 0.9 and "train it again" in mixed["warning"]
+    shown = command("evaluate", *gullible, "--bootstrap", 0, "--report", tmp_path / "page.html").stdout
+    assert shown.endswith(f"Warning: {mixed['warning']}\n") and mixed["warning"] in Page(tmp_path / "page.html").text
+
+
+def test_a_mixed_track_that_is_refused_doesnt_fail_the_evaluation(data_file, model_file, monkeypatch):
+    aggregate = Source.aggregate
+
+    def limited(source, model, dataset, **options):
+        if dataset.lengths.max() > load_dataset(data_file).lengths.max():
+            raise TemplateError(str(dataset.template_ids[dataset.lengths.argmax()]), Cause.TOO_LONG)
+        return aggregate(source, model, dataset, **options)
+
+    monkeypatch.setattr(Source, "aggregate", limited)
+    line = "evaluate", str(model_file(dim=16)[0]), str(data_file), "--bootstrap", "0", "--json"
+    found = json.loads(CliRunner().invoke(app, line, catch_exceptions=False).stdout)
+    assert "conan" in found["methods"] and list(found["mixed_tracks"]["methods"]) == ["mean_pooling"]
+    assert "CoNAN has no figures on mixed tracks: template" in found["mixed_tracks"]["notes"][-1]
+
+
 def test_mistakes_get_one_line(data_file, model_file, tmp_path):
     np.savez(tmp_path / "V.npz", vectors=np.ones((1, 4)), template_id=["stranger"])
     for arguments, message in (
@@ -142,9 +204,14 @@ def test_the_report_stands_alone_and_keeps_users_text_as_text(data_file, model_f
     assert not {"script", "link", "a", "iframe"} & {tag for tag, _ in page.tags}
     assert f"gallery\n{markup}s0-" in page.text and str(other) in page.text and "private" not in page.text
     assert f"{100 * found['methods']['conan']['TAR@1e-1']['value']:.1f}" in page.text
+    assert f"threshold {found['methods']['conan']['TAR@1e-1']['threshold']}" in page.text
+    assert all(title in page.text for title in ("gallery of 20", "Mixed tracks", "By track length"))
+    assert page.text.partition("Worst false accepts")[2].partition("Rows by weight")[0].count(f"probe\n{markup}") == 10
+    assert "Images that couldn't be read" in page.text
+    charts = "ROC curves", "CMC curves", "Open-set curves", "Results by track length"
     images = [attrs for tag, attrs in page.tags if tag == "img"]
     assert all(image["src"].startswith("data:image/") for image in images)
-    assert {image["alt"] for image in images} == {"ROC curves", "CMC curves", f"{markup}0.png"}
+    assert {image["alt"] for image in images} == {*charts, f"{markup}0.png"}
     assert Image.open(io.BytesIO(base64.b64decode(images[-1]["src"].partition(",")[2]))).size == (112, 56)
 
     weights = aggregate_dataset(Engine.load(model, "cpu"), dataset)[1]

@@ -84,10 +84,12 @@ def evaluate(
         "methods": {name: metrics.to_json() for name, metrics in found.methods.items()},
     }
     sections: dict[str, Any] = {}
-    if scoring.report and weights is not None:
-        from conan_engine.report import choose_examples
+    if scoring.report:
+        from conan_engine.report import choose_examples, illustrate
 
-        sections["examples"] = choose_examples(dataset, weights, image_root or (reading.table or data).parent)
+        images, first = image_root or (reading.table or data).parent, next(iter(found.methods.values()))
+        sections["false_accepts"] = illustrate(dataset, first.false_accepts, weights, images)
+        sections["examples"] = [] if weights is None else choose_examples(dataset, weights, images)
     facts = {"Data": data, "Model": model, "Gallery pooling": has_model and gallery_pooling}
     scoring.show(found, json_fields, facts, **sections)
 

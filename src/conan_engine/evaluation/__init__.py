@@ -2,7 +2,8 @@
 
 A protocol (`all_pairs`, `pair_list`) chooses the pairs of templates to compare, feeds their scores to `roc`, and
 returns `metrics.Metrics`; a new protocol is one more such module. `vectors` pools or reads the vectors to score.
-`mixing` adds a second person's rows to templates, and `mixed_tracks` scores a pooling method on those.
+`breakdown` shows where the errors are. `mixing` adds a second person's rows to templates, and `mixed_tracks`
+scores a pooling method on those.
 """
 
 from conan_engine.evaluation.all_pairs import AllPairs

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -69,6 +69,14 @@ class Estimate:
         return {"value": self.value, "interval": self.interval, "rough": self.is_rough, "threshold": self.threshold}
 
 
+class FalseAccept(NamedTuple):
+    """A non-mated pair with a high score. The templates are indices into the dataset."""
+
+    score: float
+    first: int
+    second: int
+
+
 @dataclass(frozen=True, eq=False)
 class Metrics:
     """One method's accuracy under one protocol. A pair list has no searches, and so no `rank`, `fnir` or `cmc`."""
@@ -81,6 +89,10 @@ class Metrics:
     cmc: Rates = field(default_factory=lambda: np.empty(0))  # rank-1, rank-2, ...
     galleries: dict[str, Metrics] = field(default_factory=dict)  # where there are several, each searched by itself
     gallery_size: int | None = None  # the templates that a search covers
+    open_set: Rates = field(default_factory=lambda: np.empty((2, 0)))  # [2, points]: FPIR, and the FNIR there
+    by_length: dict[str, dict[str, Estimate]] = field(default_factory=dict)  # by figure, and then by the probe's rows
+    length_counts: dict[str, int] = field(default_factory=dict)  # the mated probes of each of those lengths
+    false_accepts: list[FalseAccept] = field(default_factory=list)  # the worst first; a mean has none
 
     @property
     def tar_at_far(self) -> dict[float, float | None]:
@@ -118,12 +130,16 @@ class Metrics:
         if len(runs) == 1:
             return runs[0]
         ranks = min(len(run.cmc) for run in runs)
+        by_length = runs[0].by_length
         return cls(
             tar=mean_by_key([run.tar for run in runs]),
             rank=mean_by_key([run.rank for run in runs]),
             fnir=mean_by_key([run.fnir for run in runs]),
             roc=np.mean([run.roc for run in runs], axis=0),
             cmc=np.mean([run.cmc[:ranks] for run in runs], axis=0),
+            open_set=np.mean([run.open_set for run in runs], axis=0),
+            by_length={label: mean_by_key([run.by_length[label] for run in runs]) for label in by_length},
+            length_counts=runs[0].length_counts,
             misses=max(run.misses for run in runs),
             galleries={name: cls.mean([run.galleries[name] for run in runs]) for name in runs[0].galleries},
             gallery_size=runs[0].gallery_size if len({run.gallery_size for run in runs}) == 1 else None,

@@ -15,6 +15,7 @@ from conan_engine.data.ids import id_array
 from conan_kernels.status import MIN_NORM
 
 MAX_TRACKS = MAX_SUBJECTS = 2000
+MAX_ROWS = 256
 MIN_ROWS = 8
 """A shorter track gets no added frames, as two of them would be no clear minority."""
 
@@ -104,7 +105,7 @@ def _leave_out_photo(dataset: Dataset, rows: Integers, rng: np.random.Generator)
     _, photos = np.unique(_media_of(dataset, rows), return_inverse=True)
     if not photos.any():
         return rows, rows[:0]
-    units = _normalised(np.asarray(dataset.matrix[rows], np.float32))
+    units = _normalised(dataset.matrix[rows])
     sums = np.zeros((photos.max() + 1, dataset.dim), np.float32)
     np.add.at(sums, photos, units)
     agreement = np.vecdot(units, _normalised(sums.sum(0) - sums)[photos])
@@ -120,7 +121,9 @@ def _joined(host: Mixture, donor: Mixture, count: int) -> Mixture:
 
 
 def _rows_of(dataset: Dataset, index: int) -> Integers:
-    return dataset.row_indices[dataset.offsets[index] : dataset.offsets[index + 1]]
+    """Returns a template's rows, or at most MAX_ROWS of them at even steps."""
+    step = -(-dataset.lengths[index] // MAX_ROWS)
+    return dataset.row_indices[dataset.offsets[index] : dataset.offsets[index + 1] : step]
 
 
 def _media_of(dataset: Dataset, rows: Integers) -> Integers:
@@ -130,5 +133,6 @@ def _media_of(dataset: Dataset, rows: Integers) -> Integers:
 
 def _normalised(rows: Floats) -> Floats:
     with np.errstate(invalid="ignore", over="ignore"):  # a damaged row is refused when it is aggregated
+        rows = rows.astype(np.float32)
         units: Floats = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), MIN_NORM)
     return units

@@ -19,6 +19,7 @@ from conan_engine.data.ids import canonical, index_of
 from conan_engine.data.table import ColumnSpec
 from conan_engine.data.table_files import read_table
 from conan_engine.errors import InputError, Setting
+from conan_engine.evaluation.breakdown import highest, worst_false_accepts
 from conan_engine.evaluation.metrics import FARS, Metrics
 from conan_engine.evaluation.roc import Bootstrap, Roc
 from conan_engine.evaluation.vectors import Mask, unit_vectors
@@ -97,13 +98,18 @@ class PairList:
         score = partial(_scores, units, is_miss)
         roc = Roc(score(self._mated), self._subjects[self._mated[0]].astype(np.int64), bootstrap)
         blocks = np.split(self._non_mated, range(_BLOCK, self._non_mated.shape[1], _BLOCK), axis=1)
+        top_scores, top_pairs = [], []
         pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
         try:
             for block, scores in zip(blocks, pool.map(score, blocks), strict=True):
                 roc.add(scores, partial(self._subjects_at, block))
+                top = highest(scores)
+                top_scores.append(scores[top])
+                top_pairs.append(block[:, top])
         finally:
             pool.shutdown(cancel_futures=True)
-        return Metrics(roc.tar_at(fars), roc.curve(), int(is_miss[self._is_used].sum()))
+        worst = worst_false_accepts(np.concatenate(top_scores), np.hstack(top_pairs), self._subjects)
+        return Metrics(roc.tar_at(fars), roc.curve(), int(is_miss[self._is_used].sum()), false_accepts=worst)
 
     def _subjects_at(self, pairs: NDArray[np.integer], indices: Integers) -> Integers:
         return np.asarray(self._subjects[pairs[:, indices]], np.int64)

@@ -39,12 +39,14 @@ class Bootstrap:
         self, is_hit: NDArray[np.bool_], subjects: Integers, among: NDArray[np.bool_] | bool = True
     ) -> list[Estimate]:
         """Returns the share of hits in each column of `is_hit` [n, K], counting the entries that `among` marks."""
+        present, codes = np.unique(subjects, return_inverse=True)
         hits, totals = (
-            np.stack([np.bincount(subjects[column], minlength=self.subjects + 1) for column in marked.T], dtype=float)
+            np.stack([np.bincount(codes[column], minlength=len(present)) for column in marked.T], dtype=float)
             for marked in np.broadcast_arrays(is_hit & among, among)
         )
         with np.errstate(invalid="ignore"):
-            replicates = np.reshape([hits @ weights / (totals @ weights) for weights in self], (-1, len(hits))).T
+            rates = [hits @ weights[present] / (totals @ weights[present]) for weights in self]
+        replicates = np.reshape(rates, (-1, len(hits))).T
         return list(map(Estimate, (hits.sum(1) / totals.sum(1)).tolist(), replicates))
 
 

@@ -1,7 +1,7 @@
 """Writes an evaluation as one HTML page that needs no other file, no script and no network.
 
 `page.html` is the Jinja template, where a new section goes. `charts` draws its curves, and `examples` chooses the
-templates whose weights it shows. Jinja escapes every value, so ids and paths stay text.
+templates whose rows it shows. Jinja escapes every value, so ids and paths stay text.
 """
 
 import base64
@@ -12,10 +12,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from conan_engine.evaluation.metrics import Metrics, by_gallery, legend
 from conan_engine.evaluation.mixed_tracks import TAR, MixedMetrics, mixed_legend
 from conan_engine.files import PathLike, atomic
-from conan_engine.report.charts import cmc_chart, roc_chart, style
-from conan_engine.report.examples import Example, choose_examples
+from conan_engine.report import charts
+from conan_engine.report.examples import Example, choose_examples, illustrate
 
-__all__ = ["Example", "choose_examples", "write_report"]
+__all__ = ["Example", "choose_examples", "illustrate", "write_report"]
 
 
 def write_report(
@@ -27,23 +27,19 @@ def write_report(
     mixed: Mapping[str, MixedMetrics],
     warning: str | None = None,
     examples: Sequence[Example] = (),
+    false_accepts: Sequence[tuple[float, Example, Example]] = (),
 ) -> None:
     """Writes the page. The `methods` share a protocol and a seed, and the first is compared with each of the others."""
+    shown = [*examples, *(side for _, first, second in false_accepts for side in (first, second))]
+    if unread := {row.path for example in shown for row in example.rows if row.path and not row.thumbnail}:
+        advice = "Check the folder that their paths are relative to."
+        notes = [*notes, f"Images that couldn't be read: {len(unread)}. {advice}"]
     environment = Environment(
         loader=PackageLoader(__package__, ""), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
-    environment.globals.update(
-        style=style,
-        roc_chart=roc_chart,
-        cmc_chart=cmc_chart,
-        by_gallery=by_gallery,
-        legend=legend,
-        mixed_legend=mixed_legend,
-        TAR=TAR,
-    )
-    page = environment.get_template("page.html").render(
-        methods=methods, mixed=mixed, warning=warning, facts=facts, notes=notes, examples=examples
-    )
+    environment.globals.update(charts=charts, by_gallery=by_gallery, legend=legend, mixed_legend=mixed_legend, TAR=TAR)
+    sections = {"mixed": mixed, "warning": warning, "examples": examples, "false_accepts": false_accepts}
+    page = environment.get_template("page.html").render(methods=methods, facts=facts, notes=notes, **sections)
     with atomic(path) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")

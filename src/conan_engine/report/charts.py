@@ -1,14 +1,14 @@
-"""Draws the ROC and CMC curves. The legend is in the page, so that no user's text goes into an SVG."""
+"""Draws the charts. The legend is in the page, so that no user's text goes into an SVG."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
-from conan_engine.evaluation.metrics import FARS, Metrics, rate_label
+from conan_engine.evaluation.metrics import FARS, Estimate, Metrics, Rates, rate_label
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")  # safe for colour blindness
 _LINES = ("solid", "dashed", "dotted")  # the gaps show a curve that lies under another
@@ -23,14 +23,21 @@ def style(method: int) -> tuple[str, str]:
 def roc_chart(results: Sequence[Metrics]) -> bytes:
     """Returns the ROC curves as SVG, with bars for the confidence intervals."""
     axes = _axes("False accept rate", "True accept rate (%)")
-    for method, metrics in enumerate(results):
+    return _trade_off(axes, [metrics.roc for metrics in results], [metrics.tar for metrics in results])
+
+
+def open_set_chart(results: Sequence[Metrics]) -> bytes:
+    """Returns the curves of FNIR against FPIR as SVG, with bars for the confidence intervals."""
+    axes = _axes("Strangers who get a match (FPIR)", "Mated searches that fail (FNIR, %)")
+    return _trade_off(axes, [metrics.open_set for metrics in results], [metrics.fnir for metrics in results])
+
+
+def _trade_off(axes: Axes, curves: Sequence[Rates], points: Sequence[Mapping[float, Estimate]]) -> bytes:
+    for method, ((rates, values), estimates) in enumerate(zip(curves, points, strict=True)):
         colour, line = style(method)
-        fars, tars = metrics.roc
-        axes.step(fars, 100 * tars, where="post", color=colour, linestyle=line)
-        for far, tar in metrics.tar.items():
-            if interval := tar.interval:
-                axes.vlines(far, 100 * interval[0], 100 * interval[1], color=colour, alpha=0.3, linewidth=5)
-    axes.set_xlim(max(results[0].roc[0, 0], min(FARS) / 2), 1)
+        axes.step(rates, 100 * values, where="post", color=colour, linestyle=line)
+        _draw_intervals(axes, estimates.items(), colour)
+    axes.set_xlim(np.clip(curves[0][0, 0], min(FARS) / 2, 0.1), 1)
     axes.xaxis.set_major_formatter(lambda rate, _: "1" if rate == 1 else rate_label(float(f"{rate:.1g}")))
     return _svg(axes)
 
@@ -48,9 +55,29 @@ def cmc_chart(results: Sequence[Metrics]) -> bytes:
     return _svg(axes)
 
 
-def _axes(xlabel: str, ylabel: str) -> Axes:
+def length_chart(results: Sequence[Metrics]) -> bytes:
+    """Returns the first figure of the results by track length as SVG, with bars for the confidence intervals."""
+    label, groups = next(iter(results[0].by_length)), results[0].length_counts
+    axes = _axes("Rows in the probe", f"{label} (%)", "linear")
+    for method, metrics in enumerate(results):
+        colour, line = style(method)
+        estimates = metrics.by_length[label].values()
+        positions = np.arange(len(groups)) + 0.3 * ((method + 0.5) / len(results) - 0.5)  # the bars stand side by side
+        axes.plot(positions, [100 * (one.value or 0) for one in estimates], color=colour, linestyle=line, marker=".")
+        _draw_intervals(axes, zip(positions, estimates, strict=True), colour)
+    axes.set_xticks(range(len(groups)), list(groups))
+    return _svg(axes)
+
+
+def _draw_intervals(axes: Axes, points: Iterable[tuple[float, Estimate]], colour: str) -> None:
+    for position, estimate in points:
+        if interval := estimate.interval:
+            axes.vlines(position, 100 * interval[0], 100 * interval[1], color=colour, alpha=0.3, linewidth=5)
+
+
+def _axes(xlabel: str, ylabel: str, xscale: str = "log") -> Axes:
     axes = Figure(figsize=(5.4, 3.8), layout="constrained").add_subplot()
-    axes.set(xscale="log", xlabel=xlabel, ylabel=ylabel, ylim=(-1, 101))
+    axes.set(xscale=xscale, xlabel=xlabel, ylabel=ylabel, ylim=(-1, 101))
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.grid(color="#e3e6ea")
     axes.set_axisbelow(True)

@@ -1,6 +1,7 @@
-"""Chooses a few templates whose rows the report shows in order of weight, as in the paper's Figure 3."""
+"""Chooses the templates and rows that the report shows: by weight as in the paper's Figure 3, and false accepts."""
 
 import io
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,9 +10,11 @@ from PIL import Image, ImageOps
 
 from conan_engine.arguments import ROLES, Floats, Integers
 from conan_engine.data import Dataset
+from conan_engine.evaluation.metrics import FalseAccept
 
 _SUBJECTS = 6
 _ROWS = 12
+_CROPS = 4
 _THUMBNAIL_SIZE = (112, 112)
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000")  # Pillow starts no program for these
 
@@ -20,13 +23,13 @@ class ExampleRow(NamedTuple):
     """One row of a template, with its weight and its image."""
 
     number: int  # in the file, from 0
-    weight: float
+    weight: float | None  # None if there is no model
     path: str
     thumbnail: bytes | None  # JPEG
 
 
 class Example(NamedTuple):
-    """A template, with some of its rows from the lowest weight to the highest."""
+    """A template, with some of its rows."""
 
     template_id: str
     subject_id: str | None
@@ -38,6 +41,7 @@ class Example(NamedTuple):
 def choose_examples(dataset: Dataset, weights: Floats, image_root: Path) -> list[Example]:
     """Returns the longest gallery and probe templates of a few subjects, who are chosen regardless of their scores.
 
+    Their rows go from the lowest weight to the highest.
     `weights` [rows] is in the file's order, and image paths are relative to `image_root`.
     """
     candidates = np.flatnonzero(dataset.lengths > 1)
@@ -50,17 +54,37 @@ def choose_examples(dataset: Dataset, weights: Floats, image_root: Path) -> list
             chosen += [own[dataset.lengths[own].argmax()] for own in of_subject if len(own)]
     else:
         chosen = list(_evenly_spaced(candidates, 2 * _SUBJECTS))
-    return [_example(dataset.select(np.array([index])), weights, image_root) for index in chosen]
+    examples = []
+    for template in (dataset.select(np.array([index])) for index in chosen):
+        by_weight = template.row_indices[np.argsort(weights[template.row_indices], kind="stable")]
+        examples.append(_example(template, _evenly_spaced(by_weight, _ROWS), weights, image_root))
+    return examples
 
 
-def _example(template: Dataset, weights: Floats, image_root: Path) -> Example:
-    by_weight = template.row_indices[np.argsort(weights[template.row_indices], kind="stable")]
+def illustrate(
+    dataset: Dataset, pairs: Sequence[FalseAccept], weights: Floats | None, image_root: Path
+) -> list[tuple[float, Example, Example]]:
+    """Returns each pair's score and templates, with the rows of the highest weights, or else evenly spaced ones."""
+
+    def side(index: int) -> Example:
+        template = dataset.select(np.array([index]))
+        rows = template.row_indices
+        if weights is None:
+            return _example(template, _evenly_spaced(rows, _CROPS), None, image_root)
+        return _example(template, rows[np.argsort(-weights[rows], kind="stable")[:_CROPS]], weights, image_root)
+
+    return [(score, side(first), side(second)) for score, first, second in pairs]
+
+
+def _example(template: Dataset, shown: Integers, weights: Floats | None, image_root: Path) -> Example:
     rows = []
-    for row in _evenly_spaced(by_weight, _ROWS).tolist():
+    for row in shown.tolist():
         path = "" if template.images is None else template.images[row]
-        rows.append(ExampleRow(row, float(weights[row]), path, _thumbnail(image_root / path) if path else None))
+        weight = None if weights is None else float(weights[row])
+        rows.append(ExampleRow(row, weight, path, _thumbnail(image_root / path) if path else None))
     subject = None if template.subject_ids is None else str(template.subject_ids[0])
-    return Example(str(template.template_ids[0]), subject, ROLES[template.roles[0]], len(by_weight), rows)
+    role = ROLES[template.roles[0]] if template.has_roles else "template"
+    return Example(str(template.template_ids[0]), subject, role, len(template.row_indices), rows)
 
 
 def _evenly_spaced(items: Integers, count: int) -> Integers:

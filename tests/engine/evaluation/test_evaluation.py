@@ -103,6 +103,30 @@ def test_a_threshold_as_printed_gives_the_stated_rates(seed, tied, noise):
             assert np.mean(other[probes >= 20] >= threshold) <= fpir
 
 
+@pytest.mark.parametrize("tile", [7, 2048])
+def test_the_breakdowns_equal_their_definitions(tile):
+    rng = np.random.default_rng(0)
+    probes, gallery = np.arange(60) % 30, np.arange(25)
+    lengths = np.append(rng.choice([1, 3, 12, 700], 60, p=[0.05, 0.4, 0.5, 0.05]), np.ones(25, int))
+    dataset = replace(labelled(probes, gallery), lengths=lengths)
+    vectors = near(rng, np.concatenate([probes, gallery]), 0.8)
+    scores, is_mate = vectors[:60] @ vectors[60:].T, probes[:, None] == gallery
+    found = AllPairs(dataset, tile).score(vectors, draws=5)
+    groups = {"1-4": (lengths[:60] < 5) & (probes < 25), "5+": (lengths[:60] >= 5) & (probes < 25)}
+    assert found.length_counts == {label: group.sum() for label, group in groups.items()}
+    for label, group in groups.items():
+        assert found.by_length["rank-1"][label].value == np.mean((scores.argmax(1) == probes)[group])
+        accepted = scores[group][is_mate[group]] >= found.tar[1e-2].threshold
+        assert found.by_length["TAR@1e-2"][label].value == accepted.mean()
+    assert found.open_set[:, 0] == pytest.approx([0.1, found.fnir[0.1].value])
+    assert found.open_set[:, -1] == pytest.approx([1, 1 - found.rank_1], abs=0.05)
+    for worst in (found.false_accepts, listed(dataset).score(vectors).false_accepts):
+        highest, first, second = map(np.array, zip(*worst, strict=True))
+        assert highest == pytest.approx(scores[first, second - 60]) and (np.diff(highest) <= 0).all()
+        assert highest[0] == pytest.approx(scores[~is_mate].max()) and not is_mate[first, second - 60].any()
+        assert len({frozenset(pair) for pair in zip(probes[first], second - 60, strict=True)}) == 10
+
+
 def test_a_mean_has_no_threshold():
     one = AllPairs(labelled("abcd", "abcd")).score(np.tile(np.eye(4), (2, 1)))
     found = [Metrics.mean(runs).to_json() for runs in ([one], [one, one])]

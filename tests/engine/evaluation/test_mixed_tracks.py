@@ -104,9 +104,10 @@ def test_a_method_that_trusts_any_sharp_frame_is_found_out():
 def test_the_seed_fixes_the_tracks_and_large_data_is_sampled(monkeypatch):
     monkeypatch.setattr(mixing, "MAX_TRACKS", 10)
     monkeypatch.setattr(mixing, "MAX_SUBJECTS", 15)
-    dataset = people(40)
+    monkeypatch.setattr(mixing, "MAX_ROWS", 20)
+    dataset = people(40, frames=(12, 41))
     first, again, other = (MixedTracks(dataset, seed) for seed in (0, 0, 1))
-    assert first.counts == dict.fromkeys(first.counts, 10) | {"gallery": 15}
+    assert first.counts == dict.fromkeys(first.counts, 10) | {"gallery": 15} and first.templates.lengths.max() < 30
     assert np.array_equal(first.templates.row_indices, again.templates.row_indices)
     assert not np.array_equal(first.templates.row_indices, other.templates.row_indices)
     assert first.score(mean_pooling).tar["clean"].value == 1
