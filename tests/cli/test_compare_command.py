@@ -67,6 +67,7 @@ def test_shared_subjects_are_warned_of_wherever_the_figures_go(folder, tmp_path)
     run = compare(folder, f"train.npy --methods nan,conan --report {tmp_path / 'page.html'}")
     for text in (run.stderr, run.stdout, (tmp_path / "page.html").read_text()):
         assert "20 subjects are in both --train and DATA" in text
+    assert "<bdi>CoNAN</bdi> minus <bdi>NAN</bdi>" in text
     assert "lead at TAR@1e-2 over NAN" in run.stdout and "and with a bystander" in run.stdout
 
 

@@ -79,7 +79,7 @@ def compare(
     conan = next((variant.name for variant in variants if variant.is_full_conan), None)
     leads = {name: _lead(found, conan, name) for name in runs if conan and name != conan}
     json_fields = {"seeds": seeds, "methods": results, "lead": leads}
-    scoring.show(found, json_fields, {"Data": data, "Training data": train})
+    scoring.show(found, json_fields, {"Data": data, "Training data": train}, reference=conan and found.labels[conan])
 
 
 def _lead(found: Findings, conan: str, other: str) -> dict[str, Any]:

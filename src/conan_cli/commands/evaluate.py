@@ -132,7 +132,7 @@ def _score_mixed_tracks(found: Findings, poolings: "dict[str, Aggregate]", draws
 def _warning(conan: "MixedMetrics") -> str:
     harm = f"A bystander takes over {conan.taken['bystander'].percent()} % of tracks"
     if (admitted := conan.open_set["admitted"].value) is not None:
-        harm += f", and one frame of one gets {100 * admitted:.1f} % of strangers admitted at a threshold set for 1 %"
+        harm += f", and a single frame gets {100 * admitted:.1f} % of strangers admitted at a threshold set for 1 %"
     return (
         f"This model lets bystanders in. {harm}. Don't use it on tracks that may hold a second person. "
         "Earlier versions trained without mixed tracks, so if one of those made it, train it again."

@@ -25,11 +25,15 @@ def write_report(
     notes: Sequence[str],
     *,
     mixed: Mapping[str, MixedMetrics],
+    reference: str | None = None,
     warning: str | None = None,
     examples: Sequence[Example] = (),
     false_accepts: Sequence[tuple[float, Example, Example]] = (),
 ) -> None:
-    """Writes the page. The `methods` share a protocol and a seed, and the first is compared with each of the others."""
+    """Writes the page. The `methods` share a protocol and a seed.
+
+    The `reference` method, or else the first, is compared with each of the others.
+    """
     shown = [*examples, *(side for _, first, second in false_accepts for side in (first, second))]
     if unread := {row.path for example in shown for row in example.rows if row.path and not row.thumbnail}:
         advice = "Check the folder that their paths are relative to."
@@ -40,6 +44,8 @@ def write_report(
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
     environment.globals.update(charts=charts, by_gallery=by_gallery, legend=legend, mixed_legend=mixed_legend, TAR=TAR)
     sections = {"mixed": mixed, "warning": warning, "examples": examples, "false_accepts": false_accepts}
-    page = environment.get_template("page.html").render(methods=methods, facts=facts, notes=notes, **sections)
+    page = environment.get_template("page.html").render(
+        methods=methods, facts=facts, notes=notes, reference=reference, **sections
+    )
     with atomic(path) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")
