@@ -28,6 +28,11 @@ class CoNAN(nn.Module):
         nn.init.eye_(self.probe.weight)
         nn.init.zeros_(self.probe.bias)
 
+    @property
+    def layers(self) -> list[nn.Linear]:
+        """The MLP's layers, from first to last."""
+        return [layer for layer in self.mlp if isinstance(layer, nn.Linear)]
+
     def forward(self, rows: Tensor, role: Role, lengths: Lengths = None) -> tuple[Tensor, Tensor]:
         """Returns the unit vectors [B, D] and the weights [B, N] of padded rows [B, N, D].
 

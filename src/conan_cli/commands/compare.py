@@ -9,7 +9,7 @@ from conan_cli.options.checkpoint import split_list
 from conan_cli.options.data import DATA_HELP, DataOptions
 from conan_cli.options.groups import with_groups
 from conan_cli.options.scoring import Findings, Scoring
-from conan_cli.options.training import TrainingOptions, Validation, load_labelled, progress_bar, warn_of_overlap
+from conan_cli.options.training import TrainingOptions, Validation, load_training, progress_bar, warn_of_overlap
 from conan_engine import baselines
 from conan_engine.config import PARTS
 from conan_engine.errors import InputError, needs_extra
@@ -53,7 +53,7 @@ def compare(
     test, protocol = scoring.load(reading, data, for_model=True, for_two_files=True)
     names = None if methods is None else split_list(methods)
     variants = baselines.ABLATION if ablation else baselines.choose(names, test)
-    dataset = load_labelled(for_training, train, for_two_files=True)
+    dataset = load_training(for_training, train, for_two_files=True)
     val = validation.load(reading)
     protocol.notes += [f"{line}." for line in warn_of_overlap({"--train": dataset, "--val": val, "DATA": test})]
 

@@ -11,7 +11,7 @@ from conan_cli.options.checkpoint import Extractor, Output, print_written
 from conan_cli.options.data import DATA_HELP, DataOptions
 from conan_cli.options.groups import with_groups
 from conan_cli.options.output import AsJson, check_output
-from conan_cli.options.training import TrainingOptions, Validation, load_labelled, progress_bar, warn_of_overlap
+from conan_cli.options.training import TrainingOptions, Validation, load_training, progress_bar, warn_of_overlap
 from conan_engine import training
 from conan_engine.errors import InputError, needs_extra
 from conan_engine.training.settings import SAVE_SECONDS, Progress
@@ -24,6 +24,9 @@ def train(
     start: Annotated[
         Path | None, typer.Option("--from", metavar="MODEL", help="Fine-tune this checkpoint, keeping its network.")
     ] = None,
+    unlabelled: Annotated[
+        bool, typer.Option("--unlabelled", help="Learn from tracks alone, without subject ids or a gallery.")
+    ] = False,
     resume: Annotated[bool, typer.Option("--resume", help="Continue an interrupted run, if there is one.")] = False,
     save_every: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="The minimum time between two saves for --resume.")
@@ -47,11 +50,12 @@ def train(
     if resume and not state.exists():
         print(f"there is no {state}, so training starts afresh", file=sys.stderr)
     pretrained = Checkpoint.load(start) if start else None
-    dataset = load_labelled(reading, data, for_two_files=bool(validation.val))
-    val = validation.load(reading)
-    warn_of_overlap({"DATA": dataset, "--val": val})
-    for warning in dataset.subject_warnings():
-        print(f"warning: {warning}", file=sys.stderr)
+    dataset = load_training(reading, data, for_two_files=bool(validation.val), unlabelled=unlabelled)
+    val = validation.load(reading, unlabelled)
+    if not unlabelled:
+        warn_of_overlap({"DATA": dataset, "--val": val})
+        for warning in dataset.subject_warnings():
+            print(f"warning: {warning}", file=sys.stderr)
 
     last = Progress()
     with progress_bar(settings.epochs) as show:
@@ -62,7 +66,14 @@ def train(
             show("CoNAN", progress)
 
         checkpoint = training.train(
-            dataset, val, progress=on_progress, start=pretrained, state=state, save_every=save_every, **asdict(settings)
+            dataset,
+            val,
+            progress=on_progress,
+            start=pretrained,
+            unlabelled=unlabelled,
+            state=state,
+            save_every=save_every,
+            **asdict(settings),
         )
     checkpoint.save(output)
     state.unlink(missing_ok=True)

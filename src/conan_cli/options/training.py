@@ -1,4 +1,4 @@
-"""What `train` and `compare` share: the settings, the loading of labelled data, and the progress bar."""
+"""What `train` and `compare` share: the settings, the loading of training data, and the progress bar."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -66,17 +66,19 @@ class Validation:
         if self.val_table and not self.val:
             raise InputError("--val-table goes with --val")
 
-    def load(self, reading: DataOptions) -> "Dataset | None":
-        return load_labelled(reading.for_other(self.val_table), self.val, for_two_files=True) if self.val else None
+    def load(self, reading: DataOptions, unlabelled: bool = False) -> "Dataset | None":
+        if not self.val:
+            return None
+        return load_training(reading.for_other(self.val_table), self.val, for_two_files=True, unlabelled=unlabelled)
 
     def inputs(self, reading: DataOptions) -> list[Path]:
         return reading.for_other(self.val_table).inputs(self.val) if self.val else []
 
 
-def load_labelled(reading: DataOptions, path: Path, for_two_files: bool) -> "Dataset":
-    """Loads training or validation data, which needs subjects but not roles."""
-    dataset = reading.load(path, for_two_files=for_two_files, need_subjects=True, need_roles=False)
-    if not dataset.has_roles:
+def load_training(reading: DataOptions, path: Path, for_two_files: bool, unlabelled: bool = False) -> "Dataset":
+    """Loads training or validation data, which needs no roles, and needs subjects unless it is `unlabelled`."""
+    dataset = reading.load(path, for_two_files=for_two_files, need_subjects=not unlabelled, need_roles=False)
+    if not (dataset.has_roles or unlabelled):
         print(f"note: {path} has no roles, so they are drawn at random within each subject", file=sys.stderr)
     return dataset
 

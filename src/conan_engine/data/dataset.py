@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -132,6 +132,15 @@ class Dataset:
             roles=self.roles[indices],
             subject_ids=None if self.subject_ids is None else self.subject_ids[indices],
         )
+
+    def with_rows(self, indices: Integers, rows: Sequence[Integers]) -> Dataset:
+        """Returns the templates at `indices`, each with its entry of `rows` in place of its own row indices."""
+        lengths = np.array([len(one) for one in rows])
+        return replace(self.select(indices), row_indices=np.concatenate(rows), lengths=lengths)
+
+    def media_of(self, rows: Integers) -> Integers:
+        """Returns the medium of each of these matrix rows. Without media ids, every row is a photo of its own."""
+        return rows if self.media is None else self.media[rows]
 
     def with_faces(self) -> Dataset:
         """Returns the dataset without the rows that mark a missing face: those that are all NaN or all zero.

@@ -63,7 +63,7 @@ def mix(dataset: Dataset, rng: np.random.Generator) -> dict[str, list[Mixture]]:
     passing = with_donors(tracks, list(spares.values()))
     # A wrong photo is one of three at least. Its subject has a track, by which a takeover shows.
     with_track = {one.second for one in clean}
-    albums = [one for one in gallery if one.second in with_track and np.ptp(_media_of(dataset, one.rows))]
+    albums = [one for one in gallery if one.second in with_track and np.ptp(dataset.media_of(one.rows))]
     misfiled = with_donors(albums, [spare for subject, spare in spares.items() if subject in with_track])
     has_media = dataset.media is not None  # or else the spare row may be from an enrolled photo
     return {
@@ -81,13 +81,8 @@ def as_dataset(dataset: Dataset, kinds: dict[str, list[Mixture]]) -> Dataset:
     """Returns the mixtures as templates over the same matrix, in the order of `kinds`."""
     mixtures = [one for kind in kinds.values() for one in kind]
     names = [f"{dataset.template_ids[one.host]} ({name})" for name, kind in kinds.items() for one in kind]
-    return replace(
-        dataset.select(np.array([one.host for one in mixtures])),
-        row_indices=np.concatenate([one.rows for one in mixtures]),
-        lengths=np.array([len(one.rows) for one in mixtures]),
-        template_ids=id_array(names),
-        galleries={},
-    )
+    templates = dataset.with_rows(np.array([one.host for one in mixtures]), [one.rows for one in mixtures])
+    return replace(templates, template_ids=id_array(names), galleries={})
 
 
 def _sample(dataset: Dataset, rng: np.random.Generator) -> tuple[Integers, Integers]:
@@ -102,7 +97,7 @@ def _sample(dataset: Dataset, rng: np.random.Generator) -> tuple[Integers, Integ
 
 def _leave_out_photo(dataset: Dataset, rows: Integers, rng: np.random.Generator) -> tuple[Integers, Integers]:
     """Splits a gallery template into the rows that stay, and the faces of one spare photo, the surest first."""
-    _, photos = np.unique(_media_of(dataset, rows), return_inverse=True)
+    _, photos = np.unique(dataset.media_of(rows), return_inverse=True)
     if not photos.any():
         return rows, rows[:0]
     units = _normalised(dataset.matrix[rows])
@@ -124,11 +119,6 @@ def _rows_of(dataset: Dataset, index: int) -> Integers:
     """Returns a template's rows, or at most MAX_ROWS of them at even steps."""
     step = -(-dataset.lengths[index] // MAX_ROWS)
     return dataset.row_indices[dataset.offsets[index] : dataset.offsets[index + 1] : step]
-
-
-def _media_of(dataset: Dataset, rows: Integers) -> Integers:
-    """Returns each row's medium. Without media ids, every row is a photo of its own."""
-    return rows if dataset.media is None else dataset.media[rows]
 
 
 def _normalised(rows: Floats) -> Floats:

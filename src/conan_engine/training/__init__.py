@@ -1,7 +1,10 @@
-"""Trains CoNAN on labelled embeddings. Importing the package doesn't import torch, but calling `train` does.
+"""Trains CoNAN on embeddings. Importing the package doesn't import torch, but calling `train` does.
 
-`settings` holds the options, `data` checks and measures the data, and `sampling` draws its batches. `trainer` runs
-Adam on the `loss` of any `method.Method`, which pools a `batch.PackedBatch`. `conan` is CoNAN as such a method.
+`settings` holds the options, `data` checks and measures the data, `sampling` draws its batches, and `mixing` adds
+other people's rows to them. `trainer` runs Adam on the `loss` of any `method.Method`, which pools a
+`batch.PackedBatch`. `conan` is CoNAN as such a method, with its `attention` and its `agreement` term. `unlabelled`
+trains it from tracks alone.
+
 Other methods go in `conan_engine.baselines`, and a new option is a field of `Settings`.
 """
 
@@ -27,6 +30,7 @@ def train(
     *,
     progress: Callable[[Progress], object] | None = None,
     start: Checkpoint | None = None,
+    unlabelled: bool = False,
     state: PathLike | None = None,
     save_every: float = SAVE_SECONDS,
     **options: Any,
@@ -35,16 +39,24 @@ def train(
 
     Without `val`, some subjects of `data` are held out. `options` are the fields of `Settings`, `progress` is called
     after every batch, and `start` is a checkpoint to fine-tune. The run resumes from the file `state` if that exists,
-    and is saved there after an epoch, at most once in `save_every` seconds.
+    and is saved there after an epoch, at most once in `save_every` seconds. With `unlabelled`, every probe template is
+    a track of an unknown person, and subject ids are ignored.
     """
     settings = Settings(**options)
     if start and (given := [name for name in NETWORK_SETTINGS if getattr(settings, name) != getattr(Settings, name)]):
         raise InputError(f"fine-tuning keeps the checkpoint's network, so {given[0]} can't be set")
+    if start and unlabelled:
+        raise InputError("fine-tuning needs subject ids: a model that is trained on tracks alone starts afresh")
     with needs_extra("train"):
         from conan_engine.training.conan import PackedCoNAN
         from conan_engine.training.data import TrainingData
+        from conan_engine.training.rescaling import equalised
         from conan_engine.training.trainer import ResumeFile, Trainer
+        from conan_engine.training.unlabelled import split_tracks, student_trainer
+        from conan_engine.untrained import is_untrained
 
+    if unlabelled:
+        data, val = split_tracks(data, "the training data"), val and split_tracks(val, "the validation data")
     training_data = TrainingData(data, val, settings.seed, settings.check_extractor)
     config = training_data.checkpoint_config(settings, start.config if start else None)
     resume_file = None
@@ -56,5 +68,11 @@ def train(
             "starting checkpoint": start and start.fingerprint,
         }
         resume_file = ResumeFile(state, save_every, settings, inputs)
-    trainer = Trainer(lambda: PackedCoNAN(training_data.pca, settings, config, start), training_data, settings)
-    return trainer.fit(progress or (lambda _: None), resume_file).to_checkpoint()
+    if start and is_untrained(start.config, start.fingerprint):
+        start = None  # its size is kept, but it has no weights worth keeping
+    if unlabelled:
+        trainer = student_trainer(training_data, settings, config)
+    else:
+        trainer = Trainer(lambda: PackedCoNAN(training_data.pca, settings, config, start), training_data, settings)
+    checkpoint = trainer.fit(progress or (lambda _: None), resume_file).to_checkpoint()
+    return equalised(checkpoint, training_data.sampler.batch(0, settings).templates)

@@ -1,4 +1,4 @@
-"""The supervised contrastive loss with a cross-batch memory: the paper's equation 12."""
+"""The losses: the paper's supervised contrastive loss (its equation 12), and one on how far intruders move a vector."""
 
 from __future__ import annotations
 
@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+# By role. A probe must be free to give a sharp frame some weight, as the frame may be its subject's own.
+_TOLERANCES = (0.15, 0.04)
 
 
 class LabelledVectors(NamedTuple):
@@ -35,3 +38,10 @@ def supervised_contrastive(
     mates = is_mate.sum(1)
     losses = torch.where(is_mate, log_denominator - logits, 0).sum(1) / mates.clamp(min=1)
     return losses.sum() / mates.count_nonzero().clamp(min=1)
+
+
+def displacement(vectors: Tensor, originals: Tensor, roles: Tensor) -> Tensor:
+    """Returns the mean cosine distance, beyond a tolerance, between unit vectors [M, D] with and without intruders."""
+    distances = 1 - torch.linalg.vecdot(vectors, originals)
+    excess: Tensor = (distances - vectors.new_tensor(_TOLERANCES)[roles]).relu()
+    return excess.sum() / max(len(excess), 1)

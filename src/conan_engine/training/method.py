@@ -7,63 +7,61 @@ from torch.nn import functional as F
 from conan_engine.data import Dataset
 from conan_engine.training.batch import PackedBatch
 from conan_engine.training.settings import Settings
+from conan_engine.training.spectrum import Spectrum
+from conan_kernels.status import MIN_NORM
 
 _TUNED_DIM = 512
 _TUNED_WIDTH = 256
 _PRECONDITIONER_POWER = 0.25
 _VARIANCE_FLOOR = 0.01
+_RIDGE = 0.3
 
 
 class RowPCA:
-    """Principal component analysis of the variation within probe templates, on a sample of the training data.
+    """Principal component analyses of a sample of the training data: within probes, between subjects, and in all.
 
-    One template's rows differ in quality and noise, but not in identity. So the directions of high variance are the
-    best ones to predict weights from, and the least reliable ones in a match.
+    One template's rows differ in quality and noise, but not in identity. So the directions of high variance within
+    templates are the best ones to predict weights from, and the least reliable ones in a match.
     """
 
     def __init__(self, templates: Dataset, scale: float) -> None:
         self.dim, self.scale = templates.dim, scale
         self.sample = sample = PackedBatch(templates, scale, torch.device("cpu"))
         is_probe = sample.is_probe[sample.template_of_row]
-        residuals = (sample.rows - sample.statistics["mean"][sample.template_of_row])[is_probe]
-        eigenvalues, axes = torch.linalg.eigh((residuals.T @ residuals).double())
-        # The small term makes all axes equal where every template is a single row.
-        fractions = F.normalize(eigenvalues.clamp(min=0) + 1e-12, p=1, dim=0)
-        effective_rank = torch.special.entr(fractions).sum().exp()  # many extractors fill only some dimensions
         self.centre = sample.rows[is_probe].mean(0)  # [D]
-        self.axes: Tensor = axes.float()  # [D, D]: as columns, by rising variance
-        self.variances: Tensor = (fractions * effective_rank).float()  # [D]: about 1 for a typical axis
+        self.within = Spectrum.of((sample.rows - sample.statistics["mean"][sample.template_of_row])[is_probe])
+        self.total = Spectrum.of(sample.rows - sample.rows.mean(0))
+        identities = F.normalize(sample.statistics["mean"][~sample.is_probe])
+        self.gallery = Spectrum.of(identities - identities.mean(0))
+        self.spare_axis = self.total.axes[:, -1]  # [D]: the direction in which rows differ least
         # Adam moves every element of a vector about equally far, so the length of a step grows with sqrt(D).
         self.lr_scale = (_TUNED_DIM / self.dim) ** 0.5
 
-    def scaling_matrix(self, factors: Tensor) -> Tensor:
-        """Returns the symmetric matrix [D, D] that scales each axis by its factor."""
-        return self.axes * factors @ self.axes.T
+        probes = sample.rows[is_probe] - self.centre
+        fisher = Spectrum.of(probes).power(-1, _RIDGE) @ (sample.rows[~is_probe].mean(0) - self.centre)
+        self.sharpness = fisher / (probes @ fisher).square().mean().sqrt().clamp(min=MIN_NORM)
+        """[D]: the linear discriminant of gallery rows from probe rows. On probe rows its standard deviation is 1."""
 
 
 class Method(nn.Module):
     """A trainable pooling method. A subclass implements `pool`; the probe layer and the optimiser are shared."""
 
     centre: Tensor
+    preconditioner: Tensor  # symmetric [D, D]: gives scoring vectors larger steps along directions of high variance
     uses_pooled_loss = True
 
     def __init__(self, pca: RowPCA, settings: Settings, *, probe_layer: bool = True) -> None:
         super().__init__()
         self.register_buffer("centre", pca.centre.clone())
-        preconditioner = pca.scaling_matrix((pca.variances + _VARIANCE_FLOOR) ** _PRECONDITIONER_POWER)
-        self.register_buffer("shaping", preconditioner * pca.lr_scale)  # resume files hold it under this name
+        preconditioner = pca.within.power(_PRECONDITIONER_POWER, _VARIANCE_FLOOR)
+        self.register_buffer("preconditioner", preconditioner * pca.lr_scale)
         self._probe_lr = settings.probe_learning_rate * pca.lr_scale**2
         self._lr = settings.learning_rate
         self.probe = nn.Linear(pca.dim, pca.dim) if probe_layer else None
         if self.probe is not None:
-            shrinkage = (1 + settings.whitening * pca.variances) ** -0.5
-            whitening = torch.eye(pca.dim) + pca.scaling_matrix(shrinkage - 1)
+            # Rows vary most within a template where they are noisy, and between subjects where many people look alike.
+            whitening = pca.gallery.whitening(2 * settings.whitening) @ pca.within.whitening(settings.whitening)
             self.probe.load_state_dict({"weight": whitening, "bias": torch.zeros(pca.dim)})
-
-    @property
-    def preconditioner(self) -> Tensor:
-        """Returns the symmetric [D, D] that gives scoring vectors larger steps along directions of high variance."""
-        return self.get_buffer("shaping")
 
     def pool(self, batch: PackedBatch) -> Tensor:
         """Returns the pooled rows, as [B, D] or as [B, K, D], whose K parts are concatenated into one vector."""

@@ -9,6 +9,7 @@ from numpy.random import Generator
 from conan_engine.arguments import Integers
 from conan_engine.data import Dataset
 from conan_engine.errors import InputError
+from conan_engine.training.mixing import MixedBatch, mix
 from conan_engine.training.settings import Settings
 
 MAX_TEMPLATES = 4
@@ -33,14 +34,14 @@ class Sampler:
     def batches_per_epoch(self, batch_subjects: int) -> int:
         return min(max(self._subjects // batch_subjects, _MIN_BATCHES), _MAX_BATCHES)
 
-    def batch(self, number: int, settings: Settings) -> tuple[Dataset, Integers]:
+    def batch(self, number: int, settings: Settings) -> MixedBatch:
         """Draws a run's batch of this number, which depends on no earlier batch. Each pass reshuffles the subjects."""
         per_pass = max(self._subjects // settings.batch_people, 1)
         passes, index = divmod(number, per_pass)
         order = np.random.default_rng([settings.seed, 1, passes]).permutation(self._subjects)
         subjects = order[index * self._subjects // per_pass : (index + 1) * self._subjects // per_pass]
         rng = np.random.default_rng([settings.seed, 2, number])
-        return self.draw(subjects, rng, settings.least_kept, settings.composed)
+        return mix(*self.draw(subjects, rng, settings.least_kept, settings.composed), settings, rng)
 
     def draw(
         self, subjects: Integers, rng: Generator, least_kept: float = 1, composed: float = 0
@@ -55,9 +56,7 @@ class Sampler:
                 kept = math.ceil(min(len(rows), MAX_ROWS) * rng.uniform(least_kept, 1))
                 indices.append(index)
                 row_indices.append(_at_most(max(kept, 1), rows, rng))
-        lengths = np.array([len(rows) for rows in row_indices])
-        chosen = self._dataset.select(np.array(indices))
-        return replace(chosen, row_indices=np.concatenate(row_indices), lengths=lengths), self._dataset.people[indices]
+        return self._dataset.with_rows(np.array(indices), row_indices), self._dataset.people[indices]
 
     def _rows_of(self, index: int) -> Integers:
         return self._dataset.row_indices[self._dataset.offsets[index] : self._dataset.offsets[index + 1]]

@@ -28,15 +28,18 @@ class Settings:
     patience: Annotated[int, "Stop after this many epochs without a lower validation loss."] = 4
     batch_people: Annotated[int, "The number of subjects in a batch."] = 64
     learning_rate: Annotated[float, "Adam's learning rate for all but the probe layer."] = 3e-4
-    probe_learning_rate: Annotated[float, "Adam's learning rate for the probe layer."] = 1.5e-4
-    dropout: Annotated[float, "The dropout probability after each layer of CoNAN's MLP."] = 0.5
-    loss_temperature: Annotated[float, "The temperature of the contrastive loss."] = 0.1
+    probe_learning_rate: Annotated[float, "Adam's learning rate for the probe layer."] = 5e-5
+    dropout: Annotated[float, "The dropout probability after each layer of CoNAN's MLP."] = 0.0
+    loss_temperature: Annotated[float, "The temperature of the contrastive loss."] = 0.05
     across_roles: bool = True  # the loss compares probes with gallery templates only
-    pooled_loss: Annotated[float, "The weight of a second loss, taken before the probe layer."] = 1.0
+    pooled_loss: Annotated[float, "The weight of a second loss, taken before the probe layer."] = 1.3
     memory: Annotated[int, "The size of the cross-batch memory, in templates."] = 0
     whitening: Annotated[float, "The strength of the whitening that initialises the probe layer."] = 0.5
     least_kept: Annotated[float, "Templates are cut to a random fraction of their rows, at least this one."] = 0.3
     composed: Annotated[float, "The fraction of templates that are rebuilt from their subject's media."] = 0.3
+    intruders: Annotated[float, "The fraction of templates that get rows of another subject."] = 0.3
+    close_ups: Annotated[float, "The fraction of subjects whose probes get one of their own gallery photos."] = 0.4
+    intruder_loss: Annotated[float, "The weight of the loss on how far another subject's rows move a vector."] = 14.0
     device: Annotated[str, "cpu, cuda, cuda:N, or auto, which is CUDA where present."] = "auto"
     check_extractor: Annotated[bool, "Refuse validation, test or fine-tuning rows from another extractor."] = True
 
@@ -58,6 +61,9 @@ class Settings:
             ("memory", self.memory >= 0, "at least 0"),
             ("whitening", 0 <= self.whitening < math.inf, "a number from 0 up"),
             ("composed", 0 <= self.composed <= 1, "from 0 to 1"),
+            ("intruders", 0 <= self.intruders <= 1, "from 0 to 1"),
+            ("close_ups", 0 <= self.close_ups <= 1, "from 0 to 1"),
+            ("intruder_loss", 0 <= self.intruder_loss < math.inf, "a number from 0 up"),
             ("least_kept", 0 <= self.least_kept <= 1, "from 0 to 1"),
         ):
             if not holds:

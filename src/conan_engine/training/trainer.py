@@ -16,29 +16,39 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from conan_engine.arguments import Integers
 from conan_engine.data import Dataset
 from conan_engine.errors import InputError, UnavailableError
 from conan_engine.files import PathLike, atomic, check_torch_file
 from conan_engine.training.batch import PackedBatch
 from conan_engine.training.data import TrainingData
-from conan_engine.training.loss import LabelledVectors, supervised_contrastive
+from conan_engine.training.loss import LabelledVectors, displacement, supervised_contrastive
 from conan_engine.training.method import Method
+from conan_engine.training.mixing import MixedBatch, mix
 from conan_engine.training.settings import Progress, Settings
 
 _CHUNK_VALUES = 1 << 22
-_EMA_STEP = 0.1
-_RESUME_FORMAT = "conan-engine-training/1"
+_EMA_STEP = 0.04
+_TEACHER_LOSS = 7.0
+_RESUME_FORMAT = "conan-engine-training/2"
 _MAY_CHANGE_ON_RESUME = ("epochs", "patience", "device", "check_extractor")
 
 M = TypeVar("M", bound=Method)
 
 
 class Trainer(Generic[M]):
-    """Trains the method that `build` returns. What it validates is an exponential moving average (decay 0.9)."""
+    """Trains the method that `build` returns. What it validates is an exponential moving average (decay 0.96).
 
-    def __init__(self, build: Callable[[], M], training_data: TrainingData, settings: Settings) -> None:
-        self._training_data, self._settings = training_data, settings
+    With a `teacher`, the method learns to give that function's vectors, and the subjects' labels don't enter the loss.
+    """
+
+    def __init__(
+        self,
+        build: Callable[[], M],
+        training_data: TrainingData,
+        settings: Settings,
+        teacher: Callable[[Dataset], Tensor] | None = None,
+    ) -> None:
+        self._training_data, self._settings, self._teacher = training_data, settings, teacher
         self._device = find_device(settings.device)
         with torch.random.fork_rng(devices=[]):
             self._seed(epoch=0)
@@ -50,6 +60,8 @@ class Trainer(Generic[M]):
             "average": self._average,
             "optimiser": self._optimiser,
         }
+        val = training_data.validation
+        self._validation = mix(val, val.people, settings, np.random.default_rng([settings.seed, 3]))
         self._best: dict[str, Tensor] = {}
         self._memory: LabelledVectors | None = None
         self._progress = Progress()
@@ -68,7 +80,7 @@ class Trainer(Generic[M]):
         while progress.epoch < min(settings.epochs, progress.best_epoch + settings.patience):
             self._seed(progress.epoch + 1)
             for _ in range(per_epoch):
-                self._step(*sampler.batch(progress.batch, settings))
+                self._step(sampler.batch(progress.batch, settings))
                 progress.batch += 1
                 on_progress(replace(progress))
             progress.epoch += 1
@@ -87,32 +99,50 @@ class Trainer(Generic[M]):
         with_rows = torch.from_numpy(np.flatnonzero(templates.lengths))
         return vectors.new_zeros(len(templates), vectors.shape[1]).index_copy_(0, with_rows, vectors)
 
-    def _step(self, templates: Dataset, subjects: Integers) -> None:
-        """Takes one step of Adam. `subjects` [B] is numbered alike in every batch, as the memory spans batches."""
+    def _step(self, mixed: MixedBatch) -> None:
+        """Takes one step of Adam. Subjects are numbered alike in every batch, as the memory spans batches."""
         settings, method = self._settings, self._method
-        batch = PackedBatch(templates, self._training_data.scale, self._device)
+        batch = PackedBatch(mixed.templates, self._training_data.scale, self._device)
         pooled = method.pool(batch)
-        outputs = self._labelled(method.project(pooled, batch), subjects, templates.roles)
-        temperature = settings.loss_temperature
-        loss = supervised_contrastive(outputs, temperature, across_roles=settings.across_roles, memory=self._memory)
-        if method.uses_pooled_loss:
+        outputs = self._labelled(method.project(pooled, batch), mixed.subjects, batch.roles)
+        loss = self._loss(outputs, mixed, across_roles=settings.across_roles, memory=self._memory)
+        if method.uses_pooled_loss and not self._teacher:
             # Normalising and the probe layer hide false detections, so the model wouldn't learn to down-weight them.
-            parts = pooled[0].numel() / templates.dim
+            parts = pooled[0].numel() / mixed.templates.dim
             sums = outputs._replace(vectors=pooled.flatten(1) / math.sqrt(parts))
-            loss += settings.pooled_loss * supervised_contrastive(sums, temperature, across_roles=False)
+            loss += settings.pooled_loss * supervised_contrastive(sums, settings.loss_temperature, across_roles=False)
         self._optimiser.zero_grad()
         torch.autograd.backward(loss + method.penalty())
         self._optimiser.step()
         remembered = outputs.followed_by(self._memory)
         self._memory = LabelledVectors(*(part[: settings.memory].detach() for part in remembered))
+        # Early on the average is over fewer steps, so that it soon forgets the initial weights.
+        step = max(_EMA_STEP, 1 / (1 + self._progress.batch / 4))
         for average, newest in zip(self._average.parameters(), method.parameters(), strict=True):
-            average.lerp_(newest.detach(), _EMA_STEP)
+            if newest.requires_grad:
+                average.lerp_(newest.detach(), step)
+
+    def _loss(self, outputs: LabelledVectors, mixed: MixedBatch, **contrast: Any) -> Tensor:
+        """Returns the contrastive loss or the distance from the teacher, plus the loss on what the intruders change."""
+        intruded = mixed.intruded
+        loss: Tensor
+        if self._teacher:
+            targets = self._teacher(mixed.originals).to(self._device)
+            clean = np.delete(np.arange(len(targets)), intruded)
+            distances = 1 - torch.linalg.vecdot(outputs.vectors[clean], targets[clean])
+            loss, targets = _TEACHER_LOSS * distances.sum() / max(len(clean), 1), targets[intruded]
+        else:
+            loss = supervised_contrastive(outputs, self._settings.loss_temperature, **contrast)
+            if not len(intruded):
+                return loss
+            targets = self.vectors(mixed.originals.select(intruded)).to(self._device)
+        moved = displacement(outputs.vectors[intruded], targets, outputs.roles[intruded])
+        return loss + self._settings.intruder_loss * moved
 
     def _validate(self) -> None:
         """Keeps the averaged weights if their validation loss is the lowest yet. TAR on few subjects is too noisy."""
-        val, progress = self._training_data.validation, self._progress
-        outputs = self._labelled(self.vectors(val), val.people, val.roles)
-        loss = float(supervised_contrastive(outputs, self._settings.loss_temperature))
+        val, progress = self._validation, self._progress
+        loss = float(self._loss(self._labelled(self.vectors(val.templates), val.subjects, val.templates.roles), val))
         if not math.isfinite(loss) and not progress.best_epoch:
             raise InputError("training diverged: lower the learning rate or raise the temperatures")
         if loss < progress.best_loss:

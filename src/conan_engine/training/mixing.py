@@ -1,0 +1,81 @@
+"""Adds to a batch what a tracker adds to real tracks: other people's frames, and the subject's own close-ups.
+
+A model that saw only intruders would learn to distrust every sharp frame. With close-ups among them, it must compare
+each row with the rest of its template.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.random import Generator
+
+from conan_engine.arguments import ROLES, Integers
+from conan_engine.data import Dataset
+from conan_engine.training.settings import Settings
+
+_GALLERY = ROLES.index("gallery")
+_MAX_ADDED = (0.4, 0.5)  # by role, and relative to the template's own rows, which stay a clear majority
+_MIN_ROWS = 3
+_SHARP_INTRUDERS = 0.8  # the share of a probe's intruders that are taken from the gallery, and not from a probe
+
+
+class MixedBatch(NamedTuple):
+    """B templates, of which some hold another subject's rows."""
+
+    templates: Dataset
+    originals: Dataset  # the same templates without those rows
+    subjects: Integers  # [B]
+
+    @property
+    def intruded(self) -> Integers:
+        """The indices of the templates that hold another subject's rows."""
+        return np.flatnonzero(self.templates.lengths > self.originals.lengths)
+
+
+def mix(templates: Dataset, subjects: Integers, settings: Settings, rng: Generator) -> MixedBatch:
+    """Gives some probes a close-up, and some templates rows of another subject of the batch."""
+    rows = _with_close_ups(templates, subjects, settings.close_ups, rng)
+    kept = np.flatnonzero([len(one) for one in rows])
+    rows, subjects = [rows[index] for index in kept], subjects[kept]
+    originals, mixed = templates.with_rows(kept, rows), rows.copy()
+    is_gallery = originals.roles == _GALLERY
+    for index in np.flatnonzero((originals.lengths >= _MIN_ROWS) & (rng.random(len(rows)) < settings.intruders)):
+        is_sharp = is_gallery[index] or rng.random() < _SHARP_INTRUDERS
+        if len(donors := np.flatnonzero((subjects != subjects[index]) & (is_gallery == is_sharp))):
+            donor = rows[rng.choice(donors)]
+            if originals.media is not None:
+                donor = _one_medium(originals, donor, rng)
+            mixed[index] = _with_some_of(donor, rows[index], originals.roles[index], rng)
+    return MixedBatch(originals.with_rows(np.arange(len(rows)), mixed), originals, subjects)
+
+
+def _with_close_ups(templates: Dataset, subjects: Integers, fraction: float, rng: Generator) -> list[Integers]:
+    """Returns each template's rows, after this fraction of the subjects have moved a gallery photo into their probes.
+
+    The photo leaves the gallery, where it would be too easy a match, so a subject needs two. A gallery template of that
+    photo alone is left with no rows.
+    """
+    rows, is_gallery = np.split(templates.row_indices, templates.offsets[1:-1]), templates.roles == _GALLERY
+    enrolled = np.unique(subjects[is_gallery])
+    for subject in enrolled[rng.random(len(enrolled)) < fraction]:
+        gallery = np.flatnonzero((subjects == subject) & is_gallery)
+        gallery_rows = np.unique(np.concatenate([rows[index] for index in gallery]))
+        photo = _one_medium(templates, gallery_rows, rng)
+        if len(photo) < len(gallery_rows):
+            for index in gallery:
+                rows[index] = rows[index][~np.isin(rows[index], photo)]
+            for index in np.flatnonzero((subjects == subject) & ~is_gallery & (templates.lengths >= _MIN_ROWS)):
+                rows[index] = _with_some_of(photo, rows[index], templates.roles[index], rng)
+    return rows
+
+
+def _one_medium(templates: Dataset, rows: Integers, rng: Generator) -> Integers:
+    """Returns those of the rows that share a random one's medium."""
+    media = templates.media_of(rows)
+    return rows[np.flatnonzero(media == rng.choice(media))]
+
+
+def _with_some_of(donor: Integers, rows: Integers, role: int, rng: Generator) -> Integers:
+    """Returns `rows` followed by at least one random row of `donor`."""
+    most = min(int(len(rows) * _MAX_ADDED[role]), len(donor))
+    return np.append(rows, rng.choice(donor, rng.integers(most) + 1, replace=False))
