@@ -81,7 +81,8 @@ class Dataset:
         """Returns `subject_ids`, after refusing data in which any is unknown."""
         if self.subject_ids is None:
             raise InputError(
-                "there is no subject_id column, which training and evaluation need", Setting("Reading.columns")
+                "there is no subject_id column, which evaluation needs, as does training that isn't unlabelled",
+                Setting("Reading.columns"),
             )
         if not self.has_subjects:
             name = self.first_id(self.subject_ids == "")

@@ -14,7 +14,7 @@ from conan_engine.model import CoNAN
 from conan_engine.training.attention import attention_values, summarise
 from conan_engine.training.batch import PackedBatch
 
-_MAX_BOOST = 5.0
+_SIZE_FLOOR = 0.1
 
 
 def for_scaled_rows(checkpoint: Checkpoint, scale: float) -> Checkpoint:
@@ -36,24 +36,27 @@ def for_scaled_rows(checkpoint: Checkpoint, scale: float) -> Checkpoint:
 
 @torch.no_grad()
 def equalised(checkpoint: Checkpoint, sample: Dataset) -> Checkpoint:
-    """Returns an equivalent checkpoint whose attention values, and whose units of each layer, are equally large.
+    """Returns an equivalent checkpoint that loses less accuracy in int8, by the activations on `sample`.
 
-    int8 gives a layer's inputs one scale, so small ones lose their digits beside large ones. This is cross-layer
-    equalisation: a unit's incoming weights are multiplied by a factor, and its outgoing weights are divided by it.
+    int8 gives a layer's inputs one scale, so small ones lose their digits beside large ones. As in SmoothQuant (Xiao
+    et al., 2023), each attention value and hidden unit is multiplied by a factor, and its outgoing weights are divided
+    by it.
     """
     network, batch = CoNAN.from_checkpoint(checkpoint), PackedBatch(sample, 1, torch.device("cpu"))
     config, attention = network.config, network.attention
     to_key = attention.in_proj_weight.view(3, config.heads, -1, config.dim)[1]
     activations = summarise(network, to_key, batch)
 
-    factors = _factors(attention_values(network, to_key, batch))
-    attention.in_proj_weight[-config.dim :] *= factors[:, None]
-    attention.in_proj_bias[-config.dim :] *= factors
-    attention.out_proj.weight.div_(factors)
+    if "attention" in config.summary:
+        outgoing = network.layers[0].weight[:, : config.dim] @ attention.out_proj.weight
+        factors = _factors(attention_values(network, to_key, batch), outgoing)
+        attention.in_proj_weight[-config.dim :] *= factors[:, None]
+        attention.in_proj_bias[-config.dim :] *= factors
+        attention.out_proj.weight.div_(factors)
 
     for layer, following in pairwise(network.layers):
         activations = F.leaky_relu(layer(activations), config.negative_slope)
-        factors = _factors(activations)
+        factors = _factors(activations, following.weight)
         layer.weight.mul_(factors[:, None])
         layer.bias.mul_(factors)
         following.weight.div_(factors)
@@ -61,10 +64,13 @@ def equalised(checkpoint: Checkpoint, sample: Dataset) -> Checkpoint:
     return network.to_checkpoint()
 
 
-def _factors(activations: Tensor) -> Tensor:
-    """Returns for each column of [B, K] the factor that gives it the columns' mean root mean square.
+def _factors(activations: Tensor, outgoing: Tensor) -> Tensor:
+    """Returns the factors [K] that make each column of `activations` [B, K] as large as its weights' [outputs, K].
 
-    A unit that the sample hardly activates gets a bounded factor, since other templates may activate it fully.
+    The sizes have a floor, since a unit that the sample hardly activates may be fully active for other templates.
     """
-    sizes = activations.square().mean(0).sqrt()
-    return (sizes.mean() / sizes).nan_to_num(1).clamp(max=_MAX_BOOST)
+    sizes, weights = (
+        F.normalize(values.norm(dim=0), p=1, dim=0) * values.shape[1] for values in (activations, outgoing)
+    )
+    factors: Tensor = (weights.clamp(min=_SIZE_FLOOR) / sizes.clamp(min=_SIZE_FLOOR)).sqrt()
+    return factors

@@ -28,7 +28,7 @@ from conan_engine.training.settings import Progress, Settings
 
 _CHUNK_VALUES = 1 << 22
 _EMA_STEP = 0.04
-_TEACHER_LOSS = 7.0
+_TEACHER_LOSS = 40.0
 _RESUME_FORMAT = "conan-engine-training/2"
 _MAY_CHANGE_ON_RESUME = ("epochs", "patience", "device", "check_extractor")
 

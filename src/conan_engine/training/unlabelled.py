@@ -21,7 +21,9 @@ from conan_engine.training.spectrum import Spectrum
 from conan_engine.training.trainer import Trainer
 
 _MIN_TRACKS = _MIN_ROWS = 4
-_GALLERY_SHARE, _GALLERY_ROWS = 0.25, (2, 6)
+_GALLERY_SHARE, _GALLERY_ROWS = 0.25, (2, 3)
+_TEACHER_EPOCHS = 12
+_SOFTER = 3  # two parts of a track score far higher than real mates do, which calls for a higher loss temperature
 
 
 def split_tracks(dataset: Dataset, name: str) -> Dataset:
@@ -56,7 +58,11 @@ def split_tracks(dataset: Dataset, name: str) -> Dataset:
 def student_trainer(data: TrainingData, settings: Settings, config: Config) -> Trainer[PackedCoNAN]:
     """Trains the teacher, and returns the trainer of a CoNAN that has the teacher's probe layer."""
     settings = replace(settings, close_ups=0)  # a track's own frames would pass for close-ups far too easily
-    plain = replace(settings, intruders=0)
+    # The teacher's run is short and isn't saved. A resumed run repeats it, so it can't depend on when that run ends.
+    temperature = _SOFTER * settings.loss_temperature
+    plain = replace(
+        settings, intruders=0, loss_temperature=temperature, epochs=_TEACHER_EPOCHS, patience=Settings.patience
+    )
     quality_only = replace(config, hidden=(), summary=("token",))  # its context is a constant for each role
     teacher = Trainer(lambda: PackedCoNAN(data.pca, plain, quality_only), data, plain)
     probe = teacher.fit(lambda _: None).probe

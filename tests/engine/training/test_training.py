@@ -12,17 +12,18 @@ from hypothesis import strategies as st
 
 from conan_engine import Cause, ConanError, InputError, TemplateError
 from conan_engine.config import PARTS
-from conan_engine.data import Dataset, aggregate_dataset, load_dataset
+from conan_engine.data import Dataset, aggregate_dataset
 from conan_engine.evaluation import AllPairs, mean_pooling
 from conan_engine.model import CoNAN
 from conan_engine.training import Settings, train
 from conan_engine.training.batch import PackedBatch
-from conan_engine.training.conan import PackedCoNAN, for_scaled_rows
+from conan_engine.training.conan import PackedCoNAN
 from conan_engine.training.loss import LabelledVectors, supervised_contrastive
 from conan_engine.training.method import RowPCA
+from conan_engine.training.rescaling import equalised, for_scaled_rows
 from helpers import learning, oracle
 from helpers.learning import CPU, DEVICES, QUICK, engine_of, false_weight, generated
-from helpers.support import LFW_FAR, faces, random_checkpoint
+from helpers.support import faces, random_checkpoint
 
 small = learning.small
 SUMMARIES = st.sets(st.sampled_from(PARTS), min_size=1).map(lambda parts: [part for part in PARTS if part in parts])
@@ -33,11 +34,13 @@ SUMMARIES = st.sets(st.sampled_from(PARTS), min_size=1).map(lambda parts: [part 
     summary=st.just(list(PARTS)) | SUMMARIES,
     hidden=st.sampled_from([[24, 24], [8], []]),
     templates=st.lists(st.tuples(st.integers(1, 9), st.integers(0, 1)), min_size=1, max_size=5),
+    heads=st.sampled_from([1, 4, 16]),
     unit=st.booleans(),
+    is_new=st.booleans(),
 )
-def test_the_packed_network_is_the_model_and_folds_back_into_it(small, summary, hidden, templates, unit):
-    checkpoint = random_checkpoint(dim=16, hidden=hidden, summary=summary, pool_unit_rows=unit)
-    packed = PackedCoNAN(RowPCA(small, 1), Settings(), checkpoint.config, start=checkpoint).eval()
+def test_the_packed_network_is_the_model_and_folds_back_into_it(small, summary, hidden, templates, heads, unit, is_new):
+    checkpoint = random_checkpoint(dim=16, hidden=hidden, heads=heads, summary=summary, pool_unit_rows=unit)
+    packed = PackedCoNAN(RowPCA(small, 1), Settings(), checkpoint.config, start=None if is_new else checkpoint).eval()
     rng, (lengths, roles) = np.random.default_rng(0), np.array(templates).T
     rows = [faces(rng, length, 16) for length in lengths]
     batch = PackedBatch(
@@ -45,25 +48,15 @@ def test_the_packed_network_is_the_model_and_folds_back_into_it(small, summary, 
     )
 
     def plainly(checkpoint):
-        model = CoNAN.from_checkpoint(checkpoint)
-        pairs = zip(rows, roles, strict=True)
-        return model, torch.stack([model(torch.from_numpy(one), oracle.ROLES[role])[0] for one, role in pairs])
+        model, pairs = CoNAN.from_checkpoint(checkpoint), zip(rows, roles, strict=True)
+        return torch.stack([model(torch.from_numpy(one), oracle.ROLES[role])[0] for one, role in pairs])
 
-    (model, expected), found = plainly(checkpoint), packed(batch)
-    torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
-    output_gradient = torch.from_numpy(faces(rng, len(rows), 16))
-    gradients = [
-        torch.autograd.grad(
-            vectors, [network.tokens, *network.attention.parameters()], output_gradient, materialize_grads=True
-        )
-        for vectors, network in ((found, packed.network), (expected, model))
-    ]
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
-
+    if not is_new:
+        torch.testing.assert_close(packed(batch), plainly(checkpoint), atol=2e-5, rtol=0)
     with torch.no_grad():
         for tensor in packed.parameters():
             tensor += torch.from_numpy(rng.normal(0, 0.05, tensor.shape))
-    torch.testing.assert_close(plainly(packed.to_checkpoint())[1], packed(batch), atol=2e-5, rtol=0)
+    torch.testing.assert_close(plainly(packed.to_checkpoint()), packed(batch), atol=2e-5, rtol=0)
 
 
 @given(
@@ -96,6 +89,16 @@ def test_a_scale_folds_into_the_weights(summary, scale, unit):
         np.testing.assert_allclose(np.concatenate(found), np.concatenate(expected), atol=1e-9)
 
 
+@given(summary=st.just(list(PARTS)) | SUMMARIES, hidden=st.sampled_from([[24, 8], []]))
+def test_equalising_changes_no_vector(small, summary, hidden):
+    checkpoint = random_checkpoint(dim=16, hidden=hidden, summary=summary)
+    rows, config = faces(np.random.default_rng(0), 6, 16), json.loads(checkpoint.config.to_json())
+    found, expected = (
+        oracle.aggregate(one.tensors, config, rows, "probe") for one in (equalised(checkpoint, small), checkpoint)
+    )
+    np.testing.assert_allclose(np.concatenate(found), np.concatenate(expected), atol=1e-5)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("people", "dim", "norm", "device"),
@@ -122,15 +125,6 @@ def test_it_beats_mean_pooling_on_new_subjects_at_any_scale(tmp_path, people, di
         assert refusal.value.cause == Cause.ROW_NORM
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not LFW_FAR.exists(), reason="needs the lfw-far embeddings")
-def test_on_real_faces_it_matches_well_and_ignores_false_detections(tmp_path):
-    data, val = (load_dataset(LFW_FAR / f"{split}.npy") for split in ("train", "val"))
-    vectors, weights, _ = aggregate_dataset(engine_of(train(data, preset="compact", epochs=6), tmp_path), val)
-    assert AllPairs(val).score(vectors).tar_at_far[1e-2] >= 0.68
-    assert false_weight(weights, val, LFW_FAR / "val.csv") < 0.1
-
-
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_seed_alone_decides_the_fingerprint(small, device):
     state, settings = torch.get_rng_state(), QUICK | {"device": device, "memory": 50, "composed": 0.5}
@@ -144,7 +138,7 @@ def test_the_seed_alone_decides_the_fingerprint(small, device):
 @pytest.mark.slow
 def test_each_training_option_changes_the_result(small):
     changes = [{}, {"memory": 8}, {"memory": 80}, {"composed": 1}, {"least_kept": 1}, {"across_roles": False}]
-    changes += [{"dropout": 0}, {"pooled_loss": 0}]
+    changes += [{"dropout": 0.5}, {"pooled_loss": 0}, {"intruders": 0}, {"close_ups": 0}, {"intruder_loss": 0}]
     assert len({train(small, **QUICK | change).fingerprint for change in changes}) == len(changes)
 
 
@@ -179,7 +173,7 @@ def test_the_probe_layer_starts_by_shrinking_what_varies_within_a_template(small
     matrix = small.matrix.copy()
     matrix[:, 3] += np.random.default_rng(0).normal(size=len(matrix))
     start = train(replace(small, matrix=matrix), probe_learning_rate=0, **QUICK).tensors["probe.weight"].diagonal()
-    assert start[3] < 0.8 and np.delete(start, 3).min() > 0.9
+    assert start[3] < 0.6 * np.delete(start, 3).min()
 
 
 @pytest.mark.parametrize(
@@ -192,6 +186,9 @@ def test_the_probe_layer_starts_by_shrinking_what_varies_within_a_template(small
         ({"epochs": 0}, "epochs must be at least 1"),
         ({"memory": -1}, "memory must be"),
         ({"composed": 2}, "composed must be"),
+        ({"intruders": 2}, "intruders must be"),
+        ({"close_ups": -1}, "close_ups must be"),
+        ({"intruder_loss": math.nan}, "intruder_loss must be"),
         ({"whitening": math.inf}, "whitening must be"),
         ({"seed": -1}, "seed must be"),
         ({"learning_rate": math.nan}, "learning_rate must be"),

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 from conan_engine import InputError
+from conan_engine.config import Config
 from conan_engine.data import aggregate_dataset
 from conan_engine.evaluation import AllPairs
 from conan_engine.training import train
+from conan_engine.untrained import mean_pooling_checkpoint
 from helpers import learning
 from helpers.learning import DEVICES, QUICK, engine_of, generated
 from helpers.support import random_checkpoint
@@ -75,13 +77,13 @@ def test_fine_tuning_starts_from_the_checkpoint_as_it_is(small, tmp_path):
 
 @pytest.mark.slow
 def test_fine_tuning_adapts_to_other_probes(tmp_path):
-    usual, data, test = (generated(tmp_path, seed, people=100, dim=32, seed=seed) for seed in range(3))
+    usual, *others = (generated(tmp_path, seed, people=100, dim=32, seed=seed) for seed in range(4))
     cast = 0.8 * np.eye(32)[0]
-    data, test = (replace(d, matrix=d.matrix + np.outer(d.roles[d.template_of_row] == 0, cast)) for d in (data, test))
+    data, test, val = (replace(d, matrix=d.matrix + np.outer(d.roles[d.template_of_row] == 0, cast)) for d in others)
     start = train(usual, hidden=[64], epochs=6, device="cpu")
     before, after = (
         AllPairs(test).score(aggregate_dataset(engine_of(model, tmp_path), test)[0]).tar_at_far[1e-2]
-        for model in (start, train(data, start=start, epochs=6, device="cpu"))
+        for model in (start, train(data, val, start=start, epochs=6, device="cpu"))
     )
     assert after > before + 0.05
 
@@ -98,3 +100,11 @@ def test_fine_tuning_adapts_to_other_probes(tmp_path):
 def test_a_checkpoint_that_doesnt_fit_is_refused(small, network, settings, message):
     with pytest.raises(InputError, match=message):
         train(small, start=random_checkpoint(hidden=[8], **network), **TUNING, **settings)
+
+
+def test_fine_tuning_a_mean_pooling_checkpoint_trains_a_new_network_of_its_size(small):
+    start = mean_pooling_checkpoint(Config(dim=16, hidden=(16,)))
+    assert train(small, start=start, **TUNING).fingerprint == train(small, **QUICK).fingerprint
+    zero_context = replace(start, config=replace(start.config, extractor="theirs"))
+    zero_context = replace(zero_context, tensors=start.tensors | {"probe.weight": 2 * start.tensors["probe.weight"]})
+    assert train(small, start=zero_context, **TUNING).config.hidden == (16,)

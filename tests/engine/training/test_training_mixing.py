@@ -1,0 +1,80 @@
+"""The intruders and close-ups that training adds, and that the trained model keeps a bystander out."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from conan_engine import Engine
+from conan_engine.data import aggregate_dataset, load_dataset
+from conan_engine.evaluation import AllPairs, MixedTracks
+from conan_engine.training import Settings, train
+from conan_engine.training.mixing import mix
+from helpers import learning
+from helpers.learning import engine_of, false_weight, generated
+from helpers.support import LFW_FAR
+
+small = learning.small
+
+
+def rows_by_template(dataset):
+    return np.split(dataset.row_indices, dataset.offsets[1:-1])
+
+
+@given(seed=st.integers(0, 1000), has_media=st.booleans(), subjects=st.sampled_from([1, 2, 30]))
+def test_intruders_are_a_minority_and_close_ups_leave_the_gallery(small, seed, has_media, subjects):
+    data = small if has_media else replace(small, media=None)
+    batch = data.select(np.flatnonzero(data.people < subjects))
+    mixed = mix(batch, batch.people, Settings(intruders=1, close_ups=1), np.random.default_rng(seed))
+    owner, role = data.people[data.template_of_row], data.roles[data.template_of_row]
+    originals = rows_by_template(mixed.originals)
+    for rows, own, subject in zip(rows_by_template(mixed.templates), originals, mixed.subjects, strict=True):
+        added = rows[len(own) :]
+        assert (rows[: len(own)] == own).all() and (owner[own] == subject).all()
+        assert len(added) <= len(own) / 2 and len(set(owner[added])) <= 1 and subject not in owner[added]
+    if subjects == 30:
+        assert mixed.intruded.tolist() == np.flatnonzero(mixed.originals.lengths >= 3).tolist()
+
+    rows, is_probe = mixed.originals.row_indices, mixed.originals.roles[mixed.originals.template_of_row] == 0
+    close_ups = rows[is_probe & (role[rows] == 1)]
+    assert not np.isin(data.media_of(close_ups), data.media_of(rows[~is_probe])).any()
+    assert set(mixed.subjects[mixed.originals.roles == 1]) == set(batch.people)
+    assert len(close_ups) or subjects < 30
+
+
+def figures(engine, test):
+    return MixedTracks(test.with_faces()).score(lambda templates: aggregate_dataset(engine, templates)[0])
+
+
+@pytest.mark.slow
+def test_by_default_a_bystander_is_kept_out_and_a_close_up_still_counts(tmp_path):
+    data, test = (generated(tmp_path, seed, people=200, dim=64, seed=seed) for seed in range(2))
+    found, naive = (
+        figures(engine_of(train(data, preset="compact", epochs=epochs, device="cpu", **options), tmp_path), test)
+        for epochs, options in ((10, {}), (4, {"intruders": 0, "close_ups": 0, "hidden": []}))
+    )
+    assert found.open_set["admitted"].value < 0.05 < naive.open_set["admitted"].value
+    assert found.taken["bystander"].value < 0.08 < naive.taken["bystander"].value
+    assert found.tar["close_up"].value >= found.unmixed["close_up"].value
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not LFW_FAR.exists(), reason="needs the lfw-far embeddings")
+def test_on_real_faces_it_matches_well_and_ignores_bystanders_and_false_detections(tmp_path):
+    data, val = (load_dataset(LFW_FAR / f"{split}.npy") for split in ("train", "val"))
+    engine = engine_of(train(data, preset="compact", seed=0), tmp_path)
+    vectors, weights, _ = aggregate_dataset(engine, val)
+    assert AllPairs(val).score(vectors).tar_at_far[1e-2] >= 0.68
+    assert false_weight(weights, val, LFW_FAR / "val.csv") < 0.1
+    found = figures(engine, val)
+    assert found.taken["bystander"].value <= 0.08 and found.tar["close_up"].value >= 0.85
+
+    mixed = MixedTracks(val).templates
+    exact, rounded = (
+        aggregate_dataset(Engine.load(tmp_path / "model.safetensors", "cpu", precision), mixed)[0]
+        for precision in ("fp32", "int8")
+    )
+    errors = np.linalg.norm(exact - rounded, axis=1)
+    assert errors.max() < 5e-2 and np.quantile(errors, 0.99) < 1e-2

@@ -1,0 +1,67 @@
+"""Training from tracks alone."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from conan_engine import InputError, TemplateError
+from conan_engine.data import aggregate_dataset
+from conan_engine.evaluation import AllPairs, MixedTracks, mean_pooling
+from conan_engine.training import train
+from conan_engine.training.unlabelled import split_tracks
+from helpers import learning
+from helpers.learning import QUICK, engine_of, generated
+from helpers.support import random_checkpoint
+
+small = learning.small
+
+
+def tracks_of(dataset):
+    """Returns the probes alone, with neither subjects nor roles."""
+    tracks = dataset.select(dataset.with_role("probe"))
+    return replace(tracks, subject_ids=None, roles=np.full(len(tracks), -1, np.int32))
+
+
+def test_a_track_is_split_into_a_probe_and_a_gallery_of_its_own_rows(small):
+    split = split_tracks(small, "the data")
+    long = small.select(np.flatnonzero((small.roles == 0) & (small.lengths >= 4)))
+    assert sorted(split.row_indices) == sorted(long.row_indices)
+    assert split.roles.tolist() == [0, 1] * len(long) and split.lengths.min() >= 2
+    tracks = small.template_ids[small.template_of_row[split.row_indices]]
+    np.testing.assert_array_equal(split.subject_ids[split.template_of_row], tracks)
+
+
+@pytest.mark.slow
+def test_it_beats_mean_pooling_and_keeps_a_bystander_out(tmp_path):
+    data, test = (generated(tmp_path, seed, people=200, dim=64, seed=seed) for seed in range(2))
+    engine = engine_of(train(tracks_of(data), unlabelled=True, preset="compact", epochs=6, device="cpu"), tmp_path)
+
+    def conan(templates):
+        return aggregate_dataset(engine, templates)[0]
+
+    found, mean = (AllPairs(test).score(method(test)).tar_at_far[1e-2] for method in (conan, mean_pooling))
+    assert found > mean + 0.4
+    assert MixedTracks(test).score(conan).taken["bystander"].value < 0.08
+
+
+def test_subjects_and_gallery_templates_are_ignored_and_a_run_resumes(small, tmp_path):
+    settings = QUICK | {"unlabelled": True, "state": tmp_path / "state", "save_every": 0}
+    train(small, **settings)
+    resumed = train(tracks_of(small), **settings | {"epochs": 2})
+    assert resumed.fingerprint == train(small, **settings | {"epochs": 2, "state": None}).fingerprint
+
+
+def test_what_it_cant_learn_from_is_refused(small):
+    tracks = tracks_of(small)
+    with pytest.raises(InputError, match="the training data needs at least 4 tracks of 4 faces, and has 0"):
+        train(replace(tracks, row_indices=tracks.offsets[:-1], lengths=np.ones(len(tracks), int)), unlabelled=True)
+    with pytest.raises(InputError, match="fine-tuning needs subject ids"):
+        train(tracks, unlabelled=True, start=random_checkpoint(dim=16, hidden=[8]))
+    with pytest.raises(InputError, match=r"no subject_id column.*unlabelled"):
+        train(tracks, **QUICK)
+    for value in (np.nan, 1e30):
+        matrix = small.matrix.copy()
+        matrix[tracks.select(np.array([tracks.lengths.argmax()])).row_indices[0], 0] = value
+        with pytest.raises(TemplateError, match="NaN, infinity or a magnitude"):
+            train(replace(tracks, matrix=matrix), unlabelled=True, **QUICK)
