@@ -28,6 +28,7 @@ from conan_engine.training.settings import Progress, Settings
 
 _CHUNK_VALUES = 1 << 22
 _EMA_STEP = 0.04
+_VALIDATION_TEMPLATES, _MAX_VALIDATION_MIXES = 1500, 4
 _TEACHER_LOSS = 40.0
 _RESUME_FORMAT = "conan-engine-training/2"
 _MAY_CHANGE_ON_RESUME = ("epochs", "patience", "device", "check_extractor")
@@ -60,8 +61,10 @@ class Trainer(Generic[M]):
             "average": self._average,
             "optimiser": self._optimiser,
         }
-        val = training_data.validation
-        self._validation = mix(val, val.people, settings, np.random.default_rng([settings.seed, 3]))
+        # A small validation set is mixed several times, as a few hard intruders would decide when training stops.
+        val, rng = training_data.validation, np.random.default_rng([settings.seed, 3])
+        mixes = min(math.ceil(_VALIDATION_TEMPLATES / len(val)), _MAX_VALIDATION_MIXES)
+        self._validation = [mix(val, val.people, settings, rng) for _ in range(mixes)]
         self._best: dict[str, Tensor] = {}
         self._memory: LabelledVectors | None = None
         self._progress = Progress()
@@ -141,8 +144,10 @@ class Trainer(Generic[M]):
 
     def _validate(self) -> None:
         """Keeps the averaged weights if their validation loss is the lowest yet. TAR on few subjects is too noisy."""
-        val, progress = self._validation, self._progress
-        loss = float(self._loss(self._labelled(self.vectors(val.templates), val.subjects, val.templates.roles), val))
+        progress, loss = self._progress, 0.0
+        for val in self._validation:
+            outputs = self._labelled(self.vectors(val.templates), val.subjects, val.templates.roles)
+            loss += float(self._loss(outputs, val)) / len(self._validation)
         if not math.isfinite(loss) and not progress.best_epoch:
             raise InputError("training diverged: lower the learning rate or raise the temperatures")
         if loss < progress.best_loss:
