@@ -25,7 +25,7 @@ class Settings:
 
     seed: Annotated[int, "The random seed. The same seed on the same machine gives the same model."] = 0
     epochs: Annotated[int, "The maximum number of epochs."] = 30
-    patience: Annotated[int, "Stop after this many epochs without a lower validation loss."] = 6
+    patience: Annotated[int, "Stop after this many epochs without a lower validation loss."] = 10
     batch_people: Annotated[int, "The number of subjects in a batch."] = 64
     learning_rate: Annotated[float, "Adam's learning rate for all but the probe layer."] = 3e-4
     probe_learning_rate: Annotated[float, "Adam's learning rate for the probe layer."] = 5e-5
