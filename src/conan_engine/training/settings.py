@@ -29,7 +29,7 @@ class Settings:
     batch_people: Annotated[int, "The number of subjects in a batch."] = 64
     learning_rate: Annotated[float, "Adam's learning rate for all but the probe layer."] = 3e-4
     probe_learning_rate: Annotated[float, "Adam's learning rate for the probe layer."] = 5e-5
-    dropout: Annotated[float, "The dropout probability after each layer of CoNAN's MLP."] = 0.0
+    dropout: Annotated[float, "The dropout probability after each hidden layer of CoNAN's MLP."] = 0.0
     loss_temperature: Annotated[float, "The temperature of the contrastive loss."] = 0.05
     across_roles: bool = True  # the loss compares probes with gallery templates only
     pooled_loss: Annotated[float, "The weight of a second loss, taken before the probe layer."] = 1.3
