@@ -24,16 +24,13 @@ def write_dataset(path: PathLike, *, people: int, dim: int, seed: int) -> None:
     """
     extractor = _directions(np.random.default_rng([0, dim]), 3, dim)
     rng = np.random.default_rng([1, seed])
-    matrix, lines = [], [("template_id", "subject_id", "role", "media_id", "is_face")]
+    matrix, lines = [], [("template_id", "subject_id", "role", "is_face")]
     for person, identity in enumerate(_directions(rng, people, dim)):
         subject = f"s{seed}-{person}"
         for number, role in enumerate(_TEMPLATES):
             rows, is_face = _template(rng, identity, role, extractor)
             matrix.append(rows)
-            template = f"{subject}-{number}"
-            for row, flag in enumerate(is_face):
-                medium = row if role == "gallery" else 0  # photos, or one video
-                lines.append((template, subject, role, f"{template}-{medium}", str(int(flag))))
+            lines += [(f"{subject}-{number}", subject, role, str(int(flag))) for flag in is_face]
     with atomic(path) as matrix_draft, atomic(Path(path).with_suffix(".csv")) as table_draft:
         with matrix_draft.open("wb") as binary:
             np.save(binary, np.concatenate(matrix, dtype=np.float32))

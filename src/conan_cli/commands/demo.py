@@ -61,7 +61,7 @@ def _run_demo(folder: Path, seed: int) -> dict[str, Any]:
 
     _stage("Training")
     torch.set_num_threads(1)  # more don't help a model this small, and wait for each other on a busy machine
-    checkpoint = train(data, preset="compact", seed=seed, epochs=_EPOCHS, learning_rate=1e-3, device="cpu")
+    checkpoint = train(data, preset="compact", seed=seed, epochs=_EPOCHS, device="cpu")
 
     _stage("Exporting an ONNX file and a Triton repository (the first run compiles the CPU kernels)")
     export_onnx(checkpoint, folder / "model.onnx")

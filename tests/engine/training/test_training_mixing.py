@@ -19,13 +19,19 @@ from helpers.support import LFW_FAR
 small = learning.small
 
 
+def with_media(dataset):
+    """Makes each probe one video, and each two rows of a gallery template a photo."""
+    rows, templates = dataset.row_indices, dataset.template_of_row
+    return replace(dataset, media=np.where(dataset.roles[templates] == 1, rows // 2 + 1, 0) * len(dataset) + templates)
+
+
 def rows_by_template(dataset):
     return np.split(dataset.row_indices, dataset.offsets[1:-1])
 
 
 @given(seed=st.integers(0, 1000), has_media=st.booleans(), subjects=st.sampled_from([1, 2, 30]))
 def test_intruders_are_a_minority_and_close_ups_leave_the_gallery(small, seed, has_media, subjects):
-    data = small if has_media else replace(small, media=None)
+    data = with_media(small) if has_media else small
     batch = data.select(np.flatnonzero(data.people < subjects))
     mixed = mix(batch, batch.people, Settings(intruders=1, close_ups=1), np.random.default_rng(seed))
     owner, role = data.people[data.template_of_row], data.roles[data.template_of_row]
@@ -50,7 +56,7 @@ def figures(engine, test):
 
 @pytest.mark.slow
 def test_by_default_a_bystander_is_kept_out_and_a_close_up_still_counts(tmp_path):
-    data, test = (generated(tmp_path, seed, people=200, dim=64, seed=seed) for seed in range(2))
+    data, test = (with_media(generated(tmp_path, seed, people=200, dim=64, seed=seed)) for seed in range(2))
     found, naive = (
         figures(engine_of(train(data, preset="compact", epochs=epochs, device="cpu", **options), tmp_path), test)
         for epochs, options in ((10, {}), (4, {"intruders": 0, "close_ups": 0, "hidden": []}))
