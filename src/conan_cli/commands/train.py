@@ -41,6 +41,7 @@ def train(
     """Train CoNAN on your extractor's embeddings, and write a checkpoint."""
     with needs_extra("train"):
         from conan_engine.checkpoint import Checkpoint
+        from conan_engine.training.mixing import mixing_warnings
 
     settings = replace(options.settings(), extractor=extractor)
     check_output(output, start, *reading.inputs(data), *validation.inputs(reading))
@@ -52,10 +53,13 @@ def train(
     pretrained = Checkpoint.load(start) if start else None
     dataset = load_training(reading, data, for_two_files=bool(validation.val), unlabelled=unlabelled)
     val = validation.load(reading, unlabelled)
-    if not unlabelled:
+    if unlabelled:
+        warnings = replace(dataset, subject_ids=dataset.template_ids).subject_warnings()  # such as a track named -1
+    else:
         warn_of_overlap({"DATA": dataset, "--val": val})
-        for warning in dataset.subject_warnings():
-            print(f"warning: {warning}", file=sys.stderr)
+        warnings = dataset.subject_warnings() + mixing_warnings(dataset, settings)
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
 
     last = Progress()
     with progress_bar(settings.epochs) as show:
@@ -63,7 +67,7 @@ def train(
         def on_progress(progress: Progress) -> None:
             nonlocal last
             last = progress
-            show("CoNAN", progress)
+            show("Teacher" if progress.is_teacher else "CoNAN", progress)
 
         checkpoint = training.train(
             dataset,

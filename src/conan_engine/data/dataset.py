@@ -34,7 +34,9 @@ class Dataset:
     template_ids: Ids  # [T]
     roles: NDArray[np.int32]  # [T]; all NO_ROLE where the file has none and none were needed
     subject_ids: Ids | None = None  # [T]; "" where a template's subject is unknown
-    media: Integers | None = None  # [rows]: each row's photo or video, as a number that no other template has
+    media: Integers | None = (
+        None  # [rows]: each row's photo or video, as a number; no two templates of a file share one
+    )
     scores: NDArray[np.float32] | None = None  # [rows]: the detector's confidence
     images: Column | None = None  # [rows]: image paths
     fingerprint: int | None = None  # the checkpoint's, if the rows are its finished vectors
@@ -81,12 +83,12 @@ class Dataset:
         """Returns `subject_ids`, after refusing data in which any is unknown."""
         if self.subject_ids is None:
             raise InputError(
-                "there is no subject_id column, which evaluation needs, as does training that isn't unlabelled",
+                "there is no subject_id column, which evaluation and labelled training need",
                 Setting("Reading.columns"),
             )
         if not self.has_subjects:
             name = self.first_id(self.subject_ids == "")
-            raise InputError(f"template {name!r} has no subject, which training and evaluation need")
+            raise InputError(f"template {name!r} has no subject, which evaluation and labelled training need")
         return self.subject_ids
 
     def first_id(self, mask: NDArray[np.bool_]) -> str:
@@ -133,6 +135,10 @@ class Dataset:
             roles=self.roles[indices],
             subject_ids=None if self.subject_ids is None else self.subject_ids[indices],
         )
+
+    def rows_of(self, index: int) -> Integers:
+        """Returns the indices in `matrix` of one template's rows."""
+        return self.row_indices[self.offsets[index] : self.offsets[index + 1]]
 
     def with_rows(self, indices: Integers, rows: Sequence[Integers]) -> Dataset:
         """Returns the templates at `indices`, each with its entry of `rows` in place of its own row indices."""

@@ -20,7 +20,9 @@ DECIMALS = 4
 ENOUGH_ERRORS = 30
 """With fewer false accepts than this, their rate is uncertain by more than about a third (the rule of 30)."""
 
-_THRESHOLD_LEGEND = "threshold: the lowest score to accept. That of a TAR is for 1:1 only; for a search, use an FNIR's."
+_THRESHOLD_LEGEND = (
+    "threshold: the lowest score to accept. Use a TAR's for 1:1 verification, and an FNIR's for a search."
+)
 
 Rates = NDArray[np.float64]
 

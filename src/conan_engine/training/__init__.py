@@ -11,6 +11,7 @@ Other methods go in `conan_engine.baselines`, and a new option is a field of `Se
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from conan_engine.errors import InputError, needs_extra
@@ -42,11 +43,13 @@ def train(
     and is saved there after an epoch, at most once in `save_every` seconds. With `unlabelled`, every probe template is
     a track of an unknown person, and subject ids are ignored.
     """
-    settings = Settings(**options)
+    settings, report = Settings(**options), progress or (lambda _: None)
     if start and (given := [name for name in NETWORK_SETTINGS if getattr(settings, name) != getattr(Settings, name)]):
         raise InputError(f"fine-tuning keeps the checkpoint's network, so {given[0]} can't be set")
     if start and unlabelled:
-        raise InputError("fine-tuning needs subject ids: a model that is trained on tracks alone starts afresh")
+        raise InputError(
+            "fine-tuning needs subject ids: a model that is trained on tracks alone starts afresh, from no checkpoint"
+        )
     with needs_extra("train"):
         from conan_engine.training.conan import PackedCoNAN
         from conan_engine.training.data import TrainingData
@@ -71,8 +74,10 @@ def train(
     if start and is_untrained(start.config, start.fingerprint):
         start = None  # its size is kept, but it has no weights worth keeping
     if unlabelled:
-        trainer = student_trainer(training_data, settings, config)
+        if resume_file and resume_file.path.exists():
+            resume_file.load()  # refuses another run's file before the teacher is trained
+        trainer = student_trainer(training_data, settings, config, lambda one: report(replace(one, is_teacher=True)))
     else:
         trainer = Trainer(lambda: PackedCoNAN(training_data.pca, settings, config, start), training_data, settings)
-    checkpoint = trainer.fit(progress or (lambda _: None), resume_file).to_checkpoint()
+    checkpoint = trainer.fit(report, resume_file).to_checkpoint()
     return equalised(checkpoint, training_data.sampler.batch(0, settings).templates)

@@ -17,7 +17,7 @@ from conan_engine.training.method import RowPCA
 
 _WIDTH_SHARE = 0.75  # the most of a hidden layer's units that the term takes
 _POOLS = ("mean", "median")  # the statistics that it reads beside the attention output
-_HEAD_GAINS = (1.0, -0.4)  # even heads add all frames, and odd ones take a sharp frame's match with itself out again
+_HEAD_GAINS = (1.0, -0.4)  # odd heads subtract the sharp frames, so that a frame gains little by matching itself
 _LOGIT_GAIN = 20.0
 _UNIT_GAIN = 4.0  # makes its units about as large as the MLP's own, with which they share a scale in int8
 
@@ -26,6 +26,8 @@ _block_diagonal: Callable[..., Tensor] = torch.block_diag  # which has no annota
 
 def agreement_rank(config: Config) -> int:
     """Returns the number of principal axes in the term. Each takes two units of every hidden layer."""
+    if not {"attention", *_POOLS}.intersection(config.summary):
+        return 0
     through_attention = math.ceil(config.heads / 2) * config.dim // config.heads
     return min(int(_WIDTH_SHARE / 2 * min(config.hidden, default=0)), through_attention, config.dim - 1)
 

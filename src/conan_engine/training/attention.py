@@ -36,7 +36,7 @@ def initialise_attention(network: CoNAN, pca: RowPCA) -> None:
     queries = slopes[:, :, None] * pca.sharpness
     queries += (token_logits - torch.einsum("rhd,rd->rh", queries, offsets))[:, :, None] * offsets[:, None]
 
-    # The token of role r asks with the r-th unit vector, so row r of a head's key projection is its folded query.
+    # The query of role r's token is the r-th unit vector, so row r of a head's key projection is its folded query.
     to_query, to_key, to_value = attention.in_proj_weight.zero_().view(3, heads, -1, dim)
     query_bias = attention.in_proj_bias.zero_().view(3, heads, -1)[0]
     width = dim // heads

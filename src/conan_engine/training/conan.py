@@ -28,7 +28,7 @@ _LR_SCALES = {"network": 2, "gate": 10, "query_steps": 15, "constant_step": 15, 
 
 
 class PackedCoNAN(Method):
-    """CoNAN, initialised from the checkpoint `start`, or else close to mean pooling.
+    """CoNAN, initialised from the checkpoint `start`, or else with weights from the agreement term alone.
 
     The context is `gate * constant + mlp(summary) + agreement(summary)`. Only its direction counts, so the scalar gate,
     which reads the last hidden layer, decides for each template how much the other two terms matter.

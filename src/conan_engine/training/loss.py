@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 # By role. A probe must be free to give a sharp frame some weight, as the frame may be its subject's own.
@@ -40,8 +42,8 @@ def supervised_contrastive(
     return losses.sum() / mates.count_nonzero().clamp(min=1)
 
 
-def displacement(vectors: Tensor, originals: Tensor, roles: Tensor) -> Tensor:
+def displacement(vectors: Tensor, originals: Tensor, roles: NDArray[np.int32]) -> Tensor:
     """Returns the mean cosine distance, beyond a tolerance, between unit vectors [M, D] with and without intruders."""
     distances = 1 - torch.linalg.vecdot(vectors, originals)
-    excess: Tensor = (distances - vectors.new_tensor(_TOLERANCES)[roles]).relu()
+    excess: Tensor = (distances - vectors.new_tensor(np.take(_TOLERANCES, roles))).relu()
     return excess.sum() / max(len(excess), 1)

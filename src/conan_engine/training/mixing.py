@@ -79,3 +79,16 @@ def _with_some_of(donor: Integers, rows: Integers, role: int, rng: Generator) ->
     """Returns `rows` followed by at least one random row of `donor`."""
     most = min(int(len(rows) * _MAX_ADDED[role]), len(donor))
     return np.append(rows, rng.choice(donor, rng.integers(most) + 1, replace=False))
+
+
+def mixing_warnings(dataset: Dataset, settings: Settings) -> list[str]:
+    """Returns a warning for each kind of mixed template that this labelled data can't give."""
+    warnings = []
+    if settings.intruders and dataset.lengths.max() < _MIN_ROWS:
+        warnings.append(f"no template has {_MIN_ROWS} rows, so the model can't learn to keep a second person out")
+    is_gallery = (dataset.roles != ROLES.index("probe"))[dataset.template_of_row]
+    _, firsts = np.unique(dataset.media_of(dataset.row_indices[is_gallery]), return_index=True)
+    photos = np.bincount(dataset.people[dataset.template_of_row[is_gallery][firsts]], minlength=1)
+    if settings.intruders and settings.close_ups and photos.max() < 2:
+        warnings.append("no subject has two gallery photos, so the model will distrust a subject's own close-ups too")
+    return warnings

@@ -52,19 +52,16 @@ class Sampler:
             templates = self._by_group[self._group_starts[group] : self._group_starts[group + 1]]
             templates = _at_most(MAX_TEMPLATES, templates, rng)
             for index in templates:
-                rows = self._compose(templates, rng) if rng.random() < composed else self._rows_of(index)
+                rows = self._compose(templates, rng) if rng.random() < composed else self._dataset.rows_of(index)
                 kept = math.ceil(min(len(rows), MAX_ROWS) * rng.uniform(least_kept, 1))
                 indices.append(index)
                 row_indices.append(_at_most(max(kept, 1), rows, rng))
         return self._dataset.with_rows(np.array(indices), row_indices), self._dataset.people[indices]
 
-    def _rows_of(self, index: int) -> Integers:
-        return self._dataset.row_indices[self._dataset.offsets[index] : self._dataset.offsets[index + 1]]
-
     def _compose(self, templates: Integers, rng: Generator) -> Integers:
         """Returns the rows of a random subset of these templates' media. Without media, a template is one medium."""
         dataset = self._dataset
-        rows = np.concatenate([self._rows_of(index) for index in templates])
+        rows = np.concatenate([dataset.rows_of(index) for index in templates])
         media = np.repeat(templates, dataset.lengths[templates]) if dataset.media is None else dataset.media[rows]
         distinct = np.unique(media)
         count = int(rng.integers(len(distinct))) + 1

@@ -90,3 +90,4 @@ class Progress:
     epoch: int = 0  # finished so far
     best_epoch: int = 0
     best_loss: float = math.inf  # on the validation data
+    is_teacher: bool = False  # this is the short run that precedes training without subject ids

@@ -29,7 +29,6 @@ from conan_engine.training.settings import Progress, Settings
 _CHUNK_VALUES = 1 << 22
 _EMA_STEP = 0.04
 _VALIDATION_TEMPLATES, _MAX_VALIDATION_MIXES = 1500, 4
-_TEACHER_LOSS = 40.0
 _RESUME_FORMAT = "conan-engine-training/2"
 _MAY_CHANGE_ON_RESUME = ("epochs", "patience", "device", "check_extractor")
 
@@ -39,7 +38,7 @@ M = TypeVar("M", bound=Method)
 class Trainer(Generic[M]):
     """Trains the method that `build` returns. What it validates is an exponential moving average (decay 0.96).
 
-    With a `teacher`, the method learns to give that function's vectors, and the subjects' labels don't enter the loss.
+    A `loss`, which takes a batch's output vectors and the batch, replaces the usual loss on those vectors.
     """
 
     def __init__(
@@ -47,9 +46,9 @@ class Trainer(Generic[M]):
         build: Callable[[], M],
         training_data: TrainingData,
         settings: Settings,
-        teacher: Callable[[Dataset], Tensor] | None = None,
+        loss: Callable[[Tensor, MixedBatch], Tensor] | None = None,
     ) -> None:
-        self._training_data, self._settings, self._teacher = training_data, settings, teacher
+        self._training_data, self._settings, self._other_loss = training_data, settings, loss
         self._device = find_device(settings.device)
         with torch.random.fork_rng(devices=[]):
             self._seed(epoch=0)
@@ -109,7 +108,7 @@ class Trainer(Generic[M]):
         pooled = method.pool(batch)
         outputs = self._labelled(method.project(pooled, batch), mixed.subjects, batch.roles)
         loss = self._loss(outputs, mixed, across_roles=settings.across_roles, memory=self._memory)
-        if method.uses_pooled_loss and not self._teacher:
+        if method.uses_pooled_loss:
             # Normalising and the probe layer hide false detections, so the model wouldn't learn to down-weight them.
             parts = pooled[0].numel() / mixed.templates.dim
             sums = outputs._replace(vectors=pooled.flatten(1) / math.sqrt(parts))
@@ -125,22 +124,23 @@ class Trainer(Generic[M]):
             if newest.requires_grad:
                 average.lerp_(newest.detach(), step)
 
-    def _loss(self, outputs: LabelledVectors, mixed: MixedBatch, **contrast: Any) -> Tensor:
-        """Returns the contrastive loss or the distance from the teacher, plus the loss on what the intruders change."""
-        intruded = mixed.intruded
-        loss: Tensor
-        if self._teacher:
-            targets = self._teacher(mixed.originals).to(self._device)
-            clean = np.delete(np.arange(len(targets)), intruded)
-            distances = 1 - torch.linalg.vecdot(outputs.vectors[clean], targets[clean])
-            loss, targets = _TEACHER_LOSS * distances.sum() / max(len(clean), 1), targets[intruded]
-        else:
-            loss = supervised_contrastive(outputs, self._settings.loss_temperature, **contrast)
-            if not len(intruded):
-                return loss
-            targets = self.vectors(mixed.originals.select(intruded)).to(self._device)
-        moved = displacement(outputs.vectors[intruded], targets, outputs.roles[intruded])
-        return loss + self._settings.intruder_loss * moved
+    def _loss(
+        self,
+        outputs: LabelledVectors,
+        mixed: MixedBatch,
+        across_roles: bool = True,
+        memory: LabelledVectors | None = None,
+    ) -> Tensor:
+        """Returns the loss on the output vectors: the contrastive loss, plus that on how far intruders move them."""
+        if self._other_loss:
+            return self._other_loss(outputs.vectors, mixed)
+        settings = self._settings
+        loss = supervised_contrastive(outputs, settings.loss_temperature, across_roles=across_roles, memory=memory)
+        if len(intruded := mixed.intruded):
+            originals = mixed.originals.select(intruded)
+            moved = displacement(outputs.vectors[intruded], self.vectors(originals).to(self._device), originals.roles)
+            loss += settings.intruder_loss * moved
+        return loss
 
     def _validate(self) -> None:
         """Keeps the averaged weights if their validation loss is the lowest yet. TAR on few subjects is too noisy."""

@@ -5,10 +5,12 @@ trained on them directly, would give the weight to whichever frames are most ali
 teacher that can only score each frame's quality, and CoNAN learns to give the teacher's vectors despite intruders.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from conan_engine.arguments import ROLES
 from conan_engine.config import Config
@@ -16,14 +18,20 @@ from conan_engine.data import Dataset
 from conan_engine.errors import InputError
 from conan_engine.training.conan import PackedCoNAN
 from conan_engine.training.data import TrainingData
-from conan_engine.training.settings import Settings
+from conan_engine.training.loss import displacement
+from conan_engine.training.mixing import MixedBatch
+from conan_engine.training.settings import Progress, Settings
 from conan_engine.training.spectrum import Spectrum
 from conan_engine.training.trainer import Trainer
 
 _MIN_TRACKS = _MIN_ROWS = 4
 _GALLERY_SHARE, _GALLERY_ROWS = 0.25, (2, 3)
+_RIDGE = 0.4
+_PHOTO_NORM_MARGIN = 2
 _TEACHER_EPOCHS = 12
-_SOFTER = 3  # two parts of a track score far higher than real mates do, which calls for a higher loss temperature
+_TEACHER_LOSS = 40.0
+# Two parts of a track score far higher than real mates do, which calls for a higher loss temperature.
+_TEACHER_TEMPERATURE_FACTOR = 3
 
 
 def split_tracks(dataset: Dataset, name: str) -> Dataset:
@@ -38,8 +46,8 @@ def split_tracks(dataset: Dataset, name: str) -> Dataset:
     if len(tracks) < _MIN_TRACKS:
         raise InputError(f"{name} needs at least {_MIN_TRACKS} tracks of {_MIN_ROWS} faces, and has {len(tracks)}")
     sample = tracks.sample_rows()
-    centre = sample.mean(0)
-    whitening = Spectrum.of(torch.from_numpy(sample - centre)).power(-0.5, 0.4).numpy()
+    centre = sample.sum(0) / max(len(sample), 1)
+    whitening = Spectrum.of(torch.from_numpy(sample - centre)).power(-0.5, _RIDGE).numpy()
     with np.errstate(all="ignore"):  # a damaged row is refused later, by name
         parts = [np.linalg.norm((chunk.rows() - centre) @ whitening, axis=1) for _, chunk in tracks.chunks()]
     sharpest_last = np.lexsort((np.concatenate(parts), tracks.template_of_row))
@@ -55,21 +63,41 @@ def split_tracks(dataset: Dataset, name: str) -> Dataset:
     )
 
 
-def student_trainer(data: TrainingData, settings: Settings, config: Config) -> Trainer[PackedCoNAN]:
-    """Trains the teacher, and returns the trainer of a CoNAN that has the teacher's probe layer."""
+def student_trainer(
+    data: TrainingData, settings: Settings, config: Config, on_progress: Callable[[Progress], object]
+) -> Trainer[PackedCoNAN]:
+    """Trains the teacher, and returns the trainer of a CoNAN that learns from it and has its probe layer."""
     settings = replace(settings, close_ups=0)  # a track's own frames would pass for close-ups far too easily
-    # The teacher's run is short and isn't saved. A resumed run repeats it, so it can't depend on when that run ends.
-    temperature = _SOFTER * settings.loss_temperature
-    plain = replace(
-        settings, intruders=0, loss_temperature=temperature, epochs=_TEACHER_EPOCHS, patience=Settings.patience
-    )
-    quality_only = replace(config, hidden=(), summary=("token",))  # its context is a constant for each role
-    teacher = Trainer(lambda: PackedCoNAN(data.pca, plain, quality_only), data, plain)
-    probe = teacher.fit(lambda _: None).probe
+    teacher = _teacher_trainer(data, settings, config)
+    probe = teacher.fit(on_progress).probe
+    if config.row_norm:  # some extractors give a sharp photo a longer row than any frame of a track
+        config = replace(config, row_norm=(config.row_norm[0], _PHOTO_NORM_MARGIN * config.row_norm[1]))
 
     def build() -> PackedCoNAN:
         student = PackedCoNAN(data.pca, settings, config)
         student.probe = probe  # frozen, as the teacher is
+        student.uses_pooled_loss = False
         return student
 
-    return Trainer(build, data, settings, teacher=teacher.vectors)
+    def imitation_loss(vectors: Tensor, mixed: MixedBatch) -> Tensor:
+        """Returns the distance from the teacher's vectors, which may be greater for templates with intruders."""
+        targets, intruded = teacher.vectors(mixed.originals).to(vectors.device), mixed.intruded
+        clean = np.delete(np.arange(len(targets)), intruded)
+        distances: Tensor = 1 - torch.linalg.vecdot(vectors[clean], targets[clean])
+        moved = displacement(vectors[intruded], targets[intruded], mixed.templates.roles[intruded])
+        return _TEACHER_LOSS * distances.sum() / max(len(clean), 1) + settings.intruder_loss * moved
+
+    return Trainer(build, data, settings, imitation_loss)
+
+
+def _teacher_trainer(data: TrainingData, settings: Settings, config: Config) -> Trainer[PackedCoNAN]:
+    """Returns the trainer of a CoNAN whose context is a constant for each role.
+
+    Its run is short and isn't saved. A resumed run repeats it, so it can't depend on the settings that may change then.
+    """
+    temperature = _TEACHER_TEMPERATURE_FACTOR * settings.loss_temperature
+    settings = replace(
+        settings, intruders=0, loss_temperature=temperature, epochs=_TEACHER_EPOCHS, patience=Settings.patience
+    )
+    config = replace(config, hidden=(), summary=("token",))
+    return Trainer(lambda: PackedCoNAN(data.pca, settings, config), data, settings)

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from conan_engine import Cause, ConanError, InputError, TemplateError
+from conan_engine import Cause, ConanError, Engine, InputError, TemplateError
 from conan_engine.config import PARTS
 from conan_engine.data import Dataset, aggregate_dataset
 from conan_engine.evaluation import AllPairs, mean_pooling
@@ -97,6 +97,20 @@ def test_equalising_changes_no_vector(small, summary, hidden):
         oracle.aggregate(one.tensors, config, rows, "probe") for one in (equalised(checkpoint, small), checkpoint)
     )
     np.testing.assert_allclose(np.concatenate(found), np.concatenate(expected), atol=1e-5)
+
+
+def test_equalising_mends_units_that_int8_would_round_away(small, tmp_path):
+    checkpoint, scales = random_checkpoint(dim=16, hidden=[32]), np.float32([300] + [1] * 31)
+    tensors = {name: checkpoint.tensors[name] for name in ("mlp.0.weight", "mlp.0.bias", "mlp.1.weight")}
+    factors = scales[:, None], scales, 1 / scales
+    skewed = {name: tensor * factor for (name, tensor), factor in zip(tensors.items(), factors, strict=True)}
+    skewed = replace(checkpoint, tensors=checkpoint.tensors | skewed)
+    exact, errors = aggregate_dataset(engine_of(checkpoint, tmp_path), small)[0], []
+    for one in (skewed, equalised(skewed, small)):
+        one.save(tmp_path / "one.safetensors")
+        rounded = aggregate_dataset(Engine.load(tmp_path / "one.safetensors", "cpu", "int8"), small)[0]
+        errors.append(np.linalg.norm(rounded - exact, axis=1).mean())
+    assert errors[1] < errors[0] / 1.5
 
 
 @pytest.mark.slow

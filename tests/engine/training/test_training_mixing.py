@@ -11,7 +11,7 @@ from conan_engine import Engine
 from conan_engine.data import aggregate_dataset, load_dataset
 from conan_engine.evaluation import AllPairs, MixedTracks
 from conan_engine.training import Settings, train
-from conan_engine.training.mixing import mix
+from conan_engine.training.mixing import mix, mixing_warnings
 from helpers import learning
 from helpers.learning import engine_of, false_weight, generated
 from helpers.support import LFW_FAR
@@ -50,6 +50,13 @@ def test_intruders_are_a_minority_and_close_ups_leave_the_gallery(small, seed, h
     assert len(close_ups) or subjects < 30
 
 
+def test_data_that_cant_be_mixed_gets_a_warning(small):
+    single = replace(small, row_indices=small.offsets[:-1], lengths=np.ones(len(small), np.int64))
+    one_photo = replace(small, media=small.template_of_row)
+    assert [len(mixing_warnings(data, Settings())) for data in (small, one_photo, single)] == [0, 1, 2]
+    assert not mixing_warnings(single, Settings(intruders=0))
+
+
 def figures(engine, test):
     return MixedTracks(test.with_faces()).score(lambda templates: aggregate_dataset(engine, templates)[0])
 
@@ -57,25 +64,40 @@ def figures(engine, test):
 @pytest.mark.slow
 def test_by_default_a_bystander_is_kept_out_and_a_close_up_still_counts(tmp_path):
     data, test = (with_media(generated(tmp_path, seed, people=200, dim=64, seed=seed)) for seed in range(2))
-    found, naive = (
-        figures(engine_of(train(data, preset="compact", epochs=epochs, device="cpu", **options), tmp_path), test)
-        for epochs, options in ((10, {}), (4, {"intruders": 0, "close_ups": 0, "hidden": []}))
-    )
+    naive = figures(engine_of(train(data, hidden=[], intruders=0, close_ups=0, epochs=4, device="cpu"), tmp_path), test)
+    engine = engine_of(train(data, preset="compact", epochs=10, device="cpu"), tmp_path)
+    found = figures(engine, test)
     assert found.open_set["admitted"].value < 0.05 < naive.open_set["admitted"].value
     assert found.taken["bystander"].value < 0.08 < naive.taken["bystander"].value
-    assert found.tar["close_up"].value >= found.unmixed["close_up"].value
+
+    # The same sharp row gets far more weight in its own subject's track than in another's.
+    tracks = [test.matrix[test.rows_of(index)] for index in range(1, len(test), 3) if test.lengths[index] >= 8]
+    photos = [test.matrix[test.rows_of(index - 1)[:1]] for index in range(1, len(test), 3) if test.lengths[index] >= 8]
+    own, other = (
+        np.mean(
+            [
+                weights[-1]
+                for weights in engine.aggregate(
+                    list(map(np.vstack, zip(tracks, rows, strict=True))), role="probe"
+                ).weights
+            ]
+        )
+        for rows in (photos, photos[1:] + photos[:1])
+    )
+    assert own > 3 * other
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not LFW_FAR.exists(), reason="needs the lfw-far embeddings")
 def test_on_real_faces_it_matches_well_and_ignores_bystanders_and_false_detections(tmp_path):
     data, val = (load_dataset(LFW_FAR / f"{split}.npy") for split in ("train", "val"))
-    engine = engine_of(train(data, preset="compact", seed=0), tmp_path)
+    engine = engine_of(train(data, preset="compact", epochs=12), tmp_path)
     vectors, weights, _ = aggregate_dataset(engine, val)
     assert AllPairs(val).score(vectors).tar_at_far[1e-2] >= 0.68
     assert false_weight(weights, val, LFW_FAR / "val.csv") < 0.1
     found = figures(engine, val)
-    assert found.taken["bystander"].value <= 0.08 and found.tar["close_up"].value >= 0.85
+    assert found.taken["bystander"].value <= 0.08
+    assert found.tar["close_up"].value > found.unmixed["close_up"].value + 0.05
 
     mixed = MixedTracks(val).templates
     exact, rounded = (

@@ -105,6 +105,9 @@ def test_a_checkpoint_that_doesnt_fit_is_refused(small, network, settings, messa
 def test_fine_tuning_a_mean_pooling_checkpoint_trains_a_new_network_of_its_size(small):
     start = mean_pooling_checkpoint(Config(dim=16, hidden=(16,)))
     assert train(small, start=start, **TUNING).fingerprint == train(small, **QUICK).fingerprint
-    zero_context = replace(start, config=replace(start.config, extractor="theirs"))
-    zero_context = replace(zero_context, tensors=start.tensors | {"probe.weight": 2 * start.tensors["probe.weight"]})
-    assert train(small, start=zero_context, **TUNING).config.hidden == (16,)
+
+
+def test_another_checkpoint_with_a_zero_context_is_kept_as_the_start(small):
+    start = mean_pooling_checkpoint(Config(dim=16, hidden=(16,)))
+    start = replace(start, tensors=start.tensors | {"probe.weight": 2 * start.tensors["probe.weight"]})
+    assert train(small, start=start, **TUNING).tensors["probe.weight"].diagonal().min() > 1.5

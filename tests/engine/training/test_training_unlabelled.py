@@ -52,14 +52,18 @@ def test_subjects_and_gallery_templates_are_ignored_and_a_run_resumes(small, tmp
     assert resumed.fingerprint == train(small, **settings | {"epochs": 2, "state": None}).fingerprint
 
 
+def test_photos_may_have_longer_rows_than_tracks(small, tmp_path):
+    engine = engine_of(train(tracks_of(small), unlabelled=True, **QUICK), tmp_path)
+    gallery = replace(small, matrix=2 * small.matrix).select(small.with_role("gallery"))
+    np.testing.assert_allclose(np.linalg.norm(aggregate_dataset(engine, gallery)[0], axis=1), 1, atol=1e-5)
+
+
 def test_what_it_cant_learn_from_is_refused(small):
     tracks = tracks_of(small)
     with pytest.raises(InputError, match="the training data needs at least 4 tracks of 4 faces, and has 0"):
         train(replace(tracks, row_indices=tracks.offsets[:-1], lengths=np.ones(len(tracks), int)), unlabelled=True)
     with pytest.raises(InputError, match="fine-tuning needs subject ids"):
         train(tracks, unlabelled=True, start=random_checkpoint(dim=16, hidden=[8]))
-    with pytest.raises(InputError, match=r"no subject_id column.*unlabelled"):
-        train(tracks, **QUICK)
     for value in (np.nan, 1e30):
         matrix = small.matrix.copy()
         matrix[tracks.select(np.array([tracks.lengths.argmax()])).row_indices[0], 0] = value
