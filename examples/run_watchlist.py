@@ -1,4 +1,4 @@
-"""The watchlist's command line, on data files: an embedding matrix `X.npy` with its table `X.csv`."""
+"""The watchlist's command line, on data files such as an embedding matrix `X.npy` with its table `X.csv`."""
 
 import sys
 from contextlib import closing
@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-import pandas as pd
 import typer
 from qdrant_client import QdrantClient
 
 import watchlist
 from conan_engine import ConanError, Engine
+from conan_engine.data import load_dataset
+from conan_engine.data.aggregation import require_extractor
 from watchlist import Rows, Track, Watchlist, WatchlistError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -33,17 +34,22 @@ def connect(
 @app.command()
 def enrol(context: typer.Context, data: Path, model: Model, strangers: Strangers) -> None:
     """Enrol the subjects of DATA's gallery templates."""
-    people = {subject: rows for (subject,), rows in read(data, "gallery", "subject_id").items()}
-    threshold = Watchlist(context.obj, Engine.load(model)).enrol(people, read_tracks(strangers))
+    engine, people = Engine.load(model), dict[str, Rows]()
+    for subject, rows in read(data, "gallery", engine, need_subjects=True).values():
+        people[subject] = np.concatenate([people.get(subject, rows[:0]), rows])
+    if faceless := [subject for subject, rows in people.items() if not len(rows)]:
+        raise WatchlistError(f"{data} has no usable face of {faceless[0]!r}")
+    threshold = Watchlist(context.obj, engine).enrol(people, read_strangers(strangers, engine))
     print(f"enrolled {len(people)} people; the threshold is {threshold:.2f}")
 
 
 @app.command()
 def identify(context: typer.Context, data: Path, track: str, model: Model) -> None:
     """Play the probe template TRACK of DATA frame by frame, and print each answer."""
-    if (frames := read(data, "probe", "template_id").get((track,))) is None:
-        raise typer.BadParameter(f"{data} has no probe {track!r}")
-    for subject in Watchlist(context.obj, Engine.load(model)).identify(frames):
+    engine = Engine.load(model)
+    if (found := read(data, "probe", engine).get(track)) is None or not len(found.rows):
+        raise typer.BadParameter(f"{data} has no probe {track!r} with a usable face")
+    for subject in Watchlist(context.obj, engine).identify(found.rows):
         print(subject or "unknown")
 
 
@@ -58,18 +64,27 @@ def remove(context: typer.Context, subject: str) -> None:
 @app.command()
 def upgrade(context: typer.Context, model: Model, strangers: Strangers) -> None:
     """Compute every vector and the threshold again, with another checkpoint."""
-    threshold = Watchlist(context.obj, Engine.load(model)).upgrade(read_tracks(strangers))
+    engine = Engine.load(model)
+    threshold = Watchlist(context.obj, engine).upgrade(read_strangers(strangers, engine))
     print(f"upgraded; the threshold is {threshold:.2f}")
 
 
-def read(data: Path, role: str, *columns: str) -> dict[tuple[str, ...], Rows]:
-    """Returns the rows of one role, grouped by these columns of the table."""
-    rows, table = np.load(data), pd.read_csv(data.with_suffix(".csv"), dtype=str, keep_default_na=False)
-    return {key: rows[lines.index] for key, lines in table[table["role"] == role].groupby(list(columns))}
+def read(path: Path, role: str, engine: Engine, need_subjects: bool = False) -> dict[str, Track]:
+    """Returns the templates of one role by id, without the rows that show no face. A file with no roles gets `role`."""
+    data = load_dataset(path, default_role=role, need_subjects=need_subjects, media=False)
+    if data.fingerprint is not None or data.dim != engine.config.dim:
+        raise WatchlistError(f"{path} doesn't hold an extractor's embeddings of dimension {engine.config.dim}")
+    if not len(data := data.select(data.with_role(role))):
+        raise WatchlistError(f"{path} has no {role} templates")
+    data = data.with_faces()
+    require_extractor(data, engine.config.row_sketch, f"the rows of {path}")
+    subjects = [""] * len(data) if data.subject_ids is None else data.subject_ids.tolist()
+    tracks = map(Track, subjects, np.split(data.rows(), data.offsets[1:-1]))
+    return dict(zip(data.template_ids.tolist(), tracks, strict=True))
 
 
-def read_tracks(data: Path) -> list[Track]:
-    return [Track(subject, rows) for (subject, _), rows in read(data, "probe", "subject_id", "template_id").items()]
+def read_strangers(path: Path, engine: Engine) -> list[Track]:
+    return [track for track in read(path, "probe", engine).values() if len(track.rows)]
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ class Track(NamedTuple):
 
 
 class WatchlistError(Exception):
-    """Nobody is enrolled yet, or the watchlist belongs to another checkpoint."""
+    """Nobody is enrolled yet, the watchlist belongs to another checkpoint, or the data is of no use to it."""
 
 
 class Watchlist:
@@ -45,6 +45,8 @@ class Watchlist:
 
     def enrol(self, people: Mapping[str, Rows], strangers: Sequence[Track]) -> float:
         """Adds or replaces people, each with the rows of all their photos. Returns the new threshold."""
+        if not people:
+            raise WatchlistError("there is nobody to enrol")
         result = self.model.aggregate(list(people.values()), role="gallery")
         if self._in_use() is None:
             collection = self._create(result.fingerprint, result.vectors.shape[1])

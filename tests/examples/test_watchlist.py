@@ -18,6 +18,7 @@ pytest.importorskip("qdrant_client")
 
 from qdrant_client import QdrantClient, models
 
+import run_watchlist
 import watchlist
 from watchlist import Track, Watchlist, WatchlistError, remove, windows
 
@@ -62,6 +63,8 @@ def test_enrolling_identifying_and_removing(engines, world):
     (old, new), (people, tracks, strangers), store = engines, world, QdrantClient(":memory:")
     with pytest.raises(InputError, match="too few strangers"):
         Watchlist(store, old).enrol(people, strangers[:50])
+    with pytest.raises(WatchlistError, match="nobody to enrol"):
+        Watchlist(store, old).enrol({}, strangers)
     with pytest.raises(WatchlistError, match="nobody"):
         names(store, old, tracks)
 
@@ -125,6 +128,22 @@ def test_an_upgrade_that_is_interrupted_at_any_write_loses_nothing(engines, worl
     assert writes == 8
 
 
+def test_data_files_are_read_as_the_commands_read_them(engines, tmp_path):
+    rows, engine = faces(np.random.default_rng(0), 4, DIM), engines[0]
+    rows[[1, 3]] = np.nan
+    np.savez(path := tmp_path / "X.npz", rows=rows, template_id=list("aabc"), role=[1, 1, 0, 0])
+    np.testing.assert_array_equal(run_watchlist.read(path, "gallery", engine)["a"].rows, rows[:1])
+    assert [len(track.rows) for track in run_watchlist.read_strangers(path, engine)] == [1]
+
+    np.save(path := tmp_path / "X.npy", rows)
+    (tmp_path / "X.csv").write_text("template_id\n" + "a\n" * 4)
+    assert list(run_watchlist.read(path, "gallery", engine)) == ["a"]
+    for table, fault in (("a,probe\n" * 4, "no gallery templates"), ("a,gallery\n" * 3, "3 lines of data")):
+        (tmp_path / "X.csv").write_text("template_id,role\n" + table)
+        with pytest.raises((InputError, WatchlistError), match=fault):
+            run_watchlist.read(path, "gallery", engine)
+
+
 def test_the_readme(tmp_path, monkeypatch, capsys):
     pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
@@ -143,3 +162,7 @@ def test_the_readme(tmp_path, monkeypatch, capsys):
     with closing(QdrantClient(path="store")) as store:
         assert store.count(f"watchlist-{Engine.load('new.safetensors').fingerprint}").count == 19
     assert Engine.load("old.safetensors").fingerprint != Engine.load("new.safetensors").fingerprint
+
+    np.save("strangers.npy", np.load("strangers.npy")[:, ::-1])
+    with pytest.raises(InputError, match="another extractor"):
+        run_watchlist.read_strangers(tmp_path / "strangers.npy", Engine.load("new.safetensors"))
