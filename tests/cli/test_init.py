@@ -71,3 +71,15 @@ def test_a_missing_model_points_to_init_and_none_is_made(tmp_path, arguments):
     done = command(*arguments, cwd=tmp_path)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1) and "`conan-engine init`" in done.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_it_replaces_only_an_untrained_checkpoint(tmp_path):
+    path = tmp_path / "m"
+    for content in ((RELEASED / "model.safetensors").read_bytes(), b"notes"):
+        path.write_bytes(content)
+        done = command("init", "--dim", 8, "--hidden", 8, "-o", path)
+        assert done.returncode == 1 and "isn't an untrained checkpoint" in done.stderr
+        assert path.read_bytes() == content
+    mean_pooling_checkpoint(Config(dim=4, hidden=(4,))).save(path)
+    assert command("init", "--dim", 8, "--hidden", 8, "-o", path).returncode == 0
+    assert Checkpoint.load(path).config.dim == 8
