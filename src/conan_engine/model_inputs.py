@@ -18,6 +18,8 @@ _CHECKER = ArgumentChecker(strict=True, refuse_gradients=False)
 
 def read_rows(rows: Tensor, lengths: Lengths, dim: int | None = None) -> tuple[Tensor, Tensor]:
     """Returns [N, D] or [B, N, D] rows as a batch [B, N, D] with harmless padding, and the mask [B, N] of its rows."""
+    if isinstance(rows, list | tuple) and rows and isinstance(rows[0], Tensor):
+        raise InputError("pad a list of tensors into one [B, N, D] batch, as pad_sequence does, and pass their lengths")
     if not (isinstance(rows, Tensor) and rows.is_floating_point()):
         raise TemplateError(0, Cause.TYPE, "isn't a torch tensor of floats")
     if rows.ndim not in (2, 3) or (dim is not None and rows.shape[-1] != dim):

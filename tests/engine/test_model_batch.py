@@ -12,7 +12,7 @@ from torch.func import functional_call
 from torch.nn import functional as F
 
 from conan_engine import Cause, InputError, TemplateError
-from conan_engine.config import PARTS
+from conan_engine.config import PARTS, Config
 from conan_engine.model import CoNAN, statistics
 from conan_engine.untrained import mean_pooling_checkpoint
 from helpers import cases
@@ -215,3 +215,8 @@ def test_a_zero_context_has_a_moderate_gradient():
     rows, lengths = padded(random_templates(5, 9))
     *_, last_weight, last_bias, _, _ = gradients(model, rows, "probe", lengths)
     assert last_weight.any() and 0 < last_bias.abs().max() < 100
+
+
+def test_a_list_of_tensors_is_told_to_pad_them():
+    with pytest.raises(InputError, match=r"pad a list of tensors.*pass their lengths"):
+        CoNAN(Config(dim=8, hidden=(8,)))([torch.ones(2, 8), torch.ones(3, 8)], role="probe")
