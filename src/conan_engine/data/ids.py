@@ -20,6 +20,15 @@ _INVISIBLE = re.compile("[\\xad\\u200b\\u200e\\u200f\\u202a-\\u202e\\u2060\\ufef
 _ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?[Ee]\+\d\d")
 
 
+def as_text(cell: Any) -> str:
+    """Returns a value as a CSV file would have it: 240.0 is 240, and None and NaN are empty."""
+    if isinstance(cell, bytes):
+        return cell.decode(errors="backslashreplace")
+    if isinstance(cell, float):
+        return "" if cell != cell else str(cell).removesuffix(".0")
+    return "" if cell is None else str(cell)
+
+
 def id_array(ids: Sequence[str]) -> Ids:
     """Returns fixed-width NumPy text, or an array of Python strings where one long id would waste much memory."""
     padded_size = max(map(len, ids), default=0) * len(ids)

@@ -14,7 +14,7 @@ import numpy as np
 from conan_engine.arguments import Integers, type_problem
 from conan_engine.data.arrays import Arrays, Matrix, NotAnArrayError
 from conan_engine.data.formats import ARRAY_FORMATS, TABLE_FORMATS
-from conan_engine.data.ids import canonical, first_spellings
+from conan_engine.data.ids import as_text, canonical, first_spellings
 from conan_engine.data.table import Cells, Column, ColumnSpec, Table, TableReader
 from conan_engine.errors import InputError, Setting
 
@@ -160,20 +160,11 @@ class TableBuilder:
 
 def _as_column(cells: list[Any], codes: Sequence[int]) -> Column:
     """Turns the distinct `cells` into text, and merges those that differ only in outer spaces or normal form."""
-    texts = [(cell if type(cell) is str else _as_text(cell)).strip() for cell in cells]
+    texts = [(cell if type(cell) is str else as_text(cell)).strip() for cell in cells]
     if list(map(canonical, texts)) == cells:
         return Column(texts, np.asarray(codes))
     merged = Column.of(first_spellings(texts))
     return Column(merged.values, merged.codes[np.asarray(codes)])
-
-
-def _as_text(cell: Any) -> str:
-    """Returns a cell as a CSV file would have it."""
-    if isinstance(cell, bytes):
-        return cell.decode(errors="backslashreplace")
-    if isinstance(cell, float):
-        return "" if cell != cell else str(cell).removesuffix(".0")
-    return "" if cell is None else str(cell)
 
 
 def _index_positions(reader: TableReader) -> list[int]:

@@ -45,9 +45,10 @@ def open_text(path: Path, spec: ColumnSpec) -> Iterator[TableReader]:
         max_lines = _BATCH_CHARACTERS * len(lines) // sum(map(len, lines)) + 1
 
         def batches(positions: Sequence[int], size: int) -> Iterator[Cells]:
+            quoted_empty = _quoted_empty_lines(file) if len(dialect.header) == 1 else set()
             file.seek(0)
             list(islice(file, dialect.first_line - 1))  # skips any title
-            return _parse(file, dialect, spec, min(size, max_lines))
+            return _parse(file, dialect, spec, min(size, max_lines), quoted_empty)
 
         yield TableReader(dialect.header, "line", batches)
 
@@ -73,6 +74,8 @@ def _find_dialect(opening: list[str], spec: ColumnSpec) -> _Dialect:
     ]
     if not candidates:
         raise InputError("it is empty")
+    if list(map(spec.own_name, spec.required)) == ["1"] and all(len(one.header) == 1 for one in candidates):
+        return candidates[0]._replace(header=["1"], has_header=False)  # a single column, given by its position
     of_first_line = candidates[: len(_SEPARATORS)]
     for candidate in [one for one in of_first_line if spec.headerless(one.header)] or of_first_line:
         if names := _by_position(candidate.header, spec) or spec.headerless(candidate.header):
@@ -101,8 +104,14 @@ def _by_position(cells: list[str], spec: ColumnSpec) -> list[str] | None:
     return position_names(cells) if len(cells) >= max(2, *map(int, given)) else None
 
 
-def _parse(file: _TextFile, dialect: _Dialect, spec: ColumnSpec, size: int) -> Iterator[Cells]:
-    """Yields every column of the lines that aren't empty. `file` must be at the dialect's first line."""
+def _quoted_empty_lines(file: _TextFile) -> set[int]:
+    """Returns the numbers of the lines that hold one empty cell in quotes, which pandas can't tell from blank ones."""
+    file.seek(0)
+    return {number for number, line in enumerate(file, 1) if line.strip() == '""'}
+
+
+def _parse(file: _TextFile, dialect: _Dialect, spec: ColumnSpec, size: int, kept: set[int]) -> Iterator[Cells]:
+    """Yields every column of the lines that aren't empty, or are `kept`. `file` must be at the dialect's first line."""
     import pandas
 
     def wrong_width(number: int, cells: object) -> InputError:
@@ -124,7 +133,7 @@ def _parse(file: _TextFile, dialect: _Dialect, spec: ColumnSpec, size: int) -> I
                 if spare[row].strip():
                     raise wrong_width(numbers[row], width + 1)
                 if not any(str(column[row]).strip() for column in columns):
-                    is_data[row] = False
+                    is_data[row] &= numbers[row] in kept
                 elif dialect.separator == " " and columns[-1][row] == "":  # the lost cell could be any of them
                     raise wrong_width(numbers[row], sum(column[row] != "" for column in columns))
             if not is_data.all():

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from conan_engine.data import Dataset
 from conan_engine.data.dataset import NO_ROLE
-from conan_engine.data.ids import id_array
+from conan_engine.data.ids import as_text, id_array
 from conan_engine.errors import InputError
 from conan_engine.matching.calibration import Calibration, calibrate_on
 from conan_engine.matching.top_k import Matches, top_k
@@ -70,5 +70,5 @@ def _dataset(vectors: ArrayLike, name: str, subjects: Iterable[Any] | None = Non
 
 
 def _as_id(subject: Any) -> str:
-    """Returns a subject's id as text, which is empty for None. A tensor's element counts as its number."""
-    return "" if subject is None else str(subject.item() if hasattr(subject, "item") else subject)
+    """Returns a subject's id as text, which is empty for None and NaN. A tensor's element counts as its number."""
+    return as_text(subject.item() if hasattr(subject, "item") else subject)
