@@ -170,3 +170,12 @@ def test_it_needs_only_numpy():
     script += "print(*{name.partition('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert {name for name in loaded if not name.startswith("_")} == {"conan_engine", "conan_kernels", "numpy"}
+
+
+def test_calibrate_takes_ids_as_a_table_does():
+    vectors = np.random.default_rng(0).normal(size=(8, 4))
+    subjects = [240, 241, np.nan, np.float32("nan"), None, ""]
+    found = calibrate(vectors[:6], vectors[6:], fpir=0.5, subjects=subjects, gallery_subjects=np.array([240, np.nan]))
+    assert (found.enrolled, found.people) == (1, 5)
+    with pytest.raises(InputError, match=r"not '0\.01'"):
+        calibrate(vectors[:6], vectors[6:], fpir="0.01")

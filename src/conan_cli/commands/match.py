@@ -17,6 +17,7 @@ from conan_cli.options.matching import Thresholding, as_vectors
 from conan_cli.options.output import AsJson, check_output
 from conan_cli.options.source import GalleryPooling, Model, Source
 from conan_cli.output.matches import by_probe, calibration_notes, write_csv, write_json
+from conan_engine.decimals import SCORE_DECIMALS
 from conan_engine.errors import InputError
 from conan_engine.files import atomic
 
@@ -64,7 +65,7 @@ def match(
     if output:
         check_output(output, model, *(file for path, options in files.values() for file in options.inputs(path)))
 
-    from conan_engine.matching.calibration import DECIMALS, calibrate_on, choose_strangers
+    from conan_engine.matching.calibration import calibrate_on, choose_strangers
     from conan_engine.matching.top_k import check_threshold, top_k
 
     check_threshold(threshold)
@@ -83,7 +84,7 @@ def match(
     elif threshold is not None and threshold > 1:
         notes.append("nothing can match, as scores are cosines, which are at most 1")
     # A score that is shown as the threshold counts as reaching it.
-    lowest = None if threshold is None else threshold - 0.5 / 10**DECIMALS
+    lowest = None if threshold is None else threshold - 0.5 / 10**SCORE_DECIMALS
     runs = top_k(stored["probes"], stored.get("gallery"), min(top, len(stored[searched])), lowest)
     first = next(runs)  # it reads the whole gallery, so a fault in that comes before any output
     found = by_probe(chain([first], runs), stored["probes"], stored[searched])

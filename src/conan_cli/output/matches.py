@@ -8,6 +8,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TextIO
 
+from conan_engine.decimals import SCORE_DECIMALS
+
 if TYPE_CHECKING:
     from conan_engine.data import Dataset
     from conan_engine.matching import Calibration, Matches
@@ -30,16 +32,19 @@ def by_probe(runs: Iterable[tuple[slice, Matches]], probes: Dataset, gallery: Da
             best = best[is_found]
             subjects = [None] * len(best) if gallery.subject_ids is None else gallery.subject_ids[best].tolist()
             found = zip(gallery.template_ids[best].tolist(), subjects, scores.tolist(), strict=False)
-            matches = [{"gallery_id": name, "subject_id": who or None, "score": round(s, 6)} for name, who, s in found]
+            matches = [
+                {"gallery_id": name, "subject_id": who or None, "score": round(s, SCORE_DECIMALS)}
+                for name, who, s in found
+            ]
             yield probe, matches
 
 
 def calibration_notes(calibration: Calibration, strangers: Dataset) -> Iterator[str]:
     """Yields the threshold with what it was set from, and then whatever was left out or looks wrong."""
     yield (
-        f"the threshold is {calibration.threshold:.6f}, for an FPIR of {calibration.fpir:g} against a gallery of "
-        f"{calibration.gallery_size:,} templates; it is from {calibration.strangers:,} templates of "
-        f"{calibration.people:,} strangers"
+        f"the threshold is {calibration.threshold:.{SCORE_DECIMALS}f}, for an FPIR of {calibration.fpir:g} "
+        f"against a gallery of {calibration.gallery_size:,} templates; it is from {calibration.strangers:,} "
+        f"templates of {calibration.people:,} strangers"
     )
     if not strangers.has_subjects:
         yield "strangers' templates with no subject_id are taken to be of different people, none of them enrolled"
@@ -80,7 +85,7 @@ def write_csv(file: TextIO, found: Iterable[Found], exact_ids: bool) -> bool:
     for probe, matches in found:
         name = cell(probe)
         lines = [
-            [name, rank, cell(one["gallery_id"]), cell(one["subject_id"]), f"{one['score']:.6f}"]
+            [name, rank, cell(one["gallery_id"]), cell(one["subject_id"]), f"{one['score']:.{SCORE_DECIMALS}f}"]
             for rank, one in enumerate(matches, 1)
         ]
         writer.writerows(lines or [[name, "", "", "", ""]])

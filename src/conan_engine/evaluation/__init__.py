@@ -2,7 +2,7 @@
 
 A protocol (`all_pairs`, `pair_list`) chooses the pairs of templates to compare, feeds their scores to `roc`, and
 returns `metrics.Metrics`; a new protocol is one more such module. `vectors` pools or reads the vectors to score.
-`breakdown` shows where the errors are. `mixing` adds a second person's rows to templates, and `mixed_tracks`
+`breakdown` shows where the errors are. `mixtures` adds a second person's rows to templates, and `mixed_tracks`
 scores a pooling method on those.
 """
 

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from conan_engine.decimals import THRESHOLD_DECIMALS
+
 if TYPE_CHECKING:
     from conan_engine.evaluation.mixed_tracks import MixedMetrics
 
 FARS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
 FPIRS = (1e-1, 1e-2, 1e-3)
 RANKS = (1, 5, 10, 20)
-DECIMALS = 4
-"""A threshold has this many decimals, unless the scores on either side of it are too close together for that."""
 ENOUGH_ERRORS = 30
 """With fewer false accepts than this, their rate is uncertain by more than about a third (the rule of 30)."""
 
@@ -65,7 +65,9 @@ class Estimate:
 
     def threshold_text(self) -> str:
         """Formats the threshold with every digit that it has, as a rounded one would give other rates."""
-        return "" if self.threshold is None else np.format_float_positional(self.threshold, min_digits=DECIMALS)
+        return (
+            "" if self.threshold is None else np.format_float_positional(self.threshold, min_digits=THRESHOLD_DECIMALS)
+        )
 
     def to_json(self) -> dict[str, Any]:
         return {"value": self.value, "interval": self.interval, "rough": self.is_rough, "threshold": self.threshold}

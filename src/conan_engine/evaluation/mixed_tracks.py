@@ -13,7 +13,7 @@ from conan_engine.arguments import Floats, Integers
 from conan_engine.data import Dataset
 from conan_engine.evaluation.all_pairs import subjects_at
 from conan_engine.evaluation.metrics import Estimate, as_json, mean_by_key, rate_label
-from conan_engine.evaluation.mixing import MIN_ROWS, as_dataset, mix
+from conan_engine.evaluation.mixtures import MIN_ROWS, as_dataset, build_mixtures
 from conan_engine.evaluation.roc import Bootstrap, Roc, search_roc
 from conan_engine.evaluation.vectors import Aggregate, cosines, unit_vectors
 
@@ -31,6 +31,7 @@ KINDS = {
 
 TAR = f"TAR@{rate_label(RATE)}"
 _LONG_TRACK = f"a probe of {MIN_ROWS} rows or more"
+_NOT_CHECKED = "With no bystander tracks, the model was not checked for letting bystanders in."
 _TOO_MANY_ADMITTED, _TOO_MANY_TAKEN = 0.1, 0.5
 _MEANINGS = {
     "close-up": "the track also has one or two sharp frames of its own subject.",
@@ -102,11 +103,14 @@ class MixedTracks:
 
     def __init__(self, dataset: Dataset, seed: int = 0) -> None:
         dataset = dataset.without_empty()
-        kinds = mix(dataset, np.random.default_rng(seed))
+        kinds = build_mixtures(dataset, np.random.default_rng(seed))
         self.counts = {kind: len(kinds[kind]) for kind in ("gallery", *KINDS) if kinds[kind]}
         if self.counts.keys() <= {"gallery", "clean"} or self.counts["gallery"] < 2:
             self.counts = {}
-            self.notes = [f"There are no mixed tracks, which need two enrolled subjects and {_LONG_TRACK}."]
+            self.notes = [
+                f"There are no mixed tracks, which need two enrolled subjects and {_LONG_TRACK}.",
+                _NOT_CHECKED,
+            ]
             return
         self.notes = _notes(self.counts, dataset.media is not None)
         self.templates = as_dataset(dataset, kinds)
@@ -192,6 +196,8 @@ def _notes(counts: dict[str, int], has_media: bool) -> list[str]:
     notes += [
         f"The {KINDS[kind]} is left out, as it needs {need}." for kind, need in needs.items() if kind not in counts
     ]
-    if not has_media and "bystander" in counts:
+    if "bystander" not in counts:
+        notes.append(_NOT_CHECKED)
+    elif not has_media:
         notes.append("Without media ids, a bystander's frame may be from an enrolled photo, which overstates its harm.")
     return notes

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from conan_engine.arguments import Floats, Integers
-from conan_engine.evaluation.metrics import DECIMALS, ENOUGH_ERRORS, Estimate, Rates
+from conan_engine.decimals import SCORE_DECIMALS, THRESHOLD_DECIMALS
+from conan_engine.evaluation.metrics import ENOUGH_ERRORS, Estimate, Rates
 
 NO_SUBJECT = -1
 """Stands for the second subject of a score that has only one. It occurs once in every resample."""
@@ -17,7 +18,8 @@ _EXACT_PAIRS = 4000
 _MAX_SAMPLES = 16
 _CURVE_POINTS = 400
 _SCORE_ERROR = 1e-6  # another program's float32 cosine may be this far from ours
-_ROUND_THRESHOLDS = np.arange(-(10**DECIMALS), 10**DECIMALS + 2) / 10**DECIMALS  # the last accepts no cosine
+# The last of these accepts no cosine.
+_ROUND_THRESHOLDS = np.arange(-(10**THRESHOLD_DECIMALS), 10**THRESHOLD_DECIMALS + 2) / 10**THRESHOLD_DECIMALS
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,9 @@ class Roc:
         self._thresholds = mated[order][: np.isfinite(mated).sum()]
         # The thresholds to report: round numbers that keep clear of the non-mated scores, or else a mated score.
         exact = self._thresholds.astype(np.float64)
-        rounded = np.append(np.floor((exact - _SCORE_ERROR) * 1e6) / 1e6, _ROUND_THRESHOLDS)
+        rounded = np.append(
+            np.floor((exact - _SCORE_ERROR) * 10**SCORE_DECIMALS) / 10**SCORE_DECIMALS, _ROUND_THRESHOLDS
+        )
         shorter = np.floor(exact * 1e9) / 1e9
         self._candidates = np.append(np.where(shorter.astype(np.float32) == exact, shorter, exact), rounded)
         self._counted_from = np.append(self._thresholds, (rounded - _SCORE_ERROR).astype(np.float32))
@@ -85,7 +89,7 @@ class Roc:
         self._non_mated += len(ascending)
 
     def tar_at(self, fars: Sequence[float]) -> dict[float, Estimate]:
-        """Returns for each FAR the highest TAR among the thresholds whose FAR is at most that, and the lowest one."""
+        """Returns for each FAR the highest TAR that stays within it, with the lowest threshold that does."""
         rates = np.asarray(fars, np.float64)
         estimates = {}
         for far, tar, replicates in zip(fars, self._tars(rates), self._replicates(rates).T, strict=True):

@@ -10,11 +10,9 @@ from numpy.typing import NDArray
 from conan_engine.arguments import Floats, Integers
 from conan_engine.data import Dataset
 from conan_engine.data.ids import canonical
+from conan_engine.decimals import SCORE_DECIMALS
 from conan_engine.errors import InputError, Setting
 from conan_engine.matching.top_k import has_face, require_comparable, top_k
-
-DECIMALS = 6
-"""How many decimals a score is shown with, and a calibrated threshold has."""
 
 _ROUNDING = 1e-9
 
@@ -49,12 +47,13 @@ def calibrate_on(strangers: Dataset, gallery: Dataset, fpir: float) -> Calibrati
 def choose_strangers(
     strangers: Dataset, gallery: Dataset, fpir: float, is_usable: NDArray[np.bool_]
 ) -> tuple[Integers, Integers, int]:
-    """Returns the indices of the usable strangers who aren't enrolled, their people's numbers, and how many are.
+    """Chooses the strangers' templates that are usable and not of an enrolled person.
 
-    It refuses fewer than 1 / `fpir` people. A template with no subject counts as a person of its own.
+    It returns their indices, a number for each one's person, and the count of templates left out as enrolled. It
+    refuses fewer than 1 / `fpir` people. A template with no subject counts as a person of its own.
     """
     if not (isinstance(fpir, Real) and 0 < fpir < 1):
-        raise InputError(f"the FPIR must lie between 0 and 1, as 0.01 does for 1 %, not {fpir}", Setting("fpir"))
+        raise InputError(f"the FPIR must lie between 0 and 1, as 0.01 does for 1 %, not {fpir!r}", Setting("fpir"))
     subjects = [""] * len(strangers) if strangers.subject_ids is None else strangers.subject_ids.tolist()
     in_gallery = set(map(canonical, gallery.subjects()))
     is_enrolled = np.array([canonical(name) in in_gallery for name in subjects], np.bool_)
@@ -89,4 +88,4 @@ def _threshold(scores: Floats, people: Integers, fpir: float) -> float:
     admitted = np.cumsum(1 / sizes[people[order]])
     highest_rejected = scores[order][np.searchsorted(admitted[:-1], fpir * (len(sizes) + 1) - 1 + _ROUNDING, "right")]
     # A whole last decimal lies between the two, so that a tie stays rejected however its product is rounded.
-    return float((floor(float(highest_rejected) * 10**DECIMALS) + 2) / 10**DECIMALS)
+    return float((floor(float(highest_rejected) * 10**SCORE_DECIMALS) + 2) / 10**SCORE_DECIMALS)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from conan_engine.data import Dataset, load_dataset
-from conan_engine.evaluation import MixedMetrics, MixedTracks, mean_pooling, media_pooling, mixing
+from conan_engine.evaluation import MixedMetrics, MixedTracks, mean_pooling, media_pooling, mixtures
 from helpers.support import LFW_FAR
 
 DIM = 64
@@ -37,12 +37,12 @@ def longest_row(templates):
 def test_added_rows_are_a_minority_of_the_right_person_and_never_enrolled(seed, count, has_media):
     dataset = people(count, seed, photos=(1, 2, 3, 5), frames=(1, 7, 8, 30))
     dataset = dataset if has_media else replace(dataset, media=None)
-    kinds = mixing.mix(dataset, np.random.default_rng(seed))
+    kinds = mixtures.build_mixtures(dataset, np.random.default_rng(seed))
     photo = dataset.media if has_media else dataset.row_indices
     enrolled = np.concatenate([one.rows for one in kinds["gallery"]])
     unmixed = {one.host: one.rows for one in kinds.pop("gallery") + kinds.pop("clean")}
-    for kind, mixtures in kinds.items():
-        for host, rows, second in mixtures:
+    for kind, built in kinds.items():
+        for host, rows, second in built:
             own, added = np.split(rows, [len(unmixed[host])])
             donors = dataset.template_of_row[added]
             assert (own == unmixed[host]).all() and 0 < 2 * len(added) <= len(own)
@@ -57,14 +57,15 @@ def test_rows_that_are_off_the_face_are_not_taken_for_sharp_frames():
     dataset, rng = people(30), np.random.default_rng(1)
     is_off = (dataset.roles[dataset.template_of_row] == 1) & (rng.random(len(dataset.matrix)) < 0.2)
     dataset.matrix[is_off] = 2 * rng.normal(size=(is_off.sum(), DIM))
-    kinds = mixing.mix(dataset, rng)
+    kinds = mixtures.build_mixtures(dataset, rng)
     assert not any(is_off[one.rows[12:]].any() for one in kinds["bystander"] + kinds["close_up"])
 
 
 def test_the_figures_equal_their_definitions():
     dataset = people(110, noise=2.5, frames=(5, 8, 8, 9))
-    kinds, found = mixing.mix(dataset, np.random.default_rng(3)), MixedTracks(dataset, 3).score(mean_pooling, draws=20)
-    vectors = {name: mean_pooling(mixing.as_dataset(dataset, {name: kind})) for name, kind in kinds.items()}
+    kinds = mixtures.build_mixtures(dataset, np.random.default_rng(3))
+    found = MixedTracks(dataset, 3).score(mean_pooling, draws=20)
+    vectors = {name: mean_pooling(mixtures.as_dataset(dataset, {name: kind})) for name, kind in kinds.items()}
     subjects = {name: dataset.people[[one.host for one in kind]] for name, kind in kinds.items()}
 
     def search(kind):
@@ -102,9 +103,9 @@ def test_a_method_that_trusts_any_sharp_frame_is_found_out():
 
 
 def test_the_seed_fixes_the_tracks_and_large_data_is_sampled(monkeypatch):
-    monkeypatch.setattr(mixing, "MAX_TRACKS", 10)
-    monkeypatch.setattr(mixing, "MAX_SUBJECTS", 15)
-    monkeypatch.setattr(mixing, "MAX_ROWS", 20)
+    monkeypatch.setattr(mixtures, "MAX_TRACKS", 10)
+    monkeypatch.setattr(mixtures, "MAX_SUBJECTS", 15)
+    monkeypatch.setattr(mixtures, "MAX_ROWS", 20)
     dataset = people(40, frames=(12, 41))
     first, again, other = (MixedTracks(dataset, seed) for seed in (0, 0, 1))
     assert first.counts == dict.fromkeys(first.counts, 10) | {"gallery": 15} and first.templates.lengths.max() < 30
@@ -139,5 +140,11 @@ def test_a_medium_that_several_templates_share_counts_once_in_each():
 def test_on_real_faces_the_sharp_frames_show_faces():
     dataset = load_dataset(LFW_FAR / "test.npy")
     is_face = np.loadtxt(LFW_FAR / "test.csv", delimiter=",", skiprows=1, usecols=5)
-    bystanders = mixing.mix(dataset, np.random.default_rng(0))["bystander"]
+    bystanders = mixtures.build_mixtures(dataset, np.random.default_rng(0))["bystander"]
     assert np.mean([is_face[one.rows[-1]] for one in bystanders]) > 0.99
+
+
+@pytest.mark.parametrize(("photos", "frames", "is_checked"), [(1, 12, False), (1, 1, False), (2, 12, True)])
+def test_the_notes_say_when_bystanders_were_not_checked(photos, frames, is_checked):
+    notes = " ".join(MixedTracks(people(5, photos=(photos,), frames=(frames,))).notes)
+    assert ("not checked for letting bystanders in" in notes) != is_checked

@@ -2,7 +2,11 @@
 
 No label says which rows show a face. So a sharp frame is a gallery row that agrees with its subject's other photos,
 and a minority is small enough to stay one if nearly half of a track's rows are false detections.
+
+This is kept apart from training's augmentation, so that the test isn't the training recipe.
 """
+
+from __future__ import annotations
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -32,7 +36,7 @@ class Mixture(NamedTuple):
     second: int  # the subject of the added rows
 
 
-def mix(dataset: Dataset, rng: np.random.Generator) -> dict[str, list[Mixture]]:
+def build_mixtures(dataset: Dataset, rng: np.random.Generator) -> dict[str, list[Mixture]]:
     """Returns the "gallery", the "clean" tracks and each kind of mixed template. A kind may have none.
 
     Every template of `dataset` has rows. The gallery has one template for each subject, without its spare photo.
@@ -60,20 +64,21 @@ def mix(dataset: Dataset, rng: np.random.Generator) -> dict[str, list[Mixture]]:
     def switched(host: Mixture, donor: Mixture) -> Mixture:
         return _joined(host, donor, max(1, int(len(host.rows) * rng.uniform(*_SWITCH_SHARE))))
 
-    passing = with_donors(tracks, list(spares.values()))
-    # A wrong photo is one of three at least. Its subject has a track, by which a takeover shows.
+    bystander_pairs = with_donors(tracks, list(spares.values()))
+    # The host keeps at least two photos. The wrong photo's subject has a track, by which a takeover shows.
     with_track = {one.second for one in clean}
-    albums = [one for one in gallery if one.second in with_track and np.ptp(dataset.media_of(one.rows))]
-    misfiled = with_donors(albums, [spare for subject, spare in spares.items() if subject in with_track])
+    multi_photo_galleries = [one for one in gallery if one.second in with_track and np.ptp(dataset.media_of(one.rows))]
+    wrong_photos = [spare for subject, spare in spares.items() if subject in with_track]
+    wrong_photo_pairs = with_donors(multi_photo_galleries, wrong_photos)
     has_media = dataset.media is not None  # or else the spare row may be from an enrolled photo
     return {
         "gallery": gallery,
         "clean": clean,
         "close_up": [sharp(one, spares[one.second]) for one in tracks if has_media and one.second in spares],
-        "bystander": [sharp(*pair) for pair in passing],
-        "one_frame": [_joined(*pair, 1) for pair in passing],
+        "bystander": [sharp(*pair) for pair in bystander_pairs],
+        "one_frame": [_joined(*pair, 1) for pair in bystander_pairs],
         "switch": [switched(*pair) for pair in with_donors(tracks, clean)],
-        "wrong_photo": [_joined(host, donor, len(host.rows) // 2) for host, donor in misfiled],
+        "wrong_photo": [_joined(host, donor, len(host.rows) // 2) for host, donor in wrong_photo_pairs],
     }
 
 
