@@ -21,7 +21,7 @@ from conan_engine.training.method import Method, RowPCA, dropout, mlp_lr_scale
 from conan_engine.training.rescaling import for_scaled_rows
 from conan_engine.training.settings import Settings
 
-_SUMMARY_GAIN = 0.15  # with larger inputs, the MLP memorises the training subjects
+_SUMMARY_GAIN = 0.15  # small inputs keep the MLP simple, which suits new subjects better
 _CONTEXT_GAIN = 2.0
 _FIRST_BIAS_STD = 0.3
 _LR_SCALES = {"network": 2, "gate": 10, "query_steps": 15, "constant_step": 15, "agreement": 100}
