@@ -123,7 +123,7 @@ def _joined(host: Mixture, donor: Mixture, count: int) -> Mixture:
 def _rows_of(dataset: Dataset, index: int) -> Integers:
     """Returns a template's rows, or at most MAX_ROWS of them at even steps."""
     step = -(-dataset.lengths[index] // MAX_ROWS)
-    return dataset.row_indices[dataset.offsets[index] : dataset.offsets[index + 1] : step]
+    return dataset.rows_of(index)[::step]
 
 
 def _normalised(rows: Floats) -> Floats:
