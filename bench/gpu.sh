@@ -68,6 +68,7 @@ for step in "${steps[@]}"; do
   *) outcome=FAILED failed=1 ;;
   esac
   last=$(tail -n 1 "$results/log.txt" | grep -v "^==== $name$")
+  [[ $outcome == ok && $last =~ [0-9]+\ skipped && ! $last =~ [0-9]+\ passed ]] && outcome=SKIPPED
   echo "$name, $((SECONDS - began)) s: $outcome${last:+: $last}" | tee -a "$results/summary.txt"
 done
 echo "The results are in $results"

@@ -119,6 +119,7 @@ def main():
         if reason := why_skipped():
             print(f"image: skipped, as {reason}")
             return 0
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))  # which removes the folder
         with tempfile.TemporaryDirectory() as folder:
             return subprocess.run([*UNSHARE, sys.executable, __file__, folder], check=False, timeout=1200).returncode
     folder, started = Path(sys.argv[1]), time.monotonic()

@@ -19,6 +19,7 @@ DEPLOY = ROOT / "deploy"
 LEAST = ["image=conan-engine:1", "models.volume.persistentVolumeClaim.claimName=models"]
 SECURE = ["tls.secret=tls", "tls.clientCaSecret=clients", "token.secret=007"]
 NO_SCRAPERS = "networkPolicy.scrapers=null"
+CLIENT = "networkPolicy.clients[0].podSelector"
 MOST = [*LEAST, *SECURE, "gpus=0", "plainMetrics=true", "autoscaling.enabled=true", "nodeSelector.pool=a"]
 
 
@@ -151,7 +152,40 @@ def test_the_chart_with_security_and_autoscaling():
         ([*LEAST, *SECURE, "autoscaling.enabled=true"], "set plainMetrics"),
         ([*MOST, NO_SCRAPERS], "set networkPolicy.scrapers"),
         ([*LEAST, "networkPolicy=null"], "--reset-then-reuse-values"),
+        ([*LEAST, "networkPolicy.enabled=null", f"{CLIENT}.matchLabels.app=gate"], "--reset-then-reuse-values"),
     ],
 )
 def test_the_chart_refuses_values_that_cannot_work(settings, words):
     assert words in helm(["template", "faces"], settings, check=False).stderr
+
+
+@pytest.mark.parametrize(
+    ("flag", "key"),
+    [
+        ("--set=networkPolicy.scrapers=[]", "scrapers"),
+        ("--set=networkPolicy.scrapers={}", "scrapers"),
+        ("--set=networkPolicy.clients.podSelector.matchLabels.app=gate", "clients"),
+        (f"--set={CLIENT}.matchLabels.gate=true", "gate"),
+        (f"--set={CLIENT}.matchLabel.app=gate", "matchLabel"),
+        ("--set-string=networkPolicy.enabled=false", "enabled"),
+        ("--set-string=plainMetrics=false", "plainMetrics"),
+        ("--set=gpus=0.5", "gpus"),
+        ("--set-json=gpus=0.5", "gpus"),
+    ],
+)
+def test_the_schema_refuses_malformed_values(flag, key):
+    error = helm(["template", "faces", flag], LEAST, check=False).stderr
+    assert "schema" in error and key in error
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--set-string=gpus=1"], "Only the peers in networkPolicy.scrapers"),
+        ([f"--set={NO_SCRAPERS}"], "No pod can read the metrics"),
+        (["--set-json=networkPolicy.scrapers=[]"], "No pod can read the metrics"),
+        (["--set=token.secret=7"], "The metrics port is closed"),
+    ],
+)
+def test_the_notes_say_who_can_read_the_metrics(flags, words):
+    assert words in helm(["install", "faces", "--dry-run=client", *flags], LEAST).stdout

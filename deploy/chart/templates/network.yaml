@@ -1,5 +1,5 @@
-{{- if not .Values.networkPolicy }}
-{{- fail "the networkPolicy values are missing: upgrade with --reset-then-reuse-values, not --reuse-values" }}
+{{- if not (hasKey (.Values.networkPolicy | default dict) "enabled") }}
+{{- fail "networkPolicy.enabled is missing: upgrade with --reset-then-reuse-values, not --reuse-values" }}
 {{- end }}
 {{- if .Values.networkPolicy.enabled }}
 apiVersion: networking.k8s.io/v1

@@ -128,12 +128,16 @@ def _write(model: Path, repository: Path, backend: str, precision: str, require_
         raise InputError(f"{model} is an exported graph: serve its checkpoint", Setting("backend", graph_backend))
     checkpoint = Checkpoint.load(model)
     check_backend(backend, precision)
+    if require_gpu and backend == "cpu":
+        raise UnavailableError("a GPU is required, but the backend is cpu", Setting("require_gpu"), Setting("backend"))
     if backend == "auto":  # left to Triton, each GPU would get an instance, even where the cuda engine can't run
         capable = checkpoint_backends(precision)
         backend = "cuda" if "cuda" in capable and (require_gpu or cuda_is_usable()) else capable[0]
         if "cuda" in capable and backend != "cuda":
             warn_of_unused_gpu(why_cuda_is_unusable())
     if backend == "cuda" and not cuda_is_usable():
+        if require_gpu:
+            raise UnavailableError(f"a GPU is required, but {why_cuda_is_unusable()}", Setting("require_gpu"))
         raise UnavailableError(
             f"the cuda backend can't run here for {precision}: {why_cuda_is_unusable()}",
             Setting("backend"),

@@ -34,7 +34,7 @@ def check_placement(config: Mapping[str, Any], require_gpu: bool) -> Placement:
         devices += [f"cuda:{index}" for index in gpus] or ["cpu"]
     if "cpu" in devices and (require_gpu or backend in ("auto", "onnx")):
         reason = "Triton sees no GPU, or config.pbtxt has KIND_CPU"
-        reason = "it was exported for the cpu backend" if backend == "cpu" else reason
+        reason = "its backend is cpu" if backend == "cpu" else reason
         if require_gpu:
             raise UnavailableError(f"a GPU is required, but the model is on the CPU: {reason}", Setting("require_gpu"))
         warn_of_unused_gpu(reason)

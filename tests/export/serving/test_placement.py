@@ -94,6 +94,13 @@ def test_a_checkpoint_that_passes_over_a_gpu_says_why(model_file, tmp_path, monk
 
 
 @without_gpu
+@pytest.mark.parametrize(("backend", "words"), [("auto", "no NVIDIA GPU"), ("cpu", "the backend is cpu")])
+def test_a_checkpoint_without_its_required_gpu_names_the_requirement(model_file, tmp_path, backend, words):
+    with pytest.raises(UnavailableError, match=f"a GPU is required, but {words}.*see `require_gpu`"):
+        launch._write(model_file(**SMALL)[0], tmp_path / "out", backend, "fp32", require_gpu=True)
+
+
+@without_gpu
 @pytest.mark.server
 def test_serve_fails_in_one_line_where_a_gpu_is_required(model_file, tmp_path, monkeypatch):
     path, checkpoint = model_file(**SMALL)
