@@ -1,11 +1,11 @@
 """Lists the photos and videos under a path, and whose photos they are."""
 
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from conan_engine.arguments import Floats
+from conan_engine.data.folders import names_under
 from conan_engine.data.ids import canonical
 from conan_engine.errors import InputError
 from conan_faces.images import is_animated
@@ -57,7 +57,7 @@ def find_sources(path: Path) -> Sources:
     """Returns a single file, or the files at any depth of a folder, without hidden ones."""
     if not path.exists():
         raise InputError(f"{path}: no such file or folder")
-    root, names = (path, _names_under(path)) if path.is_dir() else (path.parent, [path.name])
+    root, names = (path, names_under(path)) if path.is_dir() else (path.parent, [path.name])
     found = Sources()
     for source in (Source.of(root, name) for name in sorted(names)):
         suffix = source.path.suffix.lower()
@@ -71,16 +71,3 @@ def find_sources(path: Path) -> Sources:
             found.others.append(source.name)
     found.photos.sort(key=lambda photo: photo.person)
     return found
-
-
-def _names_under(root: Path) -> list[str]:
-    def fail(error: OSError) -> None:
-        raise InputError(f"{error.filename}: {error.strerror}")
-
-    names = []
-    for top, folders, files in os.walk(root, onerror=fail, followlinks=True):
-        here = Path(top).relative_to(root)
-        above = {(root / parent).resolve() for parent in (here, *here.parents)}  # a link to one of these is a loop
-        folders[:] = [name for name in folders if name[0] != "." and Path(top, name).resolve() not in above]
-        names += [(here / name).as_posix() for name in files if name[0] != "."]
-    return names

@@ -20,6 +20,10 @@ from conan_engine.errors import InputError, needs_extra
 
 HDF5_SUFFIXES = (".hdf5", ".h5")
 
+_SYSTEM_FOLDERS = {
+    *["@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "~snapshot", "lost+found"],
+    *["__macosx", "network trash folder", "$recycle.bin", "system volume information"],
+}
 _ROLE_FOLDERS = {"probe": 0, "probes": 0, "gallery": 1, "galleries": 1}
 _HDF5_NAME = re.compile(r"([^/]+)/(?:probe_[^/]+|(gallery)/(?:images|video)/[^/]+)")
 
@@ -35,18 +39,29 @@ class _Entry(NamedTuple):
     rows: Any
 
 
+def names_under(root: Path) -> list[str]:
+    """Returns the paths within a folder of its files, at any depth.
+
+    It skips hidden names, the folders that NAS boxes, archivers and Windows add, and links to a folder above the link.
+    """
+    names = []
+    for top, folders, files in os.walk(root, onerror=_raise, followlinks=True):
+        here = Path(top).relative_to(root)
+        walked = [(root / parent).resolve() for parent in (here, *here.parents)]
+        above = {folder for path in walked for folder in (path, *path.parents)}
+        visible = (name for name in folders if name[0] != "." and name.lower() not in _SYSTEM_FOLDERS)
+        folders[:] = [name for name in visible if Path(top, name).resolve() not in above]
+        names += [(here / name).as_posix() for name in files if name[0] != "."]
+    return names
+
+
 def files_in(path: Path, suffixes: Collection[str] = (*ARRAY_FORMATS, *HDF5_SUFFIXES)) -> list[Path]:
-    """Returns the files of these kinds under a folder in natural order, except hidden ones. A file gives itself."""
+    """Returns the files of these kinds under a folder, in natural order. A file gives itself."""
     if not path.is_dir():
         return [path]
-    found = []
-    for top, subfolders, names in os.walk(path, onerror=_raise, followlinks=True):
-        folder = Path(top)
-        if any(folder.samefile(path / above) for above in folder.relative_to(path).parents):
-            raise InputError(f"{folder}: it links to a folder above it")
-        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-        found += [folder / name for name in names if not name.startswith(".")]
-    return sorted((file for file in found if file.suffix.lower() in suffixes), key=_natural)
+    return sorted(
+        (file for file in map(path.joinpath, names_under(path)) if file.suffix.lower() in suffixes), key=_natural
+    )
 
 
 def read_folder(path: Path, key: str | None, subject_folders: bool, by_subject: bool) -> Dataset:
@@ -144,4 +159,4 @@ def _natural(name: object) -> list[Any]:
 
 
 def _raise(error: OSError) -> None:
-    raise error
+    raise InputError(f"{error.filename}: {error.strerror}")

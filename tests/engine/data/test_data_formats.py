@@ -232,10 +232,10 @@ def test_bad_folders(tmp_path, files, message):
 
 def test_a_folder_gives_no_template_twice_and_no_output_as_one(tmp_path):
     write_folder(tmp_path / "X", {"probe/a.npy": MATRIX})
-    (link := tmp_path / "X/probe/again").symlink_to("..")
-    with pytest.raises(InputError, match="again: it links to a folder above it"):
-        load_dataset("X")
-    link.unlink()
+    write_folder(tmp_path, {f"{name}/b.npy": MATRIX for name in ("beside", "X/probe/@eaDir", "X/$RECYCLE.BIN")})
+    for name, target in {"here": ".", "again": "..", "outside": "../.."}.items():
+        (tmp_path / "X/probe" / name).symlink_to(target)
+    assert load_dataset("X").template_ids.tolist() == ["probe/a"]
     np.savez("X/probe/out.npz", vectors=MATRIX, fingerprint=1)
     with pytest.raises(InputError, match=r"out\.npz: it holds finished vectors"):
         load_dataset("X")
