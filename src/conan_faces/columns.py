@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+from conan_engine.data.ids import ESCAPED_COLUMN
+
 LANDMARK_COLUMNS = [f"{axis}{number}" for number in range(1, 6) for axis in "xy"]
 COLUMNS = [
     *["template_id", "subject_id", "role", "media_id", "path", "status", "frame"],
     *["time", "score", "left", "top", "right", "bottom", *LANDMARK_COLUMNS],
-    "extractor_hash",
+    *["extractor_hash", ESCAPED_COLUMN],
 ]
 
 

@@ -18,7 +18,7 @@ from conan_faces.models import FaceModels
 from conan_faces.photos import Photo, PhotoEmbedder
 from conan_faces.sources import Source, Sources, find_sources
 from conan_faces.summary import Problem, Status, Summary
-from conan_faces.table import DataWriter, Label, check_output, write_data
+from conan_faces.table import DataWriter, Label, check_data_name, write_data
 from conan_faces.video import track_faces
 from conan_faces.workers import Workers, start_workers
 
@@ -34,6 +34,7 @@ class Settings:
     landmarks: PathLike | None = None  # a table to use instead of the detector
     aligned: bool = False  # whether the photos are aligned crops
     videos: bool = True  # whether to read the videos in a folder
+    need_faces: bool = True  # whether to fail if the files can be read, but give no face
     stride: int = 1  # use every Nth frame
     simulate_range: bool = False
     tracks_per_person: int = 4
@@ -61,7 +62,7 @@ def embed(
     goes on from where it stopped. The keywords are the fields of `Settings`.
     """
     path, output, chosen = Path(path), Path(output), Settings(**settings)  # type: ignore[arg-type]
-    check_output(output)
+    check_data_name(output)
     check_writable(output)
     sources = _sources(path, chosen)
     if sources.videos or not (chosen.aligned or chosen.landmarks):
@@ -73,7 +74,8 @@ def embed(
         write_data(output, recogniser.dim, recogniser.file.hash, chosen.exact_ids) as writer,
     ):
         summary = _Run(sources, chosen, models, workers, writer, progress or (lambda share: None)).write_all()
-        if not writer.faces:
+        was_searched = any(one.status in (Status.NO_FACE, Status.AMBIGUOUS) for one in summary.problems)
+        if not writer.faces and (chosen.need_faces or not was_searched):
             name, status, reason = next(one for one in summary.problems if one.status != Status.SKIPPED)
             raise InputError(f"{path}: no face was found in it ({name}: {reason or status})")
     return summary

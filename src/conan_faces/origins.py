@@ -7,6 +7,7 @@ import numpy as np
 import pandas
 
 from conan_engine.arguments import Integers
+from conan_engine.data.ids import ESCAPED_COLUMN, unescaped
 from conan_engine.errors import InputError
 from conan_faces.columns import LANDMARK_COLUMNS
 
@@ -15,12 +16,15 @@ class Origins:
     """Each row's file, frame, time and landmarks. A photo has NaN for its frame and its time."""
 
     def __init__(self, table: Path) -> None:
-        types = {"path": "category", "frame": "f8", "time": "f8"} | dict.fromkeys(LANDMARK_COLUMNS, "f4")
+        types = {"path": "category", ESCAPED_COLUMN: "category", "frame": "f8", "time": "f8"}
+        types |= dict.fromkeys(LANDMARK_COLUMNS, "f4")
         try:
             lines = pandas.read_csv(table, usecols=list(types), dtype=types, index_col=False)
         except ValueError as error:
             raise InputError(f"{table}: a frame, a time or a landmark isn't a number: {error}") from None
         self.folder, self.paths = table.parent.resolve(), lines["path"]
+        if (lines[ESCAPED_COLUMN] == "yes").any():
+            self.paths = self.paths.map(unescaped, na_action="ignore")
         self.frames, self.times = lines["frame"].to_numpy(), lines["time"].to_numpy()
         self.landmarks = lines[LANDMARK_COLUMNS].to_numpy().reshape(-1, 5, 2)
 

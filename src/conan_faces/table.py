@@ -34,7 +34,8 @@ class DataWriter:
     """Appends rows to an open matrix, and their lines to its table. Paths are written relative to `folder`."""
 
     def __init__(self, matrix: BinaryIO, table: TextIO, folder: Path, dim: int, hash: str, exact_ids: bool) -> None:
-        self._matrix, self._lines, self._folder, self._dim, self._hash = matrix, csv.writer(table), folder, dim, hash
+        self._matrix, self._lines, self._folder, self._dim = matrix, csv.writer(table), folder, dim
+        self._constants = hash, "no" if exact_ids else "yes"
         self._cell = str if exact_ids else spreadsheet_safe
         self.rows = self.faces = 0
         self.has_marked_ids = False  # whether an id got an apostrophe
@@ -51,7 +52,8 @@ class DataWriter:
         numbers = np.column_stack([faces["time"], faces["score"], faces["box"], faces["landmarks"].reshape(-1, 10)])
         for frame, measures in zip(faces["image"].tolist(), numbers.round(3).tolist(), strict=True):
             cells = ["" if number != number else number for number in measures]
-            self._lines.writerow([*names, path, label.status, "" if cells[0] == "" else frame, *cells, self._hash])
+            line = [*names, path, label.status, "" if cells[0] == "" else frame, *cells, *self._constants]
+            self._lines.writerow(line)
         self._matrix.write(rows.astype("<f4").tobytes())
         self.rows += len(rows)
 
@@ -75,7 +77,7 @@ def write_data(output: Path, dim: int, extractor_hash: str, exact_ids: bool) -> 
         writer.write_header()
 
 
-def check_output(output: Path) -> None:
+def check_data_name(output: Path) -> None:
     """Refuses a name that the other commands couldn't read, or whose table would replace some other file."""
     if output.suffix != ".npy":
         raise InputError(f"can't write {output}: its name must end in .npy, and its table goes beside it as .csv")

@@ -17,6 +17,7 @@ from conan_cli.output.errors import describe
 from conan_cli.output.matches import write_csv
 from conan_engine import ConanError, Engine
 from conan_engine.data import aggregate_dataset, load_dataset
+from conan_engine.data.ids import unescaped
 from conan_engine.matching import calibrate, search
 from conan_engine.synthetic import write_dataset
 from helpers.support import command
@@ -42,6 +43,7 @@ def test_no_cell_is_a_formula_and_every_id_can_be_had_back(name):
         assert not any(cell.lstrip(" ").startswith(tuple("=+-@")) for line in cells(text, separator) for cell in line)
     exact = [name, "1", name, name, "1.000000"]
     assert [re.sub(r"(^|[;\t\r\n])'", r"\1", cell) for cell in cells(text)[0]] == exact == cells(written(True)[0])[0]
+    assert unescaped(cells(text)[0][0]) == name and unescaped("'t Hart") == "'t Hart"
     assert has_marked == (cells(text)[0] != exact)
 
 

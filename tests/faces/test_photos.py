@@ -15,6 +15,7 @@ from conan_engine.data import load_dataset
 from conan_faces import FaceModels, embed
 from conan_faces.faces import Embedded, unmeasured
 from conan_faces.images import read_photo
+from conan_faces.origins import Origins
 from conan_faces.subject import choose_faces
 from helpers.drawings import draw, portrait, save_photo, write_people
 from helpers.face_models import LANDMARK_SHARES, expected_rows
@@ -28,7 +29,8 @@ def test_each_person_becomes_a_gallery_template(run, models, who, tmp_path):
     folder = write_people(tmp_path / "photos", range(3), photos=4)
     save_photo(folder / "subject-1/deeper/a.JPG", portrait(1), quality=95)
     save_photo(folder / "007.png", portrait(7))
-    save_photo(folder / ".hidden/a.png", portrait(8))
+    for name in (".hidden", "subject-0/@eaDir", "__MACOSX", "#recycle"):
+        save_photo(folder / name / "a.png", portrait(8))
     (folder / "notes.txt").touch()
     (folder / "subject-0/loop").symlink_to(folder)
     os.mkfifo(folder / "pipe.jpg")
@@ -210,6 +212,17 @@ def test_names_stay_text_in_a_spreadsheet(run, tmp_path):
     assert table.template_id.tolist() == ["'=1+1", "a;'@b", 'q"u,o\nte'] and summary.has_marked_ids
     assert table.media_id[0] == "'=1+1/1.png" and table.path[0] == "./photos/=1+1/1.png"
     assert run(tmp_path / "photos", exact_ids=True).table.template_id[0] == "=1+1"
+
+
+@pytest.mark.parametrize("exact_ids", [False, True])
+def test_names_are_read_back_as_they_were(run, tmp_path, exact_ids):
+    names = sorted(["=x", "'=x", "-1a", "'t Hart", "''t Hart", "a;@b"])
+    for name in names:
+        save_photo(tmp_path / "photos" / name / "1.png", portrait(1))
+    run(tmp_path / "photos", exact_ids=exact_ids)
+    data, origins = load_dataset(tmp_path / "out.npy"), Origins(tmp_path / "out.csv")
+    assert data.template_ids.tolist() == data.subject_ids.tolist() == names
+    assert origins.paths.tolist() == [f"./photos/{name}/1.png" for name in names]
 
 
 def test_a_failed_run_loses_nothing(models, tmp_path):

@@ -50,4 +50,4 @@ def _notes(summary: Summary) -> Iterator[str]:
         if names := [repr(problem.name) for problem in summary.problems if problem.status == status_name]:
             yield f"{meaning}: {len(names):,} ({', '.join(names[:_NAMED])}{', ...' * (len(names) > _NAMED)})"
     if summary.has_marked_ids:
-        yield "ids that a spreadsheet would run as formulas got an apostrophe; --exact-ids leaves them unchanged"
+        yield "ids that a spreadsheet would run as formulas got an apostrophe, which the other commands remove"

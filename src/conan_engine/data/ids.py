@@ -15,10 +15,14 @@ Ids = NDArray[Any]
 canonical = partial(unicodedata.normalize, "NFC")
 """Returns the form in which ids are compared. They are shown as they were first spelled."""
 
+ESCAPED_COLUMN = "escaped_ids"
+"""A table whose ids went through `spreadsheet_safe` has "yes" in this column."""
+
 _MAX_LENGTH = 1000
 _INVISIBLE = re.compile("[\\xad\\u200b\\u200e\\u200f\\u202a-\\u202e\\u2060\\ufeff]")
 # Where the list separator is a semicolon or a tab, a spreadsheet starts a cell there, even inside quotes.
-_NEEDS_APOSTROPHE = re.compile(r"""(^|[;\t\r\n])(?='|[ "]*[=+\-@])""")
+_CELL_START, _NEEDS_APOSTROPHE = r"(^|[;\t\r\n])", r"""(?='|[ "]*[=+\-@])"""
+_TO_ESCAPE, _ESCAPED = (re.compile(_CELL_START + mark + _NEEDS_APOSTROPHE) for mark in ("", "'"))
 _ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?[Ee]\+\d\d")
 
 
@@ -59,7 +63,12 @@ def spreadsheet_safe(name: str) -> str:
 
     An apostrophe that is there already gets another, so that the added ones can always be taken off again.
     """
-    return _NEEDS_APOSTROPHE.sub(r"\1'", name)
+    return _TO_ESCAPE.sub(r"\1'", name)
+
+
+def unescaped(cell: str) -> str:
+    """Undoes `spreadsheet_safe`. An apostrophe that it can't have added stays."""
+    return _ESCAPED.sub(r"\1", cell)
 
 
 def fault_of_id(name: str) -> str | None:

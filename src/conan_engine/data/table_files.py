@@ -14,7 +14,7 @@ import numpy as np
 from conan_engine.arguments import Integers, type_problem
 from conan_engine.data.arrays import Arrays, Matrix, NotAnArrayError
 from conan_engine.data.formats import ARRAY_FORMATS, TABLE_FORMATS
-from conan_engine.data.ids import as_text, canonical, first_spellings
+from conan_engine.data.ids import ESCAPED_COLUMN, as_text, canonical, first_spellings, unescaped
 from conan_engine.data.table import Cells, Column, ColumnSpec, Table, TableReader
 from conan_engine.errors import InputError, MissingSubjectError, Setting
 
@@ -126,6 +126,8 @@ class TableBuilder:
         self._reader = reader
         self._aligned = aligned
         self._positions = spec.positions(reader.header)
+        if ESCAPED_COLUMN in reader.header:
+            self._positions[ESCAPED_COLUMN] = reader.header.index(ESCAPED_COLUMN)
         self._wanted = [*self._positions.values(), *extra]
         self._numbers = array("q")
         self._codes = {name: array("i") for name in self._positions}
@@ -157,7 +159,10 @@ class TableBuilder:
             deque(self.batches(1 << 16), maxlen=0)
         if self._aligned:
             _check_order(self._reader, self._indexes)
-        columns = {name: _as_column(list(self._code_of[name]), codes) for name, codes in self._codes.items()}
+        cells = {name: list(found) for name, found in self._code_of.items()}
+        if "yes" in cells.get(ESCAPED_COLUMN, ()):
+            cells = {name: [unescaped(as_text(cell)) for cell in found] for name, found in cells.items()}
+        columns = {name: _as_column(cells[name], codes) for name, codes in self._codes.items()}
         return Table(str(source), columns, np.asarray(self._numbers), self._reader.unit)
 
 
