@@ -8,7 +8,7 @@ import tempfile
 import threading
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -26,7 +26,7 @@ def temporary_folder(parent: Path | None = None) -> Iterator[Path]:
     """Yields a private folder that is removed after the block, or when SIGTERM or SIGHUP ends the process.
 
     Such a signal then waits for a running native call to return. One that the program handles or ignores is left to it.
-    In a `parent`, the folder is hidden. Without one, a later run removes it if this process is killed.
+    In a `parent`, the folder is hidden. If this process is killed, the next such folder in the same place removes it.
     """
     is_main = threading.current_thread() is threading.main_thread()  # no other thread may set a handler
     unhandled = [number for number in _STOP_SIGNALS if is_main and signal.getsignal(number) == signal.SIG_DFL]
@@ -35,20 +35,27 @@ def temporary_folder(parent: Path | None = None) -> Iterator[Path]:
         for number in unhandled:
             signal.signal(number, _remove_folders_and_stop)
         with ExitStack() as stack:
-            if parent is None and sys.platform != "win32":  # which lacks the locks
-                from conan_engine import leftovers
-
-                folder, _ = stack.enter_context(leftovers.locked_folder(Path(tempfile.gettempdir())))
-                _live_folders[folder] = os.getpid(), leftovers.remove
-            else:
-                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=parent, prefix=".conan-")))
-                _live_folders[folder] = os.getpid(), partial(shutil.rmtree, ignore_errors=True)
+            folder, remove = _enter_folder(stack, parent)
+            _live_folders[folder] = os.getpid(), remove
             yield folder
     finally:
         _live_folders.pop(folder, None)
         for number in unhandled:
             if signal.getsignal(number) is _remove_folders_and_stop:
                 signal.signal(number, signal.SIG_DFL)
+
+
+def _enter_folder(stack: ExitStack, parent: Path | None) -> tuple[Path, Callable[[Path], None]]:
+    """Returns a folder that lasts as long as `stack`, and the function that removes it sooner."""
+    if sys.platform != "win32":  # which lacks the locks
+        from conan_engine import leftovers
+
+        if parent is None:
+            return stack.enter_context(leftovers.locked_folder(Path(tempfile.gettempdir())))[0], leftovers.remove
+        with suppress(OSError):  # a folder that no later run removes still does the job
+            return stack.enter_context(leftovers.hidden_folder(parent)), leftovers.remove_hidden
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=parent, prefix=".conan-")))
+    return folder, partial(shutil.rmtree, ignore_errors=True)
 
 
 def _remove_folders_and_stop(number: int, _: object) -> None:

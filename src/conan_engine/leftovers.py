@@ -25,7 +25,11 @@ def lock_new_prefix(folder: Path) -> tuple[Path, int]:
     # An empty lock file is never swept, so the run is safe before it has the lock, and where locks don't work.
     with suppress(OSError):
         fcntl.flock(descriptor, fcntl.LOCK_EX)
-        os.write(descriptor, b"\n".join(_machine()))
+        with open(f"{prefix}.lock", "r+b") as second:  # noqa: PTH123
+            try:
+                fcntl.flock(second, fcntl.LOCK_EX | fcntl.LOCK_NB)  # some file systems grant every lock
+            except BlockingIOError:
+                os.write(descriptor, b"\n".join(_machine()))
     return prefix, descriptor
 
 
@@ -39,6 +43,38 @@ def locked_folder(parent: Path) -> Iterator[tuple[Path, int]]:
     finally:
         remove(folder)
         os.close(descriptor)
+
+
+@contextmanager
+def hidden_folder(parent: Path) -> Iterator[Path]:
+    """Yields a locked folder within this user's `.conan-drafts-UID` in `parent`, which exists only while it is needed.
+
+    Only that is swept, so the number of files in `parent` costs nothing. Raises `OSError` if the name is taken.
+    """
+    drafts = parent / f".conan-drafts-{os.geteuid()}"
+
+    def check_owner() -> None:
+        if not stat.S_ISDIR((found := drafts.lstat()).st_mode) or found.st_uid != os.geteuid():
+            raise PermissionError(f"{drafts} isn't this user's folder")
+
+    try:
+        drafts.mkdir(0o700)
+    except FileExistsError:
+        check_owner()
+    try:
+        with locked_folder(drafts) as (folder, _):
+            check_owner()  # as anyone could replace it until it held the lock file
+            yield folder
+    finally:
+        with suppress(OSError):  # another run is using it
+            drafts.rmdir()
+
+
+def remove_hidden(folder: Path) -> None:
+    """Removes what `hidden_folder` made, for a process that won't reach the end of its block."""
+    remove(folder)
+    with suppress(OSError):
+        folder.parent.rmdir()
 
 
 def sweep(folder: Path) -> None:

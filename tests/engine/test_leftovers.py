@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from conan_engine import leftovers
-from conan_engine.files import temporary_folder
+from conan_engine.files import atomic, temporary_folder
 
 
 def start(folder):
@@ -120,6 +120,12 @@ def test_a_run_that_could_not_lock_is_never_swept(tmp_path, monkeypatch):
     assert after_sweep(tmp_path) == names(unlocked)
 
 
+def test_a_run_is_never_swept_where_every_lock_is_granted(tmp_path, monkeypatch):
+    monkeypatch.setattr("fcntl.flock", lambda *_: None)
+    with leftovers.locked_folder(tmp_path) as (folder, _):
+        assert folder.name in after_sweep(tmp_path)
+
+
 def test_what_could_not_be_removed_is_tried_again(tmp_path, monkeypatch):
     dead = killed(tmp_path)
     with monkeypatch.context() as patch:
@@ -130,7 +136,7 @@ def test_what_could_not_be_removed_is_tried_again(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("number", "left"), [(signal.SIGKILL, 2), (signal.SIGTERM, 0)])
 def test_a_commands_temporary_folder_does_not_outlast_the_next_command(tmp_path, monkeypatch, number, left):
-    script = "import signal; from conan_engine.files import temporary_folder\n"
+    script = "import signal; from conan_engine.files import atomic, temporary_folder\n"
     script += f"with temporary_folder() as folder: (folder / 'rows').touch(); signal.raise_signal({int(number)})"
     done = subprocess.run([sys.executable, "-c", script], env={**os.environ, "TMPDIR": str(tmp_path)}, check=False)
     assert (done.returncode, len(list(tmp_path.iterdir()))) == (-number, left)
@@ -138,3 +144,52 @@ def test_a_commands_temporary_folder_does_not_outlast_the_next_command(tmp_path,
     with temporary_folder():
         assert not list(tmp_path.glob("*/rows"))
     assert not list(tmp_path.iterdir())
+
+
+def write(path):
+    with atomic(path) as draft:
+        draft.write_text("new")
+
+
+def test_a_killed_runs_draft_is_removed_by_the_next_write_and_a_live_one_is_not(tmp_path):
+    script = "import signal, sys; from conan_engine.files import atomic\n"
+    script += "with atomic(sys.argv[1]) as draft: draft.touch(); signal.raise_signal(signal.SIGKILL)"
+    with atomic(tmp_path / "live") as draft:
+        draft.touch()
+        subprocess.run([sys.executable, "-c", script, tmp_path / "killed"], check=False)
+        assert list(tmp_path.rglob("killed"))
+        write(tmp_path / "next")
+        assert not list(tmp_path.rglob("killed"))
+    assert {path.name for path in tmp_path.iterdir()} == {"live", "next"}
+
+
+def test_writes_that_start_together_all_succeed(tmp_path):
+    paths = {tmp_path / str(number) for number in range(100)}
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write, paths))
+    assert set(tmp_path.iterdir()) == paths
+
+
+def test_a_write_needs_no_locks_and_never_lists_the_outputs_folder(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "no locks here")
+
+    listed, listdir = [], os.listdir
+    with monkeypatch.context() as patch:
+        patch.setattr("fcntl.flock", refuse)
+        patch.setattr("os.listdir", lambda folder: listed.append(folder) or listdir(folder))
+        write(tmp_path / "out")
+    assert listed and tmp_path not in listed and list(tmp_path.iterdir()) == [tmp_path / "out"]
+
+
+@pytest.mark.parametrize("taken_by", ["a file", "a link", "another user"])
+def test_a_write_leaves_the_drafts_name_to_whatever_has_it(tmp_path, monkeypatch, taken_by):
+    (other := tmp_path / "other").mkdir()
+    if taken_by == "another user":
+        monkeypatch.setattr("os.geteuid", lambda: tmp_path.stat().st_uid + 1)
+    taken = tmp_path / f".conan-drafts-{os.geteuid()}"
+    {"a file": taken.touch, "a link": lambda: taken.symlink_to(other), "another user": taken.mkdir}[taken_by]()
+    with atomic(tmp_path / "out") as draft:
+        draft.touch()
+        assert draft.parent.parent == tmp_path
+    assert set(tmp_path.iterdir()) == {other, taken, tmp_path / "out"}
