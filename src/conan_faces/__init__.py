@@ -7,7 +7,7 @@
   `alignment` cuts the crops, and `faces` has the records that pass between the steps.
 - Photos: `images` decodes them, `photos` embeds their faces, and `subject` chooses the person's own. `landmarks` reads
   another detector's output.
-- Video: `frames` decodes it, `video` embeds its faces, and `tracking` links them.
+- Video: `frames` decodes it, `damage` notices lost frames, `video` embeds its faces, and `tracking` links them.
 - Training data: `simulation` plans each person's templates, and `degradation` makes their crops.
 - Matches: `origins` reads a table's `columns` back, and `report` shows the crops.
 """

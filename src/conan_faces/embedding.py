@@ -158,7 +158,7 @@ class _Run:
                 self._writer.add(Label(f"{source.name}#{number}", "", "probe", source.name, source.path), face)
                 tracks = max(tracks, number)
             if video.fault:
-                problem = Problem(source.name, Status.DAMAGED, video.fault)
+                problem = Problem(source.name, Status.DAMAGED if video.count else Status.UNREADABLE, video.fault)
         if not tracks:
             problem = problem or Problem(source.name, Status.NO_FACE, "no face stays long enough for a track")
             nothing = Embedded(unmeasured(0), np.empty((0, 0), np.float32))

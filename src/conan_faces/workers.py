@@ -18,15 +18,19 @@ from conan_kernels.cores import usable_cores
 
 T = TypeVar("T")
 
-_COMMIT_SECONDS = 2
+MAX_BYTES_AHEAD = 2**30
+"""The most memory that the inputs of the tasks in flight may hold."""
+
+_COMMIT_SECONDS = 2  # the longest that finished work waits to be saved in the journal
 
 
 class Task(NamedTuple, Generic[T]):
     """A piece of work for one thread."""
 
-    about: T  # comes back with the result
+    context: T  # what the caller needs to use the result, with which it is returned
     key: str  # equal for tasks that have the same result
     run: Callable[[], Embedded]
+    nbytes: int = 0  # the memory that its input holds until it has run
 
 
 class Workers:
@@ -38,12 +42,18 @@ class Workers:
         self.resumed = 0  # the number of rows that came from the journal
 
     def map(self, tasks: Iterable[Task[T]]) -> Iterator[tuple[T, Embedded]]:
-        """Yields each task's result, in order. At most `ahead` + 1 tasks are in flight."""
+        """Yields each task's context and result, in order. At most `ahead` + 1 tasks are in flight.
+
+        Their inputs hold at most `MAX_BYTES_AHEAD`, beside that of the newest.
+        """
         pending: deque[tuple[T, bytes, Embedded | Future[Embedded]]] = deque()
+        sizes: deque[int] = deque()
         for task in tasks:
             key = hashlib.sha256(f"{self._key} {task.key}".encode()).digest()
-            pending.append((task.about, key, self._stored(key) or self._pool.submit(task.run)))
-            if len(pending) > self._ahead:
+            pending.append((task.context, key, self._stored(key) or self._pool.submit(task.run)))
+            sizes.append(task.nbytes)
+            while len(pending) > self._ahead or sum(sizes) > MAX_BYTES_AHEAD:
+                sizes.popleft()
                 yield self._finished(*pending.popleft())
         while pending:
             yield self._finished(*pending.popleft())
@@ -55,9 +65,9 @@ class Workers:
         self.resumed += len(result.rows)
         return result
 
-    def _finished(self, about: T, key: bytes, pending: Embedded | Future[Embedded]) -> tuple[T, Embedded]:
+    def _finished(self, context: T, key: bytes, pending: Embedded | Future[Embedded]) -> tuple[T, Embedded]:
         if isinstance(pending, Embedded):
-            return about, pending
+            return context, pending
         result = pending.result()
         if not result.faults:  # a file that couldn't be read gets another try
             stored = [key, result.faces.tobytes(), result.rows.tobytes()]
@@ -65,7 +75,7 @@ class Workers:
         if time.monotonic() > self._committed + _COMMIT_SECONDS:
             self._journal.commit()
             self._committed = time.monotonic()
-        return about, result
+        return context, result
 
 
 @contextmanager

@@ -34,8 +34,8 @@ def frames_of(name):
     ],
 )
 def test_there_is_one_track_for_each_person(run, name, people):
-    table = run(FACES / "videos" / name).table
-    assert table.template_id.nunique() == people
+    _, table, summary = run(FACES / "videos" / name)
+    assert table.template_id.nunique() == people and not summary.problems
     assert table.groupby("template_id").size().min() >= 0.9 * (table.frame.max() + 1)
     # Nobody passes anyone, so two tracks that swapped people would also swap their order from left to right.
     lefts = table.pivot(index="frame", columns="template_id", values="left").dropna()

@@ -1,13 +1,16 @@
 """Decoding and tracking."""
 
+import gc
 from fractions import Fraction
 
+import av
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from conan_engine import InputError
+from conan_engine.protocol import MAX_SERVED_ROWS
 from conan_faces import FaceModels, embed
 from conan_faces.faces import Embedded, unmeasured
 from conan_faces.frames import Video
@@ -74,7 +77,7 @@ def test_two_people_who_meet_are_never_joined_however_alike(seed, likeness, turn
     random = np.random.default_rng(seed)
     shared, *own = random.normal(size=(3, 512))
     people = likeness**0.5 * shared + (1 - likeness) ** 0.5 * np.array(own)
-    tracker, seen = Tracker(1 / 25), {}
+    tracker, seen = Tracker(), {}
     for frame, offset in enumerate(np.arange(-3, 3, speed)):
         shown = [0, 1] if abs(offset) > 0.25 else [0]
         x = 20 * (abs(offset) * -1 if turns_back else offset) * np.array([1, -1])[shown] + random.normal(
@@ -84,9 +87,76 @@ def test_two_people_who_meet_are_never_joined_however_alike(seed, likeness, turn
         faces["image"], faces["time"], faces["score"] = shown, frame / 25, 0.8
         faces["box"] = x[:, None] * [1, 0, 1, 0] + [0, 0, 20, 20]
         rows = np.float32(people[shown] + random.normal(0, 0.5, (len(shown), 512)))
-        for track, face in tracker.update(Embedded(faces, rows)):
+        for track, face in tracker.update(Embedded(faces, rows), 1 / 25):
             seen.setdefault(track, set()).add(int(face.faces["image"][0]))
     assert len(seen) >= 2 and all(len(one) == 1 for one in seen.values())
+
+
+@pytest.mark.parametrize(
+    ("ticks", "tracks"),
+    [
+        (np.arange(6) * 30, [(0, 5)]),
+        (np.cumsum([0, 26, 50, 40, 75, 30]), [(0, 5)]),
+        ([0, 1, 2, 500, 501, 502], [(0, 2), (3, 5)]),
+        ([0, 1, 2, 500, 550, 600], [(0, 2), (3, 5)]),
+        ([0, 50, 100, 90_000, 90_050, 90_100], [(0, 2), (3, 5)]),
+    ],
+    ids=["sparse", "uneven", "bursts", "a burst and then sparse", "an hour's pause"],
+)
+def test_a_motion_triggered_camera(run, tmp_path, ticks, tracks):
+    path = write_video(tmp_path / "clip.mp4", [portrait(1)] * 6, codec="png", pixel_format="rgb24", ticks=ticks)
+    table = run(path).table
+    assert [(one.frame.min(), one.frame.max()) for _, one in table.groupby("template_id")] == tracks
+    np.testing.assert_allclose(table.time, np.divide(ticks, 25), atol=1e-3)
+
+
+def test_every_sparse_frame_is_searched_whole(run, who, tmp_path):
+    frames = [draw([(1, 30, 30, 36), *[(2, 140, 102, 30)] * (i == 2)]) for i in range(5)]
+    written = run(write_video(tmp_path / "clip.mkv", frames, ticks=np.arange(5) * 50))
+    assert tracks_in(written, who) == [([1], 0, 4), ([2], 2, 2)]
+
+
+def test_a_false_detection_beside_a_pause_gives_no_track(run, who, tmp_path):
+    frames = [draw([(1, 30, 30, 36), *[(2, 140, 102, 30)] * (i == 3)]) for i in range(6)]
+    written = run(write_video(tmp_path / "clip.mkv", frames, ticks=[0, 1, 2, 500, 501, 502]))
+    assert tracks_in(written, who) == [([1], 0, 2), ([1], 3, 5)]
+
+
+def test_a_track_is_split_at_the_most_rows_that_a_server_takes():
+    tracker, numbers = Tracker(), []
+    for frame in range(12):
+        faces = unmeasured(1)
+        faces["time"], faces["score"], faces["box"] = frame / 25, 0.8, [0, 0, 20, 20]
+        numbers += [number for number, _ in tracker.update(Embedded(faces, np.ones((1, 8), np.float32)), 1 / 25)]
+        if frame == 3:  # skips to five rows before the limit
+            tracker._tracks[0].length += MAX_SERVED_ROWS - 9
+    assert MAX_SERVED_ROWS == 65_536 and numbers == [1] * 9 + [2] * 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("cores", "budget", "most"), [(1, 1000, 4 * 8 + 4), (64, 12, 12 + 2 * 3 + 4)])
+def test_few_frames_are_alive_however_long_the_video(models, tmp_path, monkeypatch, cores, budget, most):
+    """The budget is in frames. Even if no task had finished, only those within the look-ahead would be decoded."""
+
+    def count(_):
+        ahead.append(videos[0].count - run_length * (len(ahead) + 1))
+        if len(ahead) % 10 == 0:
+            alive.append(sum(type(one) is av.VideoFrame for one in gc.get_objects()) - others)
+
+    path = write_video(tmp_path / "clip.mkv", [portrait(1)] * 8 + [draw([])] * 152)
+    size, run_length = next(Video(path).frames()).nbytes, min(budget // 4, 8)
+    videos, ahead, alive = [], [], []
+    monkeypatch.setattr("conan_faces.embedding.Video", lambda path: videos.append(Video(path)) or videos[0])
+    monkeypatch.setattr("conan_faces.workers.usable_cores", lambda: cores)
+    monkeypatch.setattr("conan_faces.workers.MAX_BYTES_AHEAD", budget * size)
+    monkeypatch.setattr("conan_faces.video._MAX_RUN_BYTES", budget * size // 4)
+    others = sum(type(one) is av.VideoFrame for one in gc.get_objects())
+    gc.disable()  # frames must be freed at once, and not by the cycle collector
+    try:
+        embed(path, tmp_path / "out.npy", models, count)
+    finally:
+        gc.enable()
+    assert max(ahead) <= most and 0 < max(alive) <= most
 
 
 def test_a_cut_is_told_from_a_moving_camera(tmp_path):

@@ -37,14 +37,26 @@ def write_people(folder, people, photos=2):
     return folder
 
 
-def write_video(path, frames, rate=25, codec="ffv1", pixel_format="bgr0", prepare=lambda stream: None):
-    """Writes the images as a video, by default without loss."""
+def write_video(
+    path, frames, rate=25, codec="ffv1", pixel_format="bgr0", prepare=lambda stream: None, ticks=None, audio=0, **muxing
+):
+    """Writes the images as a video, by default without loss, and with `audio` seconds of silence.
+
+    `ticks` are the frames' times in units of 1 / `rate`. Other keywords are the container's options.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    with av.open(path, "w") as file:
+    with av.open(path, "w", container_options=muxing) as file:
         stream = file.add_stream(codec, Fraction(rate), pix_fmt=pixel_format)
         stream.height, stream.width = frames[0].shape[:2]
         prepare(stream)
-        for image in frames:
-            file.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(image), "rgb24")))
+        if audio:
+            sound = file.add_stream("aac", 8000, layout="mono")
+            silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * audio), np.float32), "fltp", "mono")
+            silence.sample_rate, silence.pts = 8000, 0
+            file.mux(sound.encode(silence) + sound.encode())
+        for number, image in enumerate(frames):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(image), "rgb24")
+            frame.pts, frame.time_base = number if ticks is None else int(ticks[number]), 1 / Fraction(rate)
+            file.mux(stream.encode(frame))
         file.mux(stream.encode())
     return path
