@@ -1,8 +1,12 @@
 """The columns of the table that `embed` writes, by which such a table can be recognised. It imports no decoder."""
 
+import re
 from pathlib import Path
 
 from conan_engine.data.ids import ESCAPED_COLUMN
+
+RECOGNISER_HASH = re.compile("sha256-[0-9a-f]{16}")
+"""The form of `extractor_hash` in such a table."""
 
 LANDMARK_COLUMNS = [f"{axis}{number}" for number in range(1, 6) for axis in "xy"]
 COLUMNS = [

@@ -4,14 +4,22 @@ import base64
 import io
 import json
 import re
+from contextlib import chdir
 
 import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
+from typer.testing import CliRunner
 
+from conan_cli.main import app
+from conan_cli.output.errors import describe
+from conan_engine import ConanError
 from conan_engine.checkpoint import Checkpoint
+from conan_engine.data import load_dataset
+from conan_faces.origins import Origins
 from conan_faces.packs import find_pack
+from conan_faces.report import Side, write_report
 from helpers.drawings import draw, portrait, save_photo, write_people, write_video
 from helpers.face_models import write_pack
 from helpers.support import command
@@ -38,6 +46,14 @@ def succeeds(folder, *arguments):
     done = command(*arguments, cwd=folder)
     assert done.returncode == 0, done.stderr
     return done
+
+
+def subjects(folder, *arguments, key="subject_id"):
+    """The subjects that `match` gives for each probe."""
+    with chdir(folder):
+        done = CliRunner().invoke(app, ["match", *map(str, arguments), "--json"], catch_exceptions=False)
+    probes = json.loads(done.stdout)["probes"]
+    return [[one[key] for one in probe["matches"]] for probe in probes]
 
 
 def test_embed_says_what_it_found(folder, tmp_path):
@@ -81,12 +97,96 @@ def test_a_video_against_photos_with_a_report(folder, tmp_path):
 
 def test_embedded_files_give_the_same_matches(folder, tmp_path):
     for name in ("clip.mkv", "photos"):
-        succeeds(folder, "embed", name, *FACES, "--exact-ids", "-o", tmp_path / f"{name}.npy")
+        succeeds(folder, "embed", name, *FACES, "-o", tmp_path / f"{name}.npy")
     options = ["--json", "-k", 2, "--threshold", -1]
     direct = json.loads(succeeds(folder, "match", "clip.mkv", "photos", *MATCH, *options).stdout)
     files = tmp_path / "clip.mkv.npy", tmp_path / "photos.npy"
     assert json.loads(succeeds(folder, "match", *files, *MATCH[:2], *options).stdout) == direct
     assert [len(probe["matches"]) for probe in direct["probes"]] == [2, 2] and direct["probes"][1]["start"] == 0.32
+
+    for file in files:
+        succeeds(folder, "aggregate", file, *MATCH[:2], "-o", file.with_suffix(".npz"))
+    tracks, photos = (file.with_suffix(".npz") for file in files)
+    assert subjects(folder, tracks, photos) == [["=<b>1"], []]
+    assert [len(found) for found in subjects(folder, tracks, photos, "--threshold", -1)] == [1, 1]
+    assert json.loads(succeeds(folder, "match", tracks, "--tracks", "--json").stdout)["threshold"] == 0.6
+    assert "embed --role probe" in command("match", files[1], photos, *MATCH[:2], cwd=folder).stderr
+
+
+def test_a_folder_with_both_photos_and_arrays(folder, tmp_path):
+    both = write_people(tmp_path / "both", range(2))
+    succeeds(folder, "embed", both, *FACES, "-o", both / "earlier.npy")
+    succeeds(folder, "aggregate", both / "earlier.npy", *MATCH[:2], "-o", both / "earlier.npz")
+    np.savez(tmp_path / "P.npz", rows=np.ones((1, 64)), template_id=["a"])
+    assert "--face-models" in command("match", tmp_path / "P.npz", both, *MATCH[:2], cwd=folder).stderr
+    np.save(both / "stray.npy", np.ones((1, 64)))
+    (both / "subject-0/loop").symlink_to("..")
+    assert subjects(folder, "clip.mkv", both, *MATCH) == [["subject-1"], []]
+
+    for path in both.glob("earlier.*"):
+        path.unlink()
+    np.save(both / "second.npy", np.ones((1, 64)))
+    assert "it holds both arrays" in command("match", "clip.mkv", both, *MATCH, cwd=folder).stderr
+    for options, names in ((MATCH[:2], {"second", "stray"}), (MATCH, {"subject-0", "subject-1"})):
+        assert set(subjects(folder, tmp_path / "P.npz", both, *options, key="gallery_id")[0]) == names
+
+
+def test_a_video_that_shows_nobody_is_a_miss(folder, tmp_path):
+    empty = write_video(tmp_path / "empty.mkv", [draw([])] * 5)
+    done = succeeds(folder, "match", empty, "photos", *MATCH, "--report", tmp_path / "report.html")
+    assert done.stdout.splitlines()[1:] == ["empty.mkv,,,,,,,,"] and "no face: 1 ('empty.mkv')" in done.stderr
+    assert "no usable face" in (tmp_path / "report.html").read_text()
+    assert subjects(folder, "clip.mkv", empty, "--tracks", *MATCH) == [[], []]
+    empty.write_text("?")
+    assert command("match", empty, "photos", *MATCH, cwd=folder).returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("missing.npy", "missing.npy: no such file"),
+        ("narrow.npz", "wrong dimension"),
+        ("old.npz", "different checkpoints"),
+        ("damaged.npz", "holds NaN or infinity"),
+        ("faceless.npz", "no gallery template has a usable face"),
+        ("foreign.npz", "rows of two extractors"),
+        ("blank.png", "no face was found"),
+        ("", "it has no photos to search among"),
+        ("photos --fpir 2 --strangers clip.mkv", "between 0 and 1"),
+        ("photos --fpir 0.1 --strangers missing.mkv", "missing.mkv: no such file"),
+        ("photos --fpir 0.1 --strangers photos", "too few strangers"),
+        ("--tracks --fpir 0.1 --strangers good.npz", "too few strangers"),
+        ("photos -o /dev/null", "can't write /dev/null"),
+        ("good.npz --table t.csv --only-listed", "don't apply (see --table, --only-listed)"),
+        ("photos --gallery-table t.csv", "don't apply (see --gallery-table)"),
+        ("photos --role probe --flip sum", "don't apply (see --role, --flip)"),
+    ],
+)
+def test_a_mistake_is_found_before_the_video_is_read(folder, monkeypatch, line, message):
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr("conan_faces.embedding.Video", lambda *_, **__: pytest.fail("the video was opened"))
+    save_photo(folder / "blank.png", draw([]))
+    rows, own = np.ones((1, 64)), Checkpoint.load("mean.safetensors").fingerprint
+    changes = {"good": {}, "narrow": {"vectors": rows[:, :8]}, "old": {"fingerprint": 1}}
+    changes |= {"damaged": {"vectors": np.inf * rows, "fingerprint": own}, "foreign": {"extractor_hash": "other"}}
+    for name, arrays in (changes | {"faceless": {"vectors": 0 * rows, "fingerprint": own}}).items():
+        np.savez(name, **{"vectors": rows, "template_id": ["a"], **arrays})
+    with pytest.raises(ConanError) as caught:
+        CliRunner().invoke(app, ["match", "clip.mkv", *line.split(), *MATCH], catch_exceptions=False)
+    assert message in describe(caught.value)
+
+
+def test_the_report_shows_the_most_and_the_least_weighted_crops(folder, tmp_path):
+    succeeds(folder, "embed", write_video(tmp_path / "a.mkv", [portrait(1)] * 8, 10), *FACES, "-o", tmp_path / "a.npy")
+    side = Side(load_dataset(tmp_path / "a.npy"), Origins(tmp_path / "a.csv"))
+    weights = np.array([5, 30, 1, 20, 2, 9, 25, 8]) / 100
+    matches = [{"gallery_id": "a.mkv#1", "subject_id": None}]
+    results = [{"probe_id": "a.mkv#1", "matches": matches, "best_score": 1, "frames": None}]
+    write_report(tmp_path / "report.html", results, side, side, lambda part: weights, {})
+    cells = re.findall(r'class="crops">(.*?)</div>', (tmp_path / "report.html").read_text(), re.DOTALL)
+    shown = [re.findall(r"(\d+)\.00 %<small>0:00:00\.(\d)", cell) for cell in cells]
+    most, least = [("30", "1"), ("25", "6"), ("20", "3")], [("5", "0"), ("2", "4"), ("1", "2")]
+    assert shown == [most, least, most]
 
 
 def test_photos_as_probes_and_strangers_and_tracks_against_tracks(folder, tmp_path):

@@ -1,13 +1,14 @@
 """Real models on real videos, where the folder `shared/faces` lies beside the checkout."""
 
+import json
+
 import numpy as np
 import pytest
 
 from conan_faces import FaceModels
-from conan_faces.faces import unit
 from conan_faces.frames import Video
 from helpers.drawings import save_photo, write_video
-from helpers.support import ROOT
+from helpers.support import ROOT, command
 
 FACES = ROOT.parent / "shared/faces"
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not FACES.exists(), reason="needs shared/faces")]
@@ -48,11 +49,13 @@ def test_a_cut_between_two_people_in_one_room(run, tmp_path):
     assert table.groupby("template_id").frame.agg(["min", "max"]).to_numpy().tolist() == [[0, 9], [10, 19]]
 
 
-def test_a_track_matches_the_photos_of_its_person(run, tmp_path):
+def test_a_track_matches_the_photos_of_its_person(models, tmp_path):
     for name in ("again", "book"):
         for number, image in enumerate(frames_of(f"{name}.mkv")[::30]):
             save_photo(tmp_path / f"photos/{name}/{number}.jpg", image)
-    photos = run(tmp_path / "photos")
-    again, book = (unit(photos.rows[photos.table.subject_id == name].mean(0)) for name in ("again", "book"))
-    track = unit(run(FACES / "videos/walk.mkv", stride=5).rows.mean(0))
-    assert track @ book > 0.7 and track @ again < 0.25
+    command("init", "--dim", models.recogniser.dim, "-o", model := tmp_path / "mean.safetensors")
+    options = ["--model", model, "--face-models", FACES / "models", "--stride", 5, "--json"]
+    options += ["-k", 2, "--threshold", 0.25]
+    done = command("match", FACES / "videos/walk.mkv", tmp_path / "photos", *options)
+    (track,) = json.loads(done.stdout)["probes"]
+    assert [one["subject_id"] for one in track["matches"]] == ["book"] and track["best_score"] > 0.7

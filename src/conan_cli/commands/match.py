@@ -1,49 +1,28 @@
 """`conan-engine match`: searches a gallery for each probe."""
 
-import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import asdict, replace
-from functools import partial
-from io import TextIOWrapper
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TextIO
+from typing import Annotated, Any
 
 import typer
 
 from conan_cli.options.data import DataOptions
-from conan_cli.options.faces import Detection
+from conan_cli.options.faces import Detection, import_faces
 from conan_cli.options.groups import with_groups
-from conan_cli.options.matching import Thresholding, as_vectors
-from conan_cli.options.media import embed_media, media_files, origins_of
+from conan_cli.options.matching import Thresholding
+from conan_cli.options.media import find_media, is_from_embed, origins_of
 from conan_cli.options.output import AsJson, ExactIds, check_output
+from conan_cli.options.sides import Input, Sides
 from conan_cli.options.source import GalleryPooling, Model, Source
-from conan_cli.output.matches import (
-    ORIGIN_KEYS,
-    Found,
-    by_probe,
-    calibration_notes,
-    with_origins,
-    write_csv,
-    write_json,
-)
+from conan_cli.output.matches import ORIGIN_KEYS, Found, by_probe, note, opened, write_csv, write_json
 from conan_engine.errors import InputError, needs_extra
-from conan_engine.files import atomic, temporary_folder
-
-if TYPE_CHECKING:
-    from conan_engine.arguments import Floats
-    from conan_engine.data import Dataset
-
+from conan_engine.files import check_writable
 
 # For faces from photos and video, when no threshold is given. docs/guides/match.md has their rates of false matches.
 _DEFAULT_THRESHOLD, _DEFAULT_TRACK_THRESHOLD = 0.4, 0.6
-
-
-class _File(NamedTuple):
-    name: Path  # as the user gave it
-    data: Path  # the same, or the data file into which it was embedded
-    reading: DataOptions
 
 
 @with_groups
@@ -83,156 +62,74 @@ def match(
         raise InputError("--tracks aggregates both sides as probes, so --gallery-pooling doesn't apply")
     if tracks and gallery and not gallery_table and gallery.resolve() == probes.resolve():
         gallery = None
-    files = {"probes": _File(probes, probes, reading)}
+    inputs = {"probes": Input(probes, reading)}
     if gallery:
-        files["gallery"] = _File(gallery, gallery, reading.for_other(gallery_table))
+        inputs["gallery"] = Input(gallery, reading.for_other(gallery_table))
     if strangers := thresholding.strangers:
-        options = replace(reading.for_other(thresholding.strangers_table), role=None)
-        files["strangers"] = _File(strangers, strangers, options)
-    found_media = {side: media_files(one.name) for side, one in files.items()}
-    _check_outputs(output, report, model, files, found_media)
-
-    from conan_engine.matching.top_k import check_threshold
-
-    check_threshold(thresholding.threshold)
-    with ExitStack() as stack:
-        media = {side: (one.name, _role(side, files, tracks)) for side, one in files.items() if found_media[side]}
-        folder = stack.enter_context(temporary_folder()) if media else Path()
-        for side, data in embed_media(media, folder, detection, source, model).items():
-            files[side] = files[side]._replace(data=data, reading=DataOptions())
-        origins = origins_of(files["probes"].data, files["probes"].reading)
-        if report and not origins:
+        inputs["strangers"] = Input(strangers, replace(reading.for_other(thresholding.strangers_table), role=None))
+    media = find_media([one.path for one in inputs.values()], detection, model)
+    _check_outputs(output, report, model, inputs, media)
+    if report:
+        if probes not in media and not origins_of(probes, reading):
             raise InputError("--report shows crops, so PROBES must be photos, a video, or a file that `embed` wrote")
-        if origins and thresholding.threshold is None and thresholding.fpir is None:
-            thresholding = Thresholding(_DEFAULT_TRACK_THRESHOLD if tracks else _DEFAULT_THRESHOLD)
-            _note(f"the threshold is the default, {thresholding.threshold}; --fpir sets one for your model and gallery")
+        import_faces()
+        with needs_extra("faces"):
+            from conan_faces.report import Side, write_report
 
-        parts = _read(files, tracks, by_media)
-        found, facts = _search(files, parts, top or (1 if origins else 10), thresholding, source, model, by_media)
-        entries = with_origins(found, parts["probes"], origins)
+    with ExitStack() as stack:
+        sides = Sides(inputs, media, source, model, tracks, by_media, thresholding.fpir, has_report=bool(report))
+        sides.load(detection, stack)
+        entries, facts = _search(sides, top, thresholding.threshold)
         kept = list(entries) if report else None  # otherwise they are written as they are found
-        with _opened(output) as file:
+        with opened(output) as file:
             if as_json or (output and output.suffix.lower() == ".json"):
                 write_json(file, kept or entries, facts)
-            elif write_csv(file, kept or entries, exact_ids, ORIGIN_KEYS if origins else []):
+            elif write_csv(file, kept or entries, exact_ids, ORIGIN_KEYS if sides.origins["probes"] else []):
                 advice = "--exact-ids or --json gives them unchanged"
-                _note(f"ids that a spreadsheet would run as formulas got an apostrophe; {advice}")
+                note(f"ids that a spreadsheet would run as formulas got an apostrophe; {advice}")
         if report and kept:
-            with needs_extra("faces"):
-                from conan_faces.report import Side, write_report
-
-            searched = files.get("gallery", files["probes"])
-            sides = (
-                Side(parts["probes"], origins),
-                Side(parts.get("gallery", parts["probes"]), origins_of(searched.data, searched.reading)),
-            )
-            shown = {"Probes": probes, "Gallery": searched.name, "Gallery templates": facts["gallery_size"]}
+            left, right = (Side(sides.templates[side], sides.origins[side]) for side in ("probes", sides.searched))
+            shown = {"Probes": probes, "Gallery": gallery or probes, "Gallery templates": facts["gallery_size"]}
             shown |= {"Threshold": facts["threshold"], "Model's fingerprint": facts["fingerprint"]}
-            write_report(report, kept, *sides, partial(_weights, source, model, by_media), shown)
+            write_report(report, kept, left, right, sides.weights, shown)
 
 
 def _check_outputs(
-    output: Path | None, report: Path | None, model: Path | None, files: dict[str, _File], media: dict[str, list[Path]]
+    output: Path | None,
+    report: Path | None,
+    model: Path | None,
+    inputs: dict[str, Input],
+    media: dict[Path, list[Path]],
 ) -> None:
-    for path in filter(None, (output, report)):
-        inputs = (media[side] or one.reading.inputs(one.name) for side, one in files.items())
-        check_output(path, model, *chain.from_iterable(inputs))
+    for written in filter(None, (output, report)):
+        read = (media.get(path) or reading.inputs(path) for path, reading in inputs.values())
+        check_output(written, model, *chain.from_iterable(read))
+        check_writable(written)
     if output and report and output.resolve() == report.resolve():
         raise InputError("--output and --report must be different files")
 
 
-def _search(
-    files: dict[str, _File],
-    parts: dict[str, "Dataset"],
-    top: int,
-    thresholding: Thresholding,
-    source: Source,
-    model: Path | None,
-    by_media: bool,
-) -> tuple[Iterator[tuple[Found, float | None]], dict[str, Any]]:
-    """Returns what `by_probe` yields, and the facts that head the JSON output."""
-    from conan_engine.matching.calibration import calibrate_on, choose_strangers
+def _search(sides: Sides, top: int | None, threshold: float | None) -> tuple[Iterator[Found], dict[str, Any]]:
+    """Returns each probe's entry, and the facts that head the JSON output."""
     from conan_engine.matching.top_k import top_k
 
-    threshold, fpir, calibration = thresholding.threshold, thresholding.fpir, None
-    searched = "gallery" if "gallery" in parts else "probes"
-    if fpir is not None:  # too few strangers are refused before the long work
-        choose_strangers(parts["strangers"], parts[searched], fpir, parts["strangers"].lengths > 0)
-    named = [(files.get(side, files["probes"]).name, part) for side, part in parts.items()]
-    stored = dict(zip(parts, as_vectors(named, source, model, by_media), strict=True))
-
-    if fpir is not None:
-        calibration = calibrate_on(stored["strangers"], stored[searched], fpir)
-        threshold = calibration.threshold
-        for note in calibration_notes(calibration, stored["strangers"]):
-            _note(note)
+    probes, searched = sides.vectors["probes"], sides.vectors[sides.searched]
+    has_defaults = sides.origins["probes"] or is_from_embed(probes)
+    if sides.calibration:
+        threshold = sides.calibration.threshold
+    elif threshold is None and has_defaults:
+        threshold = _DEFAULT_TRACK_THRESHOLD if sides.tracks else _DEFAULT_THRESHOLD
+        note(f"the threshold is the default, {threshold}; --fpir sets one for your model and gallery")
     elif threshold is not None and threshold > 1:
-        _note("nothing can match, as scores are cosines, which are at most 1")
-    runs = top_k(stored["probes"], stored.get("gallery"), min(top, len(stored[searched])))
+        note("nothing can match, as scores are cosines, which are at most 1")
+    runs = top_k(probes, sides.vectors.get("gallery"), min(top or (1 if has_defaults else 10), len(searched)))
     first = next(runs)  # it reads the whole gallery, so a fault in that comes before any output
-    fingerprint = stored["probes"].fingerprint
     facts = {
-        "fingerprint": None if fingerprint is None else str(fingerprint),
-        "gallery_size": len(stored[searched]),
+        "fingerprint": None if probes.fingerprint is None else str(probes.fingerprint),
+        "gallery_size": len(searched),
         "threshold": threshold,
-        "calibration": calibration and asdict(calibration),
+        "calibration": sides.calibration and asdict(sides.calibration),
     }
-    return by_probe(chain([first], runs), stored["probes"], stored[searched], threshold), facts
-
-
-def _weights(source: Source, model: Path | None, by_media: bool, part: "Dataset") -> "Floats":
-    return source.aggregate(model, part, by_media=by_media and bool(part.roles.any()), keep_misses=True)[1]
-
-
-def _note(text: str) -> None:
-    print(f"note: {text}", file=sys.stderr)
-
-
-def _role(side: str, files: dict[str, _File], tracks: bool) -> str:
-    """Returns the role of a side's photos. A file that is searched within itself has its photos as the gallery."""
-    return "gallery" if not tracks and side == ("gallery" if "gallery" in files else "probes") else "probe"
-
-
-def _read(files: dict[str, _File], tracks: bool, by_media: bool) -> dict[str, "Dataset"]:
-    """Returns the templates of each side. Tracks that are searched among themselves have no gallery side."""
-    parts, is_pair = {}, "gallery" in files
-    for side, (path, data, options) in files.items():
-        role = "gallery" if side == "gallery" and not tracks else "probe"
-        has_both = side == "probes" and not is_pair and not tracks
-        default_role = None if has_both else role
-        dataset = options.load(
-            data, for_two_files=len(files) > 1, need_roles=False, default_role=default_role, media=by_media
-        )
-        if side == "gallery" and tracks and not len(dataset.with_role("probe")):
-            dataset = _as_probes(dataset, path)
-        parts[side] = _with_role(dataset, role, path)
-        if has_both:
-            parts["gallery"] = _with_role(dataset, "gallery", path)
-        elif (tracks or side == "strangers") and (others := len(dataset) - len(parts[side])):
-            _note(f"{path}: templates left out, as their role is gallery: {others:,}")
-    return parts
-
-
-def _with_role(dataset: "Dataset", role: str, path: Path) -> "Dataset":
-    if not len(indices := dataset.with_role(role)):
-        raise InputError(f"{path}: it has no {role} template")
-    return dataset.select(indices)
-
-
-def _as_probes(dataset: "Dataset", path: Path) -> "Dataset":
-    """Returns tracks that were labelled as a gallery, with the probe role. A vector's role can't be changed."""
-    if dataset.fingerprint is not None:
-        raise InputError(f"{path}: its vectors have the gallery role, but --tracks needs probes: give its embeddings")
-    return replace(dataset, roles=0 * dataset.roles)
-
-
-@contextmanager
-def _opened(output: Path | None) -> Iterator[TextIO]:
-    """Yields stdout, or a file that appears only once it is complete."""
-    if output:
-        with atomic(output) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-            yield file
-    else:
-        if isinstance(sys.stdout, TextIOWrapper):
-            sys.stdout.reconfigure(encoding="utf-8", newline="")  # the same bytes as in a file, whatever the locale
-        yield sys.stdout
+    return by_probe(
+        chain([first], runs), sides.templates["probes"], searched, threshold, sides.origins["probes"]
+    ), facts

@@ -1,1 +1,1 @@
-"""The options that several commands share."""
+"""The commands' options, and the reading of what they name."""

@@ -1,6 +1,6 @@
 """The options with which every command reads a data file."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -56,6 +56,10 @@ class DataOptions:
         from conan_engine.data.loading import input_files
 
         return input_files(path, self.table, self.settings())
+
+    def given(self) -> list[str]:
+        """Returns the names of the options that were given."""
+        return [one.name for one in fields(self) if getattr(self, one.name) not in (one.default, [])]
 
     def for_other(self, table: Path | None) -> "DataOptions":
         """Returns the options for a second file of the same kind, without those that name the first one's files."""

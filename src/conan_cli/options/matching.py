@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from conan_cli.options.groups import panel
+from conan_cli.options.media import is_from_embed
 from conan_cli.options.source import Source
 from conan_engine.errors import InputError, Setting
 
@@ -28,12 +29,18 @@ class Thresholding:
     strangers_table: Annotated[Path | None, _option("As --table, for --strangers.", metavar="FILE")] = None
 
     def __post_init__(self) -> None:
+        from conan_engine.matching.calibration import check_fpir
+        from conan_engine.matching.top_k import check_threshold
+
         if self.threshold is not None and self.fpir is not None:
             raise InputError("give either --threshold or --fpir, not both")
         if (self.fpir is None) != (self.strangers is None):
             raise InputError("--fpir and --strangers go together: the threshold is set from people who aren't enrolled")
         if self.strangers_table and not self.strangers:
             raise InputError("--strangers-table goes with --strangers")
+        check_threshold(self.threshold)
+        if self.fpir is not None:
+            check_fpir(self.fpir)
 
 
 def as_vectors(
@@ -94,7 +101,10 @@ def _aggregated(dataset: "Dataset", source: Source, model: Path | None, by_media
 
     out = scratch_matrix(len(dataset), dataset.dim)
     by_media = by_media and len(dataset.with_role("gallery")) > 0
-    _, _, fingerprint = source.aggregate(model, dataset, by_media=by_media, keep_misses=True, out=out)
+    if is_from_embed(dataset) and not dataset.roles.any() and not dataset.with_faces().lengths.any():
+        out[:], fingerprint = 0, _fingerprint(source, model)  # such as a video that shows nobody
+    else:
+        _, _, fingerprint = source.aggregate(model, dataset, by_media=by_media, keep_misses=True, out=out)
     rows = np.arange(len(dataset))
     return replace(
         dataset, matrix=out, row_indices=rows, lengths=np.ones_like(rows), media=None, fingerprint=fingerprint

@@ -1,68 +1,92 @@
-"""Lets `match` take photos and video, by embedding them into temporary data files."""
+"""Tells `match`'s photos and videos from its data files, and checks the face models that are to embed them."""
 
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from conan_cli.options.data import DataOptions
 from conan_cli.options.faces import Detection
 from conan_cli.options.source import Source
-from conan_cli.output.embedding import embed_with_notes
 from conan_engine.errors import InputError, MissingModelError
 from conan_faces.suffixes import PHOTO_SUFFIXES, VIDEO_SUFFIXES
 
 if TYPE_CHECKING:
+    from conan_engine.data import Dataset
+    from conan_faces import FaceModels
     from conan_faces.origins import Origins
 
 _SUFFIXES = PHOTO_SUFFIXES | VIDEO_SUFFIXES
 
 
-def media_files(path: Path) -> list[Path]:
-    """Returns the photos and videos at `path`, or [] if it is a data file or a folder that holds arrays."""
+def find_media(paths: list[Path], detection: Detection, model: Path | None) -> dict[Path, list[Path]]:
+    """Returns the paths that are to be embedded, each with its photos and videos.
+
+    A folder that also has templates' arrays is embedded only if the face models' options are given. If another input
+    accounts for those options, and the arrays are more than a stray one, the folder is refused as ambiguous.
+    """
     from conan_engine.data.folders import files_in
 
-    if not path.is_dir():
-        return [path] if path.suffix.lower() in _SUFFIXES else []
-    return [] if files_in(path) else files_in(path, _SUFFIXES)
+    media = {path: [one for one in files_in(path, _SUFFIXES) if one.suffix.lower() in _SUFFIXES] for path in paths}
+    arrays = {path: list(islice(_template_files(path, model), 2)) for path in paths if media[path] and path.is_dir()}
+    media = {path: found for path, found in media.items() if found and (detection.is_given() or not arrays.get(path))}
+    in_doubt = [path for path in media if len(arrays.get(path, ())) > 1]
+    if 0 < len(in_doubt) < len(media):
+        path = in_doubt[0]
+        raise InputError(
+            f"{path}: it holds both arrays ({arrays[path][0]}, ...) and photos or videos ({media[path][0]}, ...), so "
+            "either could be meant: give the file that `aggregate` makes of the arrays, or `embed` of the others"
+        )
+    if detection.is_given() and not media:
+        raise InputError("the face models' options go with photos or video, and no input is either")
+    return media
 
 
-def embed_media(
-    media: dict[str, tuple[Path, str]], folder: Path, detection: Detection, source: Source, model: Path | None
-) -> dict[str, Path]:
-    """Embeds each side's path into `folder`, with the given role for its photos, and returns the sides' data files.
+def _template_files(folder: Path, model: Path | None) -> Iterator[Path]:
+    """Yields a folder's array files, except the model and the outputs of `embed` and `aggregate`."""
+    from conan_engine.data.folders import files_in
+    from conan_engine.data.table_files import open_arrays
 
-    The model is checked against the recogniser first, as a video may take hours.
-    """
+    for file in files_in(folder):
+        is_vectors = file.suffix == ".npz" and "fingerprint" in open_arrays(file)
+        if not (is_vectors or _own_table(file) or (model and file.resolve() == model.resolve())):
+            yield file
+
+
+def face_models(
+    detection: Detection, source: Source, model: Path | None, hashes: dict[str, str | None]
+) -> "FaceModels":
+    """Loads the face models, and checks the recogniser against the model and against the data files' `hashes`."""
     from conan_engine.data.extractor import require_one_extractor
 
-    if not media:
-        if detection.is_given():
-            raise InputError("the face models' options go with photos or video, and no input is either")
-        return {}
-    if missing := [path for path, _ in media.values() if not path.exists()]:
-        raise InputError(f"{missing[0]}: no such file")
     if not source.is_given(model):
         raise MissingModelError("photos and video need either --model or --url")
     models, expected = detection.load(), source.expected_rows(model)
     if (dim := models.recogniser.dim) != expected.dim:
         raise InputError(f"the recogniser gives rows of D = {dim}, but the model takes D = {expected.dim}")
     if source.check_extractor:
-        hashes = {"the recogniser": models.recogniser.file.hash, "the model's training rows": expected.extractor_hash}
-        require_one_extractor(hashes)
-    files = {side: folder / f"{side}.npy" for side in media}
-    for side, (path, role) in reversed(media.items()):  # the probes are usually the longest work
-        has_tracks = side == "probes" or role == "probe"
-        embed_with_notes(
-            path, files[side], models, role=role, videos=has_tracks, stride=detection.stride, exact_ids=True
-        )
-    return files
+        own = {"the recogniser": models.recogniser.file.hash, "the model's training rows": expected.extractor_hash}
+        require_one_extractor(own | hashes)
+    return models
+
+
+def is_from_embed(dataset: "Dataset") -> bool:
+    """Returns whether `embed` made these rows, or those of these vectors, going by the form of their hash."""
+    from conan_faces.columns import RECOGNISER_HASH
+
+    return bool(RECOGNISER_HASH.fullmatch(dataset.extractor_hash or ""))
 
 
 def origins_of(data: Path, reading: DataOptions) -> "Origins | None":
     """Returns where a data file's rows came from, if `embed` wrote its table."""
-    from conan_faces.columns import is_own_table, table_of
-
-    if data.suffix != ".npy" or not is_own_table(table := reading.table or table_of(data)):
+    if not (table := _own_table(data, reading.table)):
         return None
     from conan_faces.origins import Origins
 
     return Origins(table)
+
+
+def _own_table(data: Path, table: Path | None = None) -> Path | None:
+    from conan_faces.columns import is_own_table, table_of
+
+    return table if data.suffix == ".npy" and is_own_table(table := table or table_of(data)) else None

@@ -4,10 +4,16 @@ from __future__ import annotations
 
 import csv
 import json
+import sys
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from io import TextIOWrapper
+from math import isfinite
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from conan_engine.decimals import SCORE_DECIMALS
+from conan_engine.files import atomic
 
 if TYPE_CHECKING:
     from conan_engine.data import Dataset
@@ -24,31 +30,38 @@ _SAME_VECTOR = 0.999
 
 
 def by_probe(
-    runs: Iterable[tuple[slice, Matches]], probes: Dataset, gallery: Dataset, threshold: float | None
-) -> Iterator[tuple[Found, float | None]]:
-    """Yields each probe's entry, with the matches that reach `threshold`, and its best score in any case."""
+    runs: Iterable[tuple[slice, Matches]],
+    probes: Dataset,
+    gallery: Dataset,
+    threshold: float | None,
+    origins: Origins | None,
+) -> Iterator[Found]:
+    """Yields each probe's entry, with the matches that reach `threshold`, and with `origins`, the `ORIGIN_KEYS`."""
+    from conan_engine.matching.top_k import thresholded
+
     # A score that is shown as the threshold counts as reaching it.
-    lowest = -2 if threshold is None else min(max(threshold, -2), 2) - 0.5 / 10**SCORE_DECIMALS
+    lowest = None if threshold is None else threshold - 0.5 / 10**SCORE_DECIMALS
     for span, run in runs:
-        rows = zip(probes.template_ids[span].tolist(), run.indices, run.scores, run.found, strict=True)
-        for probe, best, scores, is_found in rows:
-            best_score = round(float(scores[0]), SCORE_DECIMALS) if is_found[0] else None
-            best = best[scores >= lowest]
+        kept = thresholded(run, lowest, len(gallery))
+        rows = zip(kept.indices, kept.scores, kept.found, run.scores[:, 0].tolist(), strict=True)
+        for index, (best, scores, is_found, best_score) in enumerate(rows, span.start):
+            best = best[is_found]
             subjects = [None] * len(best) if gallery.subject_ids is None else gallery.subject_ids[best].tolist()
             found = zip(gallery.template_ids[best].tolist(), subjects, scores.tolist(), strict=False)
             matches = [
                 {"gallery_id": name, "subject_id": who or None, "score": round(s, SCORE_DECIMALS)}
                 for name, who, s in found
             ]
-            yield {"probe_id": probe, "matches": matches}, best_score
+            entry: Found = {"probe_id": str(probes.template_ids[index]), "matches": matches}
+            if origins:
+                entry["best_score"] = round(best_score, SCORE_DECIMALS) if isfinite(best_score) else None
+                entry |= origins.span(probes.rows_of(index))
+            yield entry
 
 
-def with_origins(
-    found: Iterable[tuple[Found, float | None]], probes: Dataset, origins: Origins | None
-) -> Iterable[Found]:
-    """Yields the entries, with the `ORIGIN_KEYS` if the probes' origins are known."""
-    for index, (entry, best_score) in enumerate(found):
-        yield entry | {"best_score": best_score} | origins.span(probes.rows_of(index)) if origins else entry
+def note(text: str) -> None:
+    """Prints a note on stderr."""
+    print(f"note: {text}", file=sys.stderr)
 
 
 def calibration_notes(calibration: Calibration, strangers: Dataset) -> Iterator[str]:
@@ -69,6 +82,18 @@ def calibration_notes(calibration: Calibration, strangers: Dataset) -> Iterator[
         yield f"with fewer than {enough:,} strangers, the true FPIR may be twice the one asked for, or more"
     if calibration.threshold > _SAME_VECTOR:
         yield "hardly anything can match, as some of the strangers seem to be in the gallery"
+
+
+@contextmanager
+def opened(output: Path | None) -> Iterator[TextIO]:
+    """Yields stdout, or a file that appears only once it is complete."""
+    if output:
+        with atomic(output) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+            yield file
+    else:
+        if isinstance(sys.stdout, TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8", newline="")  # the same bytes as in a file, whatever the locale
+        yield sys.stdout
 
 
 def write_json(file: TextIO, found: Iterable[Found], facts: dict[str, Any]) -> None:

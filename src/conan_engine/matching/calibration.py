@@ -44,6 +44,12 @@ def calibrate_on(strangers: Dataset, gallery: Dataset, fpir: float) -> Calibrati
     return Calibration(threshold, float(fpir), len(gallery), len(kept), int(people.max()) + 1, enrolled, misses)
 
 
+def check_fpir(fpir: object) -> None:
+    """Refuses anything but a number between 0 and 1."""
+    if not (isinstance(fpir, Real) and 0 < float(fpir) < 1):
+        raise InputError(f"the FPIR must lie between 0 and 1, as 0.01 does for 1 %, not {fpir!r}", Setting("fpir"))
+
+
 def choose_strangers(
     strangers: Dataset, gallery: Dataset, fpir: float, is_usable: NDArray[np.bool_]
 ) -> tuple[Integers, Integers, int]:
@@ -52,8 +58,7 @@ def choose_strangers(
     It returns their indices, a number for each one's person, and the count of templates left out as enrolled. It
     refuses fewer than 1 / `fpir` people. A template with no subject counts as a person of its own.
     """
-    if not (isinstance(fpir, Real) and 0 < fpir < 1):
-        raise InputError(f"the FPIR must lie between 0 and 1, as 0.01 does for 1 %, not {fpir!r}", Setting("fpir"))
+    check_fpir(fpir)
     subjects = [""] * len(strangers) if strangers.subject_ids is None else strangers.subject_ids.tolist()
     in_gallery = set(map(canonical, gallery.subjects()))
     is_enrolled = np.array([canonical(name) in in_gallery for name in subjects], np.bool_)

@@ -57,10 +57,15 @@ def top_k(
                 own = np.arange(max(span.start, part.start), min(span.stop, part.stop))
                 scores[own - span.start, own - part.start] = -np.inf
             _update_top_k(best, scores, part.start)
-        if threshold is not None:
-            is_low = best.scores < np.float32(np.clip(threshold, -2, 2))
-            best.indices[is_low], best.scores[is_low] = len(searched), -np.inf
-        yield span, best
+        yield span, thresholded(best, threshold, len(searched))
+
+
+def thresholded(best: Matches, threshold: float | None, gallery_size: int) -> Matches:
+    """Returns the matches, with no match at each rank whose score is below `threshold`."""
+    if threshold is None:
+        return best
+    is_low = best.scores < np.float32(np.clip(threshold, -2, 2))
+    return Matches(np.where(is_low, gallery_size, best.indices), np.where(is_low, np.float32(-np.inf), best.scores))
 
 
 def check_threshold(threshold: object) -> None:

@@ -1,0 +1,174 @@
+"""Reads the sides of a search, which are `match`'s probes, gallery and strangers, and makes vectors of them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from conan_cli.options.data import DataOptions
+from conan_cli.options.faces import Detection
+from conan_cli.options.matching import as_vectors
+from conan_cli.options.media import face_models, is_from_embed, origins_of
+from conan_cli.options.source import Source
+from conan_cli.output.embedding import embed_with_notes
+from conan_cli.output.matches import calibration_notes, note
+from conan_engine.errors import InputError, Setting
+from conan_engine.files import temporary_folder
+
+if TYPE_CHECKING:
+    from collections.abc import Collection
+    from contextlib import ExitStack
+
+    from conan_engine.arguments import Floats
+    from conan_engine.data import Dataset
+    from conan_engine.matching import Calibration
+    from conan_faces import FaceModels
+    from conan_faces.origins import Origins
+
+
+class Input(NamedTuple):
+    """A path as the user gave it, and the options for reading it as a data file."""
+
+    path: Path
+    reading: DataOptions
+
+
+@dataclass
+class Sides:
+    """The inputs and what was made of them, each under its side's name. One input may give two sides."""
+
+    inputs: dict[str, Input]
+    media: Collection[Path]  # the inputs that are photos or video
+    source: Source
+    model: Path | None
+    tracks: bool
+    by_media: bool
+    fpir: float | None
+    has_report: bool  # which needs the gallery's origins too
+    templates: dict[str, Dataset] = field(default_factory=dict, init=False)
+    vectors: dict[str, Dataset] = field(default_factory=dict, init=False)
+    origins: dict[str, Origins | None] = field(default_factory=dict, init=False)
+    calibration: Calibration | None = field(default=None, init=False)
+
+    @property
+    def searched(self) -> str:
+        """The side that is searched. Tracks that are searched among themselves have no gallery."""
+        return "probes" if self.tracks and "gallery" not in self.inputs else "gallery"
+
+    def path(self, side: str) -> Path:
+        """Returns the path that a side comes from."""
+        return self.inputs.get(side, self.inputs["probes"]).path
+
+    def load(self, detection: Detection, stack: ExitStack) -> None:
+        """Reads and aggregates every side. Photos and video are embedded into a folder that lasts as long as `stack`.
+
+        A video may take hours, so the quickest inputs go first, and each is checked in full before the next.
+        """
+        from conan_engine.matching.top_k import has_face
+
+        self._check_options()
+        for side, one in self.inputs.items():
+            if one.path not in self.media:
+                self._read(side, *one)
+        if not self.media:
+            return self._aggregate()
+        hashes = {str(self.path(side)): part.extractor_hash for side, part in self.templates.items()}
+        models = face_models(detection, self.source, self.model, hashes)
+        self._check_media()
+        self._aggregate()
+        for side, stored in self.vectors.items():  # which reads every vector, and refuses a damaged one
+            if not has_face(stored, side).any() and side == "gallery" and not self.tracks:
+                raise InputError(f"{self.path(side)}: no gallery template has a usable face")
+        folder = stack.enter_context(temporary_folder())
+        for side in ("strangers", "gallery", "probes") if self.tracks else ("gallery", "strangers", "probes"):
+            if side in self.inputs and self.path(side) in self.media:
+                self._embed(side, folder / f"{side}.npy", models, detection.stride)
+                self._aggregate()
+
+    def weights(self, part: Dataset) -> Floats:
+        """Returns the weights of some of a side's templates."""
+        by_media = self.by_media and bool(part.roles.any())
+        return self.source.aggregate(self.model, part, by_media=by_media, keep_misses=True)[1]
+
+    def _has_both(self, side: str) -> bool:
+        """Returns whether this input gives the gallery as well as the probes."""
+        return side == "probes" and not self.tracks and "gallery" not in self.inputs
+
+    def _role(self, side: str) -> str:
+        """Returns the role of an input's photos."""
+        return "gallery" if self._has_both(side) or (side == "gallery" and not self.tracks) else "probe"
+
+    def _check_options(self) -> None:
+        """Refuses options for reading data that only photos or video would get."""
+        data = [one.reading for one in self.inputs.values() if one.path not in self.media]
+        used = {name for reading in data for name in reading.given()} - {"table"}  # each input has its own table
+        for side, (path, reading) in self.inputs.items():
+            if path in self.media and (unused := [name for name in reading.given() if name not in used]):
+                names = [f"{side}_table" if name == "table" and side != "probes" else name for name in unused]
+                fault = "it is read as photos or video, so the options for data files don't apply"
+                raise InputError(f"{path}: {fault}", *map(Setting, names))
+
+    def _check_media(self) -> None:
+        from conan_faces.sources import find_sources
+
+        for side, (path, _) in self.inputs.items():
+            if path in self.media:
+                found = find_sources(path)  # which refuses a missing one
+                if self._has_both(side) and not (found.photos and found.videos):
+                    lacks = "videos to search with" if found.photos else "photos to search among"
+                    raise InputError(f"{path}: it has no {lacks}: give GALLERY as well", Setting("tracks", True))
+
+    def _embed(self, side: str, data: Path, models: FaceModels, stride: int) -> None:
+        role = self._role(side)
+        settings = {"role": role, "videos": side == "probes" or role == "probe", "need_faces": role == "gallery"}
+        embed_with_notes(self.path(side), data, models, stride=stride, exact_ids=True, **settings)
+        self._read(side, data, DataOptions())
+
+    def _read(self, side: str, data: Path, reading: DataOptions) -> None:
+        has_both, role = self._has_both(side), self._role(side)
+        dataset = reading.load(
+            data,
+            for_two_files=len(self.inputs) > 1,
+            need_roles=False,
+            default_role=None if has_both else role,
+            media=self.by_media,
+        )
+        if side == "gallery" and self.tracks and not len(dataset.with_role("probe")):
+            dataset = _as_probes(dataset, self.path(side))
+        origins = origins_of(data, reading) if side == "probes" or (side == "gallery" and self.has_report) else None
+        for name, own in ({"probes": "probe", "gallery": "gallery"} if has_both else {side: role}).items():
+            self.templates[name], self.origins[name] = _with_role(dataset, own, self.path(side)), origins
+        if (self.tracks or side == "strangers") and (others := len(dataset) - len(self.templates[side])):
+            note(f"{self.path(side)}: templates left out, as their role is gallery: {others:,}")
+
+    def _aggregate(self) -> None:
+        """Makes vectors of the sides that were just read, and sets the threshold as soon as it can be set."""
+        import numpy as np
+
+        from conan_engine.matching.calibration import calibrate_on, choose_strangers
+
+        parts = self.templates | self.vectors
+        strangers, searched = parts.get("strangers"), parts.get(self.searched)
+        if self.fpir is not None and strangers:  # too few are refused before the long work
+            choose_strangers(strangers, searched or strangers.select(np.arange(0)), self.fpir, strangers.lengths > 0)
+        named = [(self.path(side), part) for side, part in parts.items()]
+        self.vectors = dict(zip(parts, as_vectors(named, self.source, self.model, self.by_media), strict=True))
+        if self.fpir is not None and strangers and searched and not self.calibration:
+            self.calibration = calibrate_on(self.vectors["strangers"], self.vectors[self.searched], self.fpir)
+            for text in calibration_notes(self.calibration, strangers):
+                note(text)
+
+
+def _with_role(dataset: Dataset, role: str, path: Path) -> Dataset:
+    if not len(indices := dataset.with_role(role)):
+        hint = "; to search with photos, run `embed --role probe`" if role == "probe" and is_from_embed(dataset) else ""
+        raise InputError(f"{path}: it has no {role} template{hint}")
+    return dataset.select(indices)
+
+
+def _as_probes(dataset: Dataset, path: Path) -> Dataset:
+    """Returns tracks that were labelled as a gallery, with the probe role. A vector's role can't be changed."""
+    if dataset.fingerprint is not None:
+        raise InputError(f"{path}: its vectors have the gallery role, but --tracks needs probes: give its embeddings")
+    return replace(dataset, roles=0 * dataset.roles)
