@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -122,10 +123,8 @@ class _Run:
                 self._summary.tracks += label.role == "probe"
                 self._writer.add(label, found)
         else:
-            for source, found, status, _ in (photo for photos in people for photo in photos):
-                self._writer.add(
-                    Label(source.person, source.person, settings.role, source.name, source.path, status), found
-                )
+            for photo in chain.from_iterable(people):
+                self._write_photo(photo)
         for source in self._sources.videos:
             self._write_video(source)
         self._summary.rows, self._summary.resumed = self._writer.rows, self._workers.resumed
@@ -133,15 +132,24 @@ class _Run:
         return self._summary
 
     def _people(self) -> Iterator[list[Photo]]:
-        for photos in PhotoEmbedder(self._models, self._workers, self._settings.aligned).by_person(
-            self._sources.photos
-        ):
+        embedder = PhotoEmbedder(self._models, self._workers, self._settings.role, self._settings.aligned)
+        for photos in embedder.by_person(self._sources.photos):
             for source, _, status, reason in photos:
                 if status != Status.OK:
                     self._summary.problems.append(Problem(source.name, status, reason))
                 self._done += source.size
             yield photos
             self._progress(self._done / self._total)
+
+    def _write_photo(self, photo: Photo) -> None:
+        source, found, status, _ = photo
+        label = Label(source.person, source.person, self._settings.role, source.name, source.path, status)
+        if len(found.faces) <= 1:
+            self._writer.add(label, found)
+            return
+        for index in range(len(found.faces)):
+            unnamed = label._replace(template_id=f"{source.name}#{index + 1}", subject_id="")
+            self._writer.add(unnamed, found.select(slice(index, index + 1)))
 
     def _write_video(self, source: Source) -> None:
         def progress() -> None:

@@ -31,7 +31,7 @@ class Embedded(NamedTuple):
     rows: Floats  # [N, D]
     faults: Mapping[int, str] = {}  # for each image that couldn't be read, the reason
 
-    def select(self, which: NDArray[np.bool_] | slice) -> "Embedded":
+    def select(self, which: NDArray[np.bool_ | np.intp] | slice) -> "Embedded":
         """Returns some of the faces."""
         return Embedded(self.faces[which], self.rows[which])
 

@@ -1,4 +1,4 @@
-"""Reads another detector's landmarks, from a table with a line for each face."""
+"""Reads another detector's landmarks, from a table with a line for each photo."""
 
 import math
 from collections.abc import Sequence
@@ -34,13 +34,18 @@ def read_landmarks(path: Path, root: Path) -> list[Source]:
     landmarks = np.column_stack([numbers[name] for name in LANDMARK_COLUMNS]).reshape(-1, 5, 2)
     _check_shapes(path, landmarks[np.isfinite(landmarks).all((1, 2))])
     table.ids("path")
-    photos = []
+    photos: dict[str, Source] = {}
     for row, score in enumerate(numbers.get("score", np.full(len(table), np.nan)).tolist()):
         name = PurePosixPath(table.columns["path"][row].replace("\\", "/"))
         if name.is_absolute() or ".." in name.parts:
             raise InputError(f"{path}: {table.where(row)}: its path must be relative to {root}, and lie within it")
-        photos.append(Source.of(root, str(name))._replace(landmarks=landmarks[row], score=score))
-    return photos
+        if str(name) in photos:
+            fault = f"{name} has an earlier line too, but a photo can give only one face: keep the person's own"
+            raise InputError(f"{path}: {table.where(row)}: {fault}")
+        if 0 < np.isnan(landmarks[row]).sum() < landmarks[row].size:
+            raise InputError(f"{path}: {table.where(row)}: give all ten coordinates, or none for a photo with no face")
+        photos[str(name)] = Source.of(root, str(name))._replace(landmarks=landmarks[row], score=score)
+    return list(photos.values())
 
 
 def _ijb_columns(cells: list[str]) -> Sequence[str] | None:

@@ -14,16 +14,18 @@ from conan_faces.images import read_photo
 from conan_faces.models import FaceModels
 from conan_faces.recogniser import CROP_SIZE, Pixels
 from conan_faces.sources import Source
-from conan_faces.subject import Choice, choose_faces
+from conan_faces.subject import Choice, choose_faces, main_faces
 from conan_faces.summary import Status
 from conan_faces.workers import Task, Workers
 
 _BATCH = 8
 _MIN_DECODED_SIDE = 960
+_WHY_AMBIGUOUS = "it isn't clear who the person is; each top folder must be one person's"
+_MIN_CONTRAST = 1  # in grey levels. Blank crops have nearly equal rows, so they would match each other.
 
 
 class Photo(NamedTuple):
-    """A photo with the person's face, or with no face if none was taken."""
+    """A photo with the faces that were taken from it: the person's or none, or everyone's from left to right."""
 
     source: Source
     found: Embedded
@@ -32,10 +34,10 @@ class Photo(NamedTuple):
 
 
 class PhotoEmbedder:
-    """Embeds photos with one pair of models. `aligned` says that the photos are crops already."""
+    """Embeds photos for templates of one role. `aligned` says that the photos are crops already."""
 
-    def __init__(self, models: FaceModels, workers: Workers, aligned: bool) -> None:
-        self._models, self._workers, self._aligned = models, workers, aligned
+    def __init__(self, models: FaceModels, workers: Workers, role: str, aligned: bool) -> None:
+        self._models, self._workers, self._are_probes, self._aligned = models, workers, role == "probe", aligned
 
     def by_person(self, sources: Sequence[Source]) -> Iterator[list[Photo]]:
         """Yields each run of photos that are of one person."""
@@ -44,21 +46,41 @@ class PhotoEmbedder:
             if self._aligned or own[0].landmarks is not None:
                 choices = [Choice(0, Status.OK) if len(one.faces) else Choice(None, Status.NO_FACE) for one in found]
             else:
-                choices = choose_faces(found)
-                # The quick search stops at a prominent face, which may be that of someone in front of the person.
-                if doubtful := [index for index, choice in enumerate(choices) if choice.is_doubtful]:
-                    for index, (_, again) in zip(
-                        doubtful, self._faces_in([own[i] for i in doubtful], True), strict=True
-                    ):
-                        found[index] = again
-                    choices = choose_faces(found)
-            yield list(map(_photo, own, found, choices))
+                choices = self._choose(own, found)
+            yield list(map(self._photo, own, found, choices))
+
+    def _photo(self, source: Source, found: Embedded, choice: Choice) -> Photo:
+        if found.faults:
+            return Photo(source, found, Status.UNREADABLE, found.faults[0])
+        if len(found.faces) and self._takes_everyone(source):
+            return Photo(source, found.select(found.faces["box"][:, 0].argsort()), Status.OK)
+        if choice.face is not None:
+            return Photo(source, found.select(slice(choice.face, choice.face + 1)), Status.OK)
+        if len(found.faces) == 1 and self._are_probes:  # poor faces are often unlike, and CoNAN's job is to weigh them
+            return Photo(source, found, Status.UNLIKE)
+        reason = _WHY_AMBIGUOUS if choice.status == Status.AMBIGUOUS else ""
+        return Photo(source, found.select(slice(0)), choice.status, reason)
+
+    def _takes_everyone(self, source: Source) -> bool:
+        """Returns whether a photo is a probe outside any person's folder, so that all its faces are wanted."""
+        return self._are_probes and "/" not in source.name
+
+    def _choose(self, sources: list[Source], found: list[Embedded]) -> list[Choice]:
+        """Chooses the person's faces. Where there is doubt, a thorough search replaces the quick one in `found`."""
+        unsearched = set(range(len(sources)))
+        while True:
+            choices = choose_faces(found)
+            if not (doubtful := sorted(index for index in unsearched if choices[index].is_doubtful)):
+                return choices
+            unsearched -= set(doubtful)
+            for index, (_, again) in zip(doubtful, self._faces_in([sources[i] for i in doubtful], True), strict=True):
+                found[index] = again
 
     def _faces_in(self, sources: Sequence[Source], is_thorough: bool = False) -> Iterator[tuple[Source, Embedded]]:
-        size = 1 if is_thorough else _BATCH
+        size, mode = 1 if is_thorough else _BATCH, (is_thorough, self._are_probes)
         batches = (sources[first : first + size] for first in range(0, len(sources), size))
         tasks = (
-            Task(batch, f"{is_thorough} {[one.key for one in batch]}", partial(self._embed, batch, is_thorough))
+            Task(batch, f"{mode} {[one.key for one in batch]}", partial(self._embed, batch, is_thorough))
             for batch in batches
         )
         for batch, result in self._workers.map(tasks):
@@ -68,55 +90,62 @@ class PhotoEmbedder:
                 yield source, found._replace(faults={0: result.faults[index]}) if index in result.faults else found
 
     def _embed(self, batch: Sequence[Source], is_thorough: bool) -> Embedded:
+        """Returns the photos' faces. The quick search embeds only the main ones, and gives the others rows of zeros."""
         faces, crops, faults = [unmeasured(0)], [np.empty((0, CROP_SIZE, CROP_SIZE, 3), np.uint8)], {}
+        is_embedded: list[bool] = []
         for index, source in enumerate(batch):
             try:
-                found, cut_out = self._crops(source, is_thorough)
+                found, cut_out = self._crops(source, is_thorough or self._takes_everyone(source))
             except InputError as error:
                 faults[index] = error.message
                 continue
             found["image"], found["time"] = index, np.nan
             faces.append(found)
             crops.append(cut_out)
-        return Embedded(np.concatenate(faces), self._models.recogniser.embed(np.concatenate(crops)), faults)
+            is_embedded += [rank < len(cut_out) for rank in range(len(found))]
+        rows = np.zeros((len(is_embedded), self._models.recogniser.dim), np.float32)
+        rows[is_embedded] = self._models.recogniser.embed(np.concatenate(crops))
+        return Embedded(np.concatenate(faces), rows, faults)
 
     def _crops(self, source: Source, is_thorough: bool) -> tuple[Records, Pixels]:
+        """Returns a photo's faces, the most prominent first, and the crops of those that are to be embedded."""
         if not self._aligned and source.landmarks is None:
             return self._detect(source, is_thorough)
-        image, _ = read_photo(source.path)
-        faces = unmeasured(1)
-        if source.landmarks is None:
-            if image.shape[:2] != (CROP_SIZE, CROP_SIZE):
-                raise InputError(f"it is {image.shape[1]} x {image.shape[0]}, but an aligned crop is 112 x 112")
-            faces["landmarks"] = CROP_LANDMARKS
-            return faces, image[None]
-        faces["landmarks"], faces["score"] = source.landmarks, source.score
-        nose = source.landmarks[2]
-        if not np.isfinite(source.landmarks).all() or not np.ptp(source.landmarks, axis=0).all():
-            faces = faces[:0]
-        elif (source.landmarks.max(0) < 0).any() or (source.landmarks.min(0) > image.shape[1::-1]).any():
-            raise InputError(f"its landmarks, around x = {nose[0]:.0f} and y = {nose[1]:.0f}, lie outside it")
-        return faces, align(image, faces["landmarks"])
+        faces, crops = _given_face(source)
+        is_face = crops.std((1, 2)).max(1) >= _MIN_CONTRAST
+        return faces[is_face], crops[is_face]
 
     def _detect(self, source: Source, is_thorough: bool) -> tuple[Records, Pixels]:
         """Searches a reduced copy of a large photo first. The whole photo is decoded only for small faces."""
         detector = self._models.detector
         image, reduction = read_photo(source.path, None if is_thorough else _MIN_DECODED_SIDE)
         faces = detector.find_all(image) if is_thorough else detector.find_prominent(image)
-        landmarks = faces["landmarks"].copy()
+        faces = faces[np.argsort(-faces["prominence"], kind="stable")]
+        wanted = faces.copy() if is_thorough else faces[main_faces(faces)]
         faces["box"] *= reduction
         faces["landmarks"] *= reduction
         if reduction > 1:
             if not len(faces):
                 return self._detect(source, is_thorough=True)
-            if widths(faces["box"]).min() / reduction < CROP_SIZE:
-                image, landmarks = read_photo(source.path)[0], faces["landmarks"]
-        return faces, align(image, landmarks)
+            if widths(wanted["box"]).min() < CROP_SIZE:
+                image, wanted = read_photo(source.path)[0], faces[: len(wanted)]
+        return faces, align(image, wanted["landmarks"])
 
 
-def _photo(source: Source, found: Embedded, choice: Choice) -> Photo:
-    if found.faults:
-        return Photo(source, found, Status.UNREADABLE, found.faults[0])
-    return Photo(
-        source, found.select(slice(0) if choice.face is None else slice(choice.face, choice.face + 1)), choice.status
-    )
+def _given_face(source: Source) -> tuple[Records, Pixels]:
+    """Returns the face at the photo's landmarks, if it has one. Without landmarks, the photo is an aligned crop."""
+    image, _ = read_photo(source.path)
+    faces, landmarks = unmeasured(1), source.landmarks
+    if landmarks is None:
+        if image.shape[:2] != (CROP_SIZE, CROP_SIZE):
+            raise InputError(f"it is {image.shape[1]} x {image.shape[0]}, but an aligned crop is 112 x 112")
+        faces["landmarks"] = CROP_LANDMARKS
+        return faces, image[None]
+    faces["landmarks"], faces["score"] = landmarks, source.score
+    if not np.isfinite(landmarks).all() or not np.ptp(landmarks, axis=0).all():
+        faces = faces[:0]
+    elif (landmarks.max(0) < 0).any() or (landmarks.min(0) > image.shape[1::-1]).any():
+        raise InputError(
+            f"its landmarks, around x = {landmarks[2, 0]:.0f} and y = {landmarks[2, 1]:.0f}, lie outside it"
+        )
+    return faces, align(image, faces["landmarks"])

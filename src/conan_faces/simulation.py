@@ -15,7 +15,6 @@ from conan_faces.images import read_photo
 from conan_faces.photos import Photo
 from conan_faces.recogniser import Recogniser
 from conan_faces.sources import Source
-from conan_faces.summary import Status
 from conan_faces.table import Label
 from conan_faces.workers import Task, Workers
 
@@ -46,7 +45,6 @@ class Simulation(NamedTuple):
     def _tasks(self, photos: list[Photo]) -> Iterator[Task[Label]]:
         """Splits a person's photos between the gallery and the tracks. A single photo must serve both."""
         person, usable = photos[0].source.person, [photo for photo in photos if len(photo.found.faces)]
-        usable = [photo for photo in usable if photo.status == Status.OK] or usable
         if not usable:
             return
         seed = [self.seed, zlib.crc32(ascii(person).encode())]

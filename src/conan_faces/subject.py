@@ -1,18 +1,29 @@
-"""Decides which face in each of a person's photos is that person's own."""
+"""Decides who a folder of photos is of, and which face in each photo is that person's own.
+
+The faces are clustered into identities, and one identity must clearly lead every other. Where none does, no face is
+taken, because a miss is reported, and a wrong face in a template silently gives its owner someone else's name.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
+from scipy.cluster.hierarchy import fcluster, linkage
 
-from conan_engine.arguments import Floats
-from conan_faces.faces import Embedded, unit
+from conan_engine.arguments import Floats, Integers
+from conan_faces.faces import Embedded, Records, unit
 from conan_faces.summary import Status
 
-_MIN_LIKENESS = 0.2  # the mean cosine to the other photos
-_LIKENESS_MARGIN = 0.1
-_PROMINENCE_RATIO = 1.5
-_MAX_REFERENCES = 32
+_MAX_REFERENCES = 32  # the photos whose faces are clustered
+_LEAD = 1.5  # how many times as much prominence, or support, makes a face or an identity clearly the first
+_SHARED_WEIGHT = 0.1  # all the photos that two identities share count as so many photos
+_COPY_COSINE = 0.95  # from this, two faces are copies of one picture
+# A face is the person's from this mean cosine to their other faces. Each doubling of the faces that could match by
+# chance adds to it, up to a limit.
+_MIN_COSINE, _COSINE_PER_DOUBLING, _MAX_ADDED_COSINE = 0.25, 0.03, 0.12
+_SURE_COSINE = 0.45  # below this, a relative in the same photo could be more like the person
+_COSINE_MARGIN = 0.1  # two faces within this are equally like the person
 
 
 class Choice(NamedTuple):
@@ -20,43 +31,79 @@ class Choice(NamedTuple):
 
     face: int | None
     status: Status
-    is_doubtful: bool = False  # whether other photos show a face that this one seems to lack
+    is_doubtful: bool = False  # whether a thorough search of the photo could change a choice
+
+
+def main_faces(faces: Records) -> NDArray[np.bool_]:
+    """Returns which of a photo's faces are not clearly less prominent than another."""
+    return np.asarray(_LEAD * faces["prominence"] > faces["prominence"].max(initial=0))
 
 
 def choose_faces(photos: Sequence[Embedded]) -> list[Choice]:
-    """Returns a choice for each photo, given the faces in all of them.
-
-    The person's face is the one most like the photos in which they are alone, or else like all their other photos.
-    Where that doesn't decide, it is the one that is clearly the most prominent.
-    """
-    units = [unit(photo.rows) for photo in photos]
-    alone = _subsample([index for index, rows in enumerate(units) if len(rows) == 1])
-    with_faces = _subsample([index for index, rows in enumerate(units) if len(rows)])
-    choices = []
-    for index, photo in enumerate(photos):
-        if not len(photo.faces):
-            choices.append(Choice(None, Status.NO_FACE))
-            continue
-        references = [others for some in (alone, with_faces) if (others := [units[i] for i in some if i != index])]
-        likenesses = [_likeness(units[index], others) for others in references]
-        likeness = next((one for one in likenesses if one.max() >= _MIN_LIKENESS), None)
-        is_doubtful = bool(likenesses) and likeness is not likenesses[0]
-        prominence = photo.faces["prominence"]
-        if likeness is not None:
-            prominence = np.where(likeness >= likeness.max() - _LIKENESS_MARGIN, prominence, 0)
-        if (prominence > prominence.max() / _PROMINENCE_RATIO).sum() > 1:
-            choices.append(Choice(None, Status.AMBIGUOUS, is_doubtful))
+    """Returns a choice for each of a person's photos. A face that wasn't embedded has a row of zeros."""
+    with_faces = [index for index, photo in enumerate(photos) if len(photo.faces)]
+    choices = [Choice(None, Status.NO_FACE)] * len(photos)
+    if not with_faces:
+        return choices
+    references = with_faces[:: -(len(with_faces) // -_MAX_REFERENCES)]
+    own = dict(zip(references, _leading_identity([photos[index] for index in references]), strict=True))
+    known = {index: unit(photos[index].rows[face]) for index, face in own.items() if face is not None}
+    total = sum(known.values())
+    for index in with_faces:
+        if not known:
+            choices[index] = Choice(None, Status.AMBIGUOUS, index in own)
+        elif others := len(known) - (index in known):
+            choices[index] = _most_like(photos[index], np.asarray(total - known.get(index, 0)) / others)
         else:
-            status = Status.UNLIKE if likenesses and likeness is None else Status.OK
-            choices.append(Choice(int(prominence.argmax()), status, is_doubtful))
+            choices[index] = Choice(own[index], Status.OK)
+    # Unless the person is the one main face in every photo, someone who stands further back may have a better claim.
+    if any(choices[index].face is None or photos[index].rows.any(1).sum() > 1 for index in references):
+        for index in references:
+            if not photos[index].rows.any(1).all():
+                choices[index] = choices[index]._replace(is_doubtful=True)
     return choices
 
 
-def _likeness(faces: Floats, photos: list[Floats]) -> Floats:
-    """Returns for each face the mean, over the photos, of its cosine to the most similar face in the photo."""
-    starts = np.cumsum([0, *map(len, photos[:-1])])
-    return np.asarray(np.maximum.reduceat(faces @ np.concatenate(photos).T, starts, axis=1).mean(1))
+def _leading_identity(photos: list[Embedded]) -> list[int | None]:
+    """Returns that identity's face in each photo. It must be in half of them, and lead every other identity.
+
+    An identity's *support* in a photo is its face's share of the prominence there. Of two identities, the photos that
+    show only one count most: a companion is in many of a person's photos, but seldom without them.
+    """
+    counts = np.array([len(photo.faces) for photo in photos])
+    photo_of, units = np.repeat(np.arange(len(photos)), counts), unit(np.concatenate([one.rows for one in photos]))
+    cosines = np.nan_to_num(units @ units.T)
+    identities = _cluster(cosines, photo_of, counts[photo_of])
+    shares = np.concatenate([photo.faces["prominence"] / photo.faces["prominence"].sum() for photo in photos])
+    support = np.zeros((identities.max() + 1, len(photos)))
+    support[identities, photo_of] = shares / np.maximum((cosines >= _COPY_COSINE).sum(1), 1)
+    is_in = (support > 0).astype(float)
+    over = support @ (1 - is_in).T + _SHARED_WEIGHT * (support @ is_in.T) / np.maximum(is_in @ is_in.T, 1)
+    leads_all = ((over >= _LEAD * over.T) | np.eye(len(over), dtype=bool)).all(1) & (2 * is_in.sum(1) >= len(photos))
+    is_own = np.split(leads_all[identities] & units.any(1), np.cumsum(counts[:-1]))
+    return [int(one.argmax()) if one.any() else None for one in is_own]
 
 
-def _subsample(indices: list[int]) -> list[int]:
-    return indices[:: len(indices) // _MAX_REFERENCES + 1]
+def _cluster(cosines: Floats, photo_of: Integers, faces_in_photo: Integers) -> Integers:
+    """Returns each face's identity, from 0, by average linkage. Two faces in one photo never share one."""
+    if photo_of[-1] == 0:
+        return np.arange(len(photo_of))
+    first, second = np.triu_indices(len(cosines), 1)
+    distances = 2 - cosines[first, second] + _min_cosine(faces_in_photo[first] * faces_in_photo[second])
+    distances[photo_of[first] == photo_of[second]] = 1e6
+    return np.asarray(fcluster(linkage(distances, "average"), 2, "distance") - 1)
+
+
+def _most_like(photo: Embedded, mean: Floats) -> Choice:
+    """Chooses by the cosine to the `mean` of the person's other unit rows, and among equals by prominence."""
+    cosines = unit(photo.rows) @ mean
+    if cosines.max() < _min_cosine(len(cosines)):
+        return Choice(None, Status.UNLIKE, True)
+    best = np.flatnonzero(cosines >= cosines.max() - _COSINE_MARGIN)
+    if len(best := best[main_faces(photo.faces[best])]) > 1:
+        return Choice(None, Status.AMBIGUOUS)
+    return Choice(int(best[0]), Status.OK, cosines.max() < _SURE_COSINE and not photo.rows.any(1).all())
+
+
+def _min_cosine(pairs: Integers | int) -> Floats:
+    return np.asarray(_MIN_COSINE + np.minimum(_COSINE_PER_DOUBLING * np.log2(pairs), _MAX_ADDED_COSINE))

@@ -12,8 +12,8 @@ class Status(StrEnum):
     UNREADABLE = "unreadable"
     DAMAGED = "damaged"  # a video of which only some frames could be read
     NO_FACE = "no face"
-    AMBIGUOUS = "ambiguous"  # a photo with several faces, none of which was taken
-    UNLIKE = "unlike"  # a photo whose face was taken, although it doesn't resemble the person's other photos
+    AMBIGUOUS = "ambiguous"  # a photo in which, or in whose folder, it isn't clear who the person is
+    UNLIKE = "unlike"  # a photo in which no face resembles the person's other photos
     SKIPPED = "skipped"  # a file that isn't a photo or a video, or that the settings leave out
 
 

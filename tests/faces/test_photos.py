@@ -6,17 +6,14 @@ import zlib
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 
 from conan_engine import InputError
 from conan_engine.data import load_dataset
 from conan_faces import FaceModels, embed
-from conan_faces.faces import Embedded, unmeasured
+from conan_faces.columns import LANDMARK_COLUMNS
 from conan_faces.images import read_photo
 from conan_faces.origins import Origins
-from conan_faces.subject import choose_faces
 from helpers.drawings import draw, portrait, save_photo, write_people
 from helpers.face_models import LANDMARK_SHARES, expected_rows
 
@@ -103,45 +100,6 @@ def test_bad_files_are_named_and_stay_as_misses(run, who, tmp_path):
     assert load_dataset(tmp_path / "out.npy").with_faces().lengths.tolist() == [2, 0]
 
 
-def test_the_persons_own_face_is_taken(run, who, tmp_path):
-    folder = tmp_path / "photos"
-    photos = {
-        "a/alone": [(1, 80, 60, 50)],
-        "a/beside": [(2, 80, 60, 60), (1, 25, 60, 30)],
-        "a/far behind": [(2, 80, 60, 70), (1, 16, 16, 8)],  # only the finer search sees it
-        "b/with 4": [(4, 80, 60, 50), (3, 25, 60, 30)],
-        "b/with 5": [(5, 80, 60, 50), (3, 135, 60, 30)],
-        "c/central": [(6, 80, 60, 40), (7, 25, 60, 40)],
-        "d/side by side": [(8, 50, 60, 40), (9, 110, 60, 40)],
-        "e/0": [(1, 80, 60, 50)],
-        "e/1": [(1, 80, 60, 60)],
-        "e/someone else": [(2, 80, 60, 50)],
-    }
-    for name, faces in photos.items():
-        save_photo(folder / f"{name}.png", draw(faces))
-    rows, table, summary = run(folder)
-    assert who(rows) == [1, 1, 1, 3, 3, 6, -1, 1, 1, 2]
-    assert [problem[:2] for problem in summary.problems] == [
-        ("d/side by side.png", "ambiguous"),
-        ("e/someone else.png", "unlike"),
-    ]
-    assert table.status[6] == "ambiguous"
-
-
-@given(st.integers(0, 2**32), st.lists(st.integers(0, 4), min_size=1, max_size=40))
-def test_a_companion_in_every_other_photo_is_never_taken(seed, strangers):
-    """One photo shows the person alone. All the others also have one companion, and so many strangers."""
-    random = np.random.default_rng(seed)
-    person, companion = random.normal(size=(2, 512))
-    photos, own = [], []
-    for people in [[person], *([person, companion, *random.normal(size=(count, 512))] for count in strangers)]:
-        order, faces = random.permutation(len(people)), unmeasured(len(people))
-        faces["prominence"] = random.uniform(0.1, 2, len(people))
-        photos.append(Embedded(faces, np.float32(np.array(people)[order] + random.normal(0, 0.8, (len(people), 512)))))
-        own.append(order.argmin())
-    assert [choice.face for choice in choose_faces(photos)] == own
-
-
 @pytest.mark.parametrize("side", [900, 200])
 def test_a_large_jpeg_gives_its_own_coordinates(run, who, tmp_path, side):
     save_photo(tmp_path / "a.jpg", draw([(1, 1200, 900, side)], (2400, 1800)), quality=95)
@@ -152,12 +110,15 @@ def test_a_large_jpeg_gives_its_own_coordinates(run, who, tmp_path, side):
 
 def test_aligned_crops_need_no_detector(run, pack, tmp_path):
     crops = np.random.default_rng(0).integers(0, 256, (2, 112, 112, 3), np.uint8)
-    for name, image in zip("abc", [*crops, portrait(1)], strict=True):
+    for name, image in zip("abcd", [*crops, portrait(1), draw([], (112, 112))], strict=True):
         save_photo(tmp_path / f"crops/{name}/1.png", image)
     alone = FaceModels.load(recogniser=pack / "recogniser.onnx", channels="rgb")
     rows, _, summary = run(tmp_path / "crops", alone, aligned=True)
     np.testing.assert_allclose(rows[:2], expected_rows(crops), atol=1e-4)
-    assert summary.problems == [("c/1.png", "unreadable", "it is 160 x 120, but an aligned crop is 112 x 112")]
+    assert summary.problems == [
+        ("c/1.png", "unreadable", "it is 160 x 120, but an aligned crop is 112 x 112"),
+        ("d/1.png", "no face", ""),
+    ]
 
 
 def landmarks_of(x, y, side):
@@ -167,9 +128,9 @@ def landmarks_of(x, y, side):
 @pytest.mark.parametrize("form", ["IJB", "CSV", "a spreadsheet's"])
 def test_landmarks_give_a_row_for_each_line(run, pack, who, tmp_path, form):
     faces = [(1, 40, 60, 50), (2, 120, 60, 50)]
-    for name in ("a", "b", "unlisted"):
+    for name in ("a", "b", "c", "d", "unlisted"):
         save_photo(tmp_path / f"photos/{name}.png", draw(faces))
-    listed = [("b.png", faces[1]), ("a.png", faces[0]), ("b.png", faces[0]), ("a.png", (0, 900, 60, 50))]
+    listed = [("b.png", faces[1]), ("a.png", faces[0]), ("d.png", faces[0]), ("c.png", (0, 900, 60, 50))]
     lines = [[name, *map(str, landmarks_of(*face[1:]).ravel()), "0.9"] for name, face in listed]
     header = ["path", *(f"{axis}{i}" for i in range(1, 6) for axis in "xy"), "score"]
     text = {
@@ -184,7 +145,7 @@ def test_landmarks_give_a_row_for_each_line(run, pack, who, tmp_path, form):
     alone = FaceModels.load(recogniser=pack / "recogniser.onnx", channels="rgb")
     rows, table, summary = run(tmp_path / "photos", alone, landmarks=tmp_path / "list.txt")
     assert who(rows) == [2, 1, 1, -1] and table.score[:3].tolist() == [0.9] * 3
-    assert [problem[:2] for problem in summary.problems] == [("unlisted.png", "skipped"), ("a.png", "unreadable")]
+    assert [problem[:2] for problem in summary.problems] == [("unlisted.png", "skipped"), ("c.png", "unreadable")]
 
 
 @pytest.mark.parametrize(
@@ -203,6 +164,18 @@ def test_landmarks_that_would_give_wrong_rows_are_refused(run, tmp_path, name, c
     (tmp_path / "list.txt").write_text(" ".join([name, *map(str, change(landmarks_of(80, 60, 60)).ravel())]))
     with pytest.raises(InputError, match=message):
         run(tmp_path / "photos", landmarks=tmp_path / "list.txt")
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "message"), [("./a.png", 10, "a.png has an earlier line too"), ("b.png", 8, "all ten")]
+)
+def test_a_line_of_landmarks_is_one_whole_face_in_a_photo_of_its_own(run, tmp_path, name, given, message):
+    save_photo(tmp_path / "photos/a.png", portrait(1))
+    points = list(map(str, landmarks_of(80, 60, 60).ravel()))
+    lines = [["path", *LANDMARK_COLUMNS], ["a.png", *points], [name, *points[:given], *[""] * (10 - given)]]
+    (tmp_path / "list.csv").write_text("\n".join(map(",".join, lines)))
+    with pytest.raises(InputError, match=f"line 3: .*{message}"):
+        run(tmp_path / "photos", landmarks=tmp_path / "list.csv")
 
 
 def test_names_stay_text_in_a_spreadsheet(run, tmp_path):

@@ -7,11 +7,16 @@ import numpy as np
 from PIL import Image
 
 
-def draw(faces, size=(160, 120), background=90):
-    """Returns an RGB image. Each face is (person, x and y of its centre, side), and later ones cover earlier ones."""
+def draw(faces, size=(160, 120), background=90, look=None):
+    """Returns an RGB image. Each face is (person, x and y of its centre, side), and later ones cover earlier ones.
+
+    Each `look` changes the faces a little, as another day does. Without one, a person's faces are copies.
+    """
     image = Image.new("RGB", size, (background,) * 3)
     for person, x, y, side in faces:
         pattern = np.random.default_rng(person).permutation(np.linspace(20, 235, 36)).reshape(6, 6)
+        if look is not None:
+            pattern = (pattern + np.random.default_rng([person, look, 1]).normal(0, 30, (6, 6))).clip(0, 255)
         face = np.dstack([np.full((6, 6), 240), pattern, np.full((6, 6), 20)]).astype(np.uint8)
         left, top = round(x - side / 2), round(y - side / 2)
         image.paste((background,) * 3, (left - 2, top - 2, left + side + 2, top + side + 2))  # parts it from others

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 _NAMED = 5
 _MEANINGS = {
     "no face": "files with no face",
-    "ambiguous": "photos left out, as they show several faces and it isn't clear which is the person's",
-    "unlike": "photos whose face is unlike the person's other photos",
+    "ambiguous": "photos left out, as it isn't clear who in them, or in their top folder, is the person",
+    "unlike": "photos with no face like the person's other photos, which a gallery leaves out",
     "skipped": "other files, which were skipped",
 }
 
