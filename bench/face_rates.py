@@ -91,6 +91,8 @@ def measure(pack: str, models: FaceModels, path: Path, output: Path, rounds: int
     for size in sizes:
         if (same := len(cosines(loop(tuned := load_peer(pack, path, size), path), reference))) >= 0.995 * wanted:
             break
+    else:
+        print(f"{path.name}: no size finds as many faces as the default ones, so the tuned loop has the last")
     rows = embed(path, output, models).rows
     agreement = cosines(read_back(output, path, len(reference)), reference)
     batches = [np.zeros((8, 112, 112, 3), np.uint8)] * -(rows // -8)

@@ -16,8 +16,7 @@ from conan_faces.faces import Embedded, Records, unit
 from conan_faces.summary import Status
 
 _MAX_REFERENCES = 32  # the photos whose faces are clustered
-_LEAD = 1.5  # how many times as much prominence, or support, makes a face or an identity clearly the first
-_SHARED_WEIGHT = 0.1  # all the photos that two identities share count as so many photos
+_PROMINENCE_LEAD, _SUPPORT_LEAD = 2, 1.5  # the ratios from which one face or identity clearly leads another
 _COPY_COSINE = 0.95  # from this, two faces are copies of one picture
 # A face is the person's from this mean cosine to their other faces. Each doubling of the faces that could match by
 # chance adds to it, up to a limit.
@@ -36,7 +35,7 @@ class Choice(NamedTuple):
 
 def main_faces(faces: Records) -> NDArray[np.bool_]:
     """Returns which of a photo's faces are not clearly less prominent than another."""
-    return np.asarray(_LEAD * faces["prominence"] > faces["prominence"].max(initial=0))
+    return np.asarray(_PROMINENCE_LEAD * faces["prominence"] > faces["prominence"].max(initial=0))
 
 
 def choose_faces(photos: Sequence[Embedded]) -> list[Choice]:
@@ -67,8 +66,9 @@ def choose_faces(photos: Sequence[Embedded]) -> list[Choice]:
 def _leading_identity(photos: list[Embedded]) -> list[int | None]:
     """Returns that identity's face in each photo. It must be in half of them, and lead every other identity.
 
-    An identity's *support* in a photo is its face's share of the prominence there. Of two identities, the photos that
-    show only one count most: a companion is in many of a person's photos, but seldom without them.
+    An identity's *support* in a photo is its face's share of the prominence there. Two identities are compared by
+    their support in the photos that show only one of them, as a companion is seldom there without the person. If they
+    are always together, the more prominent one leads.
     """
     counts = np.array([len(photo.faces) for photo in photos])
     photo_of, units = np.repeat(np.arange(len(photos)), counts), unit(np.concatenate([one.rows for one in photos]))
@@ -78,8 +78,10 @@ def _leading_identity(photos: list[Embedded]) -> list[int | None]:
     support = np.zeros((identities.max() + 1, len(photos)))
     support[identities, photo_of] = shares / np.maximum((cosines >= _COPY_COSINE).sum(1), 1)
     is_in = (support > 0).astype(float)
-    over = support @ (1 - is_in).T + _SHARED_WEIGHT * (support @ is_in.T) / np.maximum(is_in @ is_in.T, 1)
-    leads_all = ((over >= _LEAD * over.T) | np.eye(len(over), dtype=bool)).all(1) & (2 * is_in.sum(1) >= len(photos))
+    apart, together = support @ (1 - is_in).T, support @ is_in.T  # [identity, other identity]
+    leads = np.where(apart + apart.T > 0, apart >= _SUPPORT_LEAD * apart.T, together >= _PROMINENCE_LEAD * together.T)
+    np.fill_diagonal(leads, True)
+    leads_all = leads.all(1) & (2 * is_in.sum(1) >= len(photos))
     is_own = np.split(leads_all[identities] & units.any(1), np.cumsum(counts[:-1]))
     return [int(one.argmax()) if one.any() else None for one in is_own]
 

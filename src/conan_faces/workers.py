@@ -84,7 +84,7 @@ def start_workers(journal: Path, key: str, dim: int) -> Iterator[Workers]:
 
     Results are reused only if they were stored under the same `key`.
     """
-    threads = usable_cores()
+    threads = usable_cores() + 1  # the extra one runs while another waits for the GIL or a file
     pool = ThreadPoolExecutor(threads, "embed")
     journal.touch(0o600)  # it holds biometric data
     can_delete_journal = False
