@@ -78,7 +78,7 @@ def embed(
         was_searched = any(one.status in (Status.NO_FACE, Status.AMBIGUOUS) for one in summary.problems)
         if not writer.faces and (chosen.need_faces or not was_searched):
             name, status, reason = next(one for one in summary.problems if one.status != Status.SKIPPED)
-            raise InputError(f"{path}: no face was found in it ({name}: {reason or status})")
+            raise InputError(f"{path}: no usable face was found in it ({name}: {reason or status})")
     return summary
 
 

@@ -67,7 +67,7 @@ class PhotoEmbedder:
 
     def _choose(self, sources: list[Source], found: list[Embedded]) -> list[Choice]:
         """Chooses the person's faces. Where there is doubt, a thorough search replaces the quick one in `found`."""
-        unsearched = set(range(len(sources)))
+        unsearched = {index for index, source in enumerate(sources) if not self._takes_everyone(source)}
         while True:
             choices = choose_faces(found)
             if not (doubtful := sorted(index for index in unsearched if choices[index].is_doubtful)):

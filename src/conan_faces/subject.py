@@ -5,6 +5,7 @@ taken, because a miss is reported, and a wrong face in a template silently gives
 """
 
 from collections.abc import Sequence
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,8 @@ from conan_engine.arguments import Floats, Integers
 from conan_faces.faces import Embedded, Records, unit
 from conan_faces.summary import Status
 
-_MAX_REFERENCES = 32  # the photos whose faces are clustered
+# An evenly spaced sample of the photos is clustered, as the memory grows with the square of the number of faces.
+_SAMPLED_PHOTOS, _SAMPLED_FACES = 32, 2048
 _PROMINENCE_LEAD, _SUPPORT_LEAD = 2, 1.5  # the ratios from which one face or identity clearly leads another
 _COPY_COSINE = 0.95  # from this, two faces are copies of one picture
 # A face is the person's from this mean cosine to their other faces. Each doubling of the faces that could match by
@@ -44,8 +46,9 @@ def choose_faces(photos: Sequence[Embedded]) -> list[Choice]:
     choices = [Choice(None, Status.NO_FACE)] * len(photos)
     if not with_faces:
         return choices
-    references = with_faces[:: -(len(with_faces) // -_MAX_REFERENCES)]
-    own = dict(zip(references, _leading_identity([photos[index] for index in references]), strict=True))
+    faces = sum(len(photo.faces) for photo in photos)
+    sample = with_faces[:: ceil(max(len(with_faces) / _SAMPLED_PHOTOS, faces / _SAMPLED_FACES))]
+    own = dict(zip(sample, _leading_identity([photos[index] for index in sample]), strict=True))
     known = {index: unit(photos[index].rows[face]) for index, face in own.items() if face is not None}
     total = sum(known.values())
     for index in with_faces:
@@ -56,15 +59,15 @@ def choose_faces(photos: Sequence[Embedded]) -> list[Choice]:
         else:
             choices[index] = Choice(own[index], Status.OK)
     # Unless the person is the one main face in every photo, someone who stands further back may have a better claim.
-    if any(choices[index].face is None or photos[index].rows.any(1).sum() > 1 for index in references):
-        for index in references:
-            if not photos[index].rows.any(1).all():
+    if any(choices[index].face is None or _is_embedded(photos[index]).sum() > 1 for index in sample):
+        for index in sample:
+            if not _is_embedded(photos[index]).all():
                 choices[index] = choices[index]._replace(is_doubtful=True)
     return choices
 
 
 def _leading_identity(photos: list[Embedded]) -> list[int | None]:
-    """Returns that identity's face in each photo. It must be in half of them, and lead every other identity.
+    """Returns each photo's face of the identity that is in at least half of the photos and leads every other.
 
     An identity's *support* in a photo is its face's share of the prominence there. Two identities are compared by
     their support in the photos that show only one of them, as a companion is seldom there without the person. If they
@@ -98,14 +101,19 @@ def _cluster(cosines: Floats, photo_of: Integers, faces_in_photo: Integers) -> I
 
 def _most_like(photo: Embedded, mean: Floats) -> Choice:
     """Chooses by the cosine to the `mean` of the person's other unit rows, and among equals by prominence."""
-    cosines = unit(photo.rows) @ mean
+    cosines = np.nan_to_num(unit(photo.rows) @ mean)
     if cosines.max() < _min_cosine(len(cosines)):
         return Choice(None, Status.UNLIKE, True)
     best = np.flatnonzero(cosines >= cosines.max() - _COSINE_MARGIN)
     if len(best := best[main_faces(photo.faces[best])]) > 1:
         return Choice(None, Status.AMBIGUOUS)
-    return Choice(int(best[0]), Status.OK, cosines.max() < _SURE_COSINE and not photo.rows.any(1).all())
+    return Choice(int(best[0]), Status.OK, cosines.max() < _SURE_COSINE and not _is_embedded(photo).all())
+
+
+def _is_embedded(photo: Embedded) -> NDArray[np.bool_]:
+    return np.asarray(photo.rows.any(1))
 
 
 def _min_cosine(pairs: Integers | int) -> Floats:
+    """Returns the cosine from which two faces are one person's, if this many pairs could match by chance."""
     return np.asarray(_MIN_COSINE + np.minimum(_COSINE_PER_DOUBLING * np.log2(pairs), _MAX_ADDED_COSINE))

@@ -150,7 +150,7 @@ def test_a_video_that_shows_nobody_is_a_miss(folder, tmp_path):
         ("damaged.npz", "holds NaN or infinity"),
         ("faceless.npz", "no gallery template has a usable face"),
         ("foreign.npz", "rows of two extractors"),
-        ("blank.png", "no face was found"),
+        ("blank.png", "no usable face was found"),
         ("", "it has no photos to search among"),
         ("photos --fpir 2 --strangers clip.mkv", "between 0 and 1"),
         ("photos --fpir 0.1 --strangers missing.mkv", "missing.mkv: no such file"),

@@ -202,7 +202,7 @@ def test_a_failed_run_loses_nothing(models, tmp_path):
     folder, output = write_people(tmp_path / "photos", [1]), tmp_path / "out.npy"
     embed(folder, output, models)
     before = {path.name: path.read_bytes() for path in tmp_path.glob("out.*")}
-    with pytest.raises(InputError, match=r"no face was found in it \(blank.png: no face"):
+    with pytest.raises(InputError, match=r"no usable face was found in it \(blank.png: no face"):
         embed(save_photo(folder / "blank.png", draw([])), output, models)
     assert {path.name: path.read_bytes() for path in tmp_path.glob("out.*")} == before
 

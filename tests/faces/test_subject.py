@@ -1,5 +1,7 @@
 """Whose folder it is, and which face in each photo is theirs."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -67,7 +69,7 @@ def test_copies_of_a_misfiled_photo_count_once(run, who, tmp_path):
 def test_one_folder_level_too_many_joins_nobody(run, tmp_path):
     for person, count in {A: 3, B: 2, C: 1, D: 1}.items():
         save(tmp_path / f"photos/staff/{person}", [alone(person)] * count)
-    with pytest.raises(InputError, match="each top folder must be one person's"):
+    with pytest.raises(InputError, match=r"no usable face .* each top folder must be one person's"):
         run(tmp_path / "photos")
 
 
@@ -81,11 +83,18 @@ def test_probes_keep_an_unlike_face_and_everyone_in_a_loose_photo(run, who, tmp_
     assert table.subject_id.fillna("").tolist() == [*"aaaa", "", "", "one"]
 
 
-def test_a_bystander_costs_no_row(run, models, tmp_path, monkeypatch):
-    save(tmp_path / "photos/a", [in_front(A, B), in_front(A, C)])
+@pytest.mark.parametrize(
+    ("folder", "role", "photos"),
+    [("photos/a", "gallery", [in_front(A, B), in_front(A, C)]), ("photos", "probe", [level(A, B)])],
+    ids=["bystanders", "a loose probe"],
+)
+def test_only_the_faces_that_are_taken_are_embedded_and_only_once(
+    run, models, tmp_path, monkeypatch, folder, role, photos
+):
+    save(tmp_path / folder, photos)
     crops, embed = [], models.recogniser.embed
     monkeypatch.setattr(models.recogniser, "embed", lambda batch: crops.extend(batch) or embed(batch))
-    assert len(run(tmp_path / "photos").rows) == len(crops) == 2
+    assert len(run(tmp_path / "photos", role=role).rows) == len(crops) == 2
 
 
 def photos_of(groups, seed):
@@ -102,6 +111,22 @@ def photos_of(groups, seed):
 def people_taken(groups, seed):
     choices = choose_faces(photos_of(groups, seed))
     return [None if choice.face is None else group[choice.face] for group, choice in zip(groups, choices, strict=True)]
+
+
+def test_a_row_of_nan_is_like_nobody():
+    photos = photos_of([[0], [0], [0], [1, 0]], 0)
+    photos[2].rows[0] = photos[3].rows[0] = np.nan  # as when a float16 recogniser overflows
+    assert [choice.face for choice in choose_faces(photos)] == [0, 0, None, 1]
+
+
+def test_photos_of_crowds_take_little_memory():
+    photos = photos_of([[0, *range(100 * i + 1, 100 * i + 100)] for i in range(32)], 0)
+    tracemalloc.start()
+    try:
+        assert [choice.face for choice in choose_faces(photos)] == [0] * 32
+        assert tracemalloc.get_traced_memory()[1] < 150e6
+    finally:
+        tracemalloc.stop()
 
 
 @given(st.integers(0, 2**32), st.lists(st.integers(0, 4), min_size=1, max_size=40))
