@@ -92,6 +92,16 @@ def test_a_file_with_no_index_is_cut_short(tmp_path, name, options):
     assert "cut short" in read(path)[1]
 
 
+def test_a_gap_within_a_frame_of_an_mpeg_ts_file_is_reported(tmp_path):
+    noise = list(np.random.default_rng(0).integers(0, 256, (5, 48, 64, 3), np.uint8))
+    path = write_video(tmp_path / "a.ts", noise, **H264)
+    with av.open(path) as file:
+        start = list(file.demux())[2].pos + 188  # the second of the transport packets that hold a frame
+    whole = path.read_bytes()
+    path.write_bytes(whole[:start] + whole[start + 188 :])
+    assert read(path)[1] == "some of its packets are incomplete"
+
+
 def test_a_truncated_video_is_named_and_its_frames_are_used(run, tmp_path):
     path = write_video(tmp_path / "a.mkv", [portrait(1)] * 12)
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
