@@ -5,7 +5,7 @@ from pathlib import Path
 
 from conan_engine.data.ids import ESCAPED_COLUMN
 
-RECOGNISER_HASH = re.compile("sha256-[0-9a-f]{16}")
+HASH_PATTERN = re.compile("sha256-[0-9a-f]{16}")
 """The form of `extractor_hash` in such a table."""
 
 LANDMARK_COLUMNS = [f"{axis}{number}" for number in range(1, 6) for axis in "xy"]

@@ -136,7 +136,7 @@ def test_what_could_not_be_removed_is_tried_again(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("number", "left"), [(signal.SIGKILL, 2), (signal.SIGTERM, 0)])
 def test_a_commands_temporary_folder_does_not_outlast_the_next_command(tmp_path, monkeypatch, number, left):
-    script = "import signal; from conan_engine.files import atomic, temporary_folder\n"
+    script = "import signal; from conan_engine.files import temporary_folder\n"
     script += f"with temporary_folder() as folder: (folder / 'rows').touch(); signal.raise_signal({int(number)})"
     done = subprocess.run([sys.executable, "-c", script], env={**os.environ, "TMPDIR": str(tmp_path)}, check=False)
     assert (done.returncode, len(list(tmp_path.iterdir()))) == (-number, left)

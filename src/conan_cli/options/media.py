@@ -71,10 +71,10 @@ def face_models(
 
 
 def is_from_embed(dataset: "Dataset") -> bool:
-    """Returns whether `embed` made these rows, or those of these vectors, going by the form of their hash."""
-    from conan_faces.columns import RECOGNISER_HASH
+    """Returns whether rows or vectors come from `embed`, going by the form of their extractor's hash."""
+    from conan_faces.columns import HASH_PATTERN
 
-    return bool(RECOGNISER_HASH.fullmatch(dataset.extractor_hash or ""))
+    return bool(HASH_PATTERN.fullmatch(dataset.extractor_hash or ""))
 
 
 def origins_of(data: Path, reading: DataOptions) -> "Origins | None":

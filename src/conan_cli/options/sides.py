@@ -77,8 +77,9 @@ class Sides:
         models = face_models(detection, self.source, self.model, hashes)
         self._check_media()
         self._aggregate()
-        for side, stored in self.vectors.items():  # which reads every vector, and refuses a damaged one
-            if not has_face(stored, side).any() and side == "gallery" and not self.tracks:
+        for side, stored in self.vectors.items():
+            is_usable = has_face(stored, side)  # which reads every vector, and refuses a damaged one
+            if side == "gallery" and not self.tracks and not is_usable.any():
                 raise InputError(f"{self.path(side)}: no gallery template has a usable face")
         folder = stack.enter_context(temporary_folder())
         for side in ("strangers", "gallery", "probes") if self.tracks else ("gallery", "strangers", "probes"):

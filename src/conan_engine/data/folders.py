@@ -40,9 +40,9 @@ class _Entry(NamedTuple):
 
 
 def names_under(root: Path) -> list[str]:
-    """Returns the paths within a folder of its files, at any depth.
+    """Returns the relative paths of a folder's files, at any depth.
 
-    It skips hidden names, the folders that NAS boxes, archivers and Windows add, and links to a folder above the link.
+    It skips hidden names, the folders that NAS boxes, archivers and Windows add, and links that would make a loop.
     """
     names = []
     for top, folders, files in os.walk(root, onerror=_raise, followlinks=True):
