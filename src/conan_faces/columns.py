@@ -10,7 +10,7 @@ HASH_PATTERN = re.compile("sha256-[0-9a-f]{16}")
 
 LANDMARK_COLUMNS = [f"{axis}{number}" for number in range(1, 6) for axis in "xy"]
 COLUMNS = [
-    *["template_id", "subject_id", "role", "media_id", "path", "status", "frame"],
+    *["template_id", "subject_id", "role", "media_id", "path", "bytes", "status", "frame"],
     *["time", "score", "left", "top", "right", "bottom", *LANDMARK_COLUMNS],
     *["extractor_hash", ESCAPED_COLUMN],
 ]

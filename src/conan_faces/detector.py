@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 from insightface.model_zoo.scrfd import SCRFD
 
+from conan_engine.arguments import Floats, Integers
 from conan_engine.errors import InputError
 from conan_faces.faces import FACE, Records, centres, widths
 from conan_faces.recogniser import ModelFile, Pixels
@@ -17,6 +18,7 @@ MIN_SCORE = 0.5
 _COARSE, _FINE, _FINEST = 128, 640, 1920  # insightface uses the first two
 _GRID = 32  # the network's largest stride. A window on this grid gives nearly the same outputs as the whole image.
 _CLEAR_SCORE, _CLEAR_PROMINENCE = 0.82, 0.5
+_PEER_SHARE, _EDGE_MARGIN = 0.8, 0.15  # of the first face's width and prominence, and in face widths
 _WINDOW_MARGIN, _MIN_WINDOW_MARGIN = 0.4, 32  # around a face: in face widths, and in scaled pixels
 
 
@@ -96,9 +98,22 @@ class Detector:
         faces = np.concatenate(parts)
         if len(parts) > 1:
             faces = faces[self._scrfd.nms(np.column_stack([faces["box"], faces["score"]]))]
-        distances = np.linalg.norm(centres(faces["box"]) - np.array(image.shape[1::-1]) / 2, axis=1)
-        faces["prominence"] = widths(faces["box"]) / (distances + min(image.shape[:2]) / 4)
+        if len(faces):
+            faces["prominence"] = _prominence(faces["box"], np.array(image.shape[1::-1]))
         return faces
+
+
+def _prominence(boxes: Floats, extent: Integers) -> Floats:
+    """Returns how large and central each face is in an image of this width and height.
+
+    In a team photo, the middle isn't special. So a face that is nearly as large as the first, and not at the edge, is
+    nearly as prominent.
+    """
+    sizes = widths(boxes)
+    prominence = sizes / (np.linalg.norm(centres(boxes) - extent / 2, axis=1) + extent.min() / 4)
+    margins = np.minimum(boxes[:, :2], extent - boxes[:, 2:]).min(1)
+    is_peer = (sizes >= _PEER_SHARE * sizes[prominence.argmax()]) & (margins >= _EDGE_MARGIN * sizes)
+    return np.asarray(np.maximum(prominence, is_peer * _PEER_SHARE * prominence.max()))
 
 
 def _scaled(image: Pixels, size: int) -> tuple[Pixels, float]:

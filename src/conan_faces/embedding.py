@@ -17,7 +17,7 @@ from conan_faces.frames import Video
 from conan_faces.landmarks import read_landmarks
 from conan_faces.models import FaceModels
 from conan_faces.photos import Photo, PhotoEmbedder
-from conan_faces.sources import Source, Sources, find_sources
+from conan_faces.sources import Source, Sources, check_people, find_sources
 from conan_faces.summary import Problem, Status, Summary
 from conan_faces.table import DataWriter, Label, check_data_name, write_data
 from conan_faces.video import track_faces
@@ -94,6 +94,7 @@ def _sources(path: Path, settings: Settings) -> Sources:
         raise InputError(f"{path}: it has no photos" + ("" if found.videos else " or videos"))
     names = {source.name for source in used.photos + used.videos}
     used.others = found.others + [one.name for one in found.photos + found.videos if one.name not in names]
+    check_people(used.photos, path)
     if settings.simulate_range:
         used.photos = simulation.choose_photos(used.photos, settings.tracks_per_person)
     return used
@@ -134,22 +135,22 @@ class _Run:
     def _people(self) -> Iterator[list[Photo]]:
         embedder = PhotoEmbedder(self._models, self._workers, self._settings.role, self._settings.aligned)
         for photos in embedder.by_person(self._sources.photos):
-            for source, _, status, reason in photos:
+            for source, _, status, reason, _ in photos:
                 if status != Status.OK:
                     self._summary.problems.append(Problem(source.name, status, reason))
                 self._done += source.size
+            if not any(len(photo.found.faces) or photo.others for photo in photos):
+                self._summary.missed_people.append(photos[0].source.person)
             yield photos
             self._progress(self._done / self._total)
 
     def _write_photo(self, photo: Photo) -> None:
-        source, found, status, _ = photo
-        label = Label(source.person, source.person, self._settings.role, source.name, source.path, status)
-        if len(found.faces) <= 1:
-            self._writer.add(label, found)
-            return
-        for index in range(len(found.faces)):
-            unnamed = label._replace(template_id=f"{source.name}#{index + 1}", subject_id="")
-            self._writer.add(unnamed, found.select(slice(index, index + 1)))
+        source = photo.source
+        label = Label(source.person, source.person, self._settings.role, source.name, source, photo.status)
+        if len(photo.found.faces) or not photo.others:
+            self._writer.add(label, photo.found)
+        for number, face in enumerate(photo.others, 1):
+            self._writer.add(label._replace(template_id=f"{source.name}#{number}", subject_id=""), face)
 
     def _write_video(self, source: Source) -> None:
         def progress() -> None:
@@ -163,14 +164,14 @@ class _Run:
         else:
             faces = track_faces(video, source.key, self._settings.stride, self._models, self._workers, progress)
             for number, face in faces:
-                self._writer.add(Label(f"{source.name}#{number}", "", "probe", source.name, source.path), face)
+                self._writer.add(Label(f"{source.name}#{number}", "", "probe", source.name, source), face)
                 tracks = max(tracks, number)
             if video.fault:
                 problem = Problem(source.name, Status.DAMAGED if video.count else Status.UNREADABLE, video.fault)
         if not tracks:
             problem = problem or Problem(source.name, Status.NO_FACE, "no face stays long enough for a track")
             nothing = Embedded(unmeasured(0), np.empty((0, 0), np.float32))
-            self._writer.add(Label(source.name, "", "probe", source.name, source.path, problem.status), nothing)
+            self._writer.add(Label(source.name, "", "probe", source.name, source, problem.status), nothing)
         self._summary.problems += [problem] if problem else []
         self._summary.tracks += tracks
         self._done += source.size

@@ -64,6 +64,8 @@ def _check_shapes(path: Path, landmarks: Floats) -> None:
         raise InputError(f"{path}: no line has landmarks")
     if np.abs(sample).max() <= 2:
         raise InputError(f"{path}: the landmarks must be in pixels, but they look like fractions of the image's size")
-    if np.median([alignment_error(points) for points in sample]) > _MAX_ALIGNMENT_ERROR:
+    xs_then_ys = sample.reshape(-1, 2, 5).transpose(0, 2, 1)  # MTCNN's own order
+    error, other_error = (np.median(list(map(alignment_error, one))) for one in (sample, xs_then_ys))
+    if error > min(_MAX_ALIGNMENT_ERROR, other_error):
         order = "the eye on the left of the image, the other eye, the nose, and the mouth's left and right corners"
         raise InputError(f"{path}: the landmarks aren't shaped like faces: they must be x and y, in turn, of {order}")

@@ -13,19 +13,22 @@ from conan_faces.columns import LANDMARK_COLUMNS
 
 
 class Origins:
-    """Each row's file, frame, time and landmarks. A photo has NaN for its frame and its time."""
+    """Each row's file with its size, and its frame, time and landmarks. A photo has NaN for its frame and its time."""
 
     def __init__(self, table: Path) -> None:
-        types = {"path": "category", ESCAPED_COLUMN: "category", "frame": "f8", "time": "f8"}
-        types |= dict.fromkeys(LANDMARK_COLUMNS, "f4")
+        types = {
+            "path": "category",
+            ESCAPED_COLUMN: "category",
+        }
+        types |= dict.fromkeys(["bytes", "frame", "time"], "f8") | dict.fromkeys(LANDMARK_COLUMNS, "f4")
         try:
             lines = pandas.read_csv(table, usecols=list(types), dtype=types, index_col=False)
         except ValueError as error:
-            raise InputError(f"{table}: a frame, a time or a landmark isn't a number: {error}") from None
+            raise InputError(f"{table}: a size, a frame, a time or a landmark isn't a number: {error}") from None
         self.folder, self.paths = table.parent.resolve(), lines["path"]
         if (lines[ESCAPED_COLUMN] == "yes").any():
             self.paths = self.paths.map(unescaped, na_action="ignore")
-        self.frames, self.times = lines["frame"].to_numpy(), lines["time"].to_numpy()
+        self.sizes, self.frames, self.times = (lines[name].to_numpy() for name in ("bytes", "frame", "time"))
         self.landmarks = lines[LANDMARK_COLUMNS].to_numpy().reshape(-1, 5, 2)
 
     def span(self, rows: Integers) -> dict[str, Any]:

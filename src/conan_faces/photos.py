@@ -25,16 +25,20 @@ _MIN_CONTRAST = 1  # in grey levels. Blank crops have nearly equal rows, so they
 
 
 class Photo(NamedTuple):
-    """A photo with the faces that were taken from it: the person's or none, or everyone's from left to right."""
+    """A photo with the faces that were taken from it."""
 
     source: Source
-    found: Embedded
+    found: Embedded  # the person's face, or none
     status: Status
     reason: str = ""
+    others: Sequence[Embedded] = ()  # in a probe's photo, each of the other faces, from left to right
 
 
 class PhotoEmbedder:
-    """Embeds photos for templates of one role. `aligned` says that the photos are crops already."""
+    """Embeds photos for templates of one role. `aligned` says that the photos are crops already.
+
+    A gallery's photos get a quick search first. Probes always get a thorough one, as all their faces are wanted.
+    """
 
     def __init__(self, models: FaceModels, workers: Workers, role: str, aligned: bool) -> None:
         self._models, self._workers, self._are_probes, self._aligned = models, workers, role == "probe", aligned
@@ -52,22 +56,18 @@ class PhotoEmbedder:
     def _photo(self, source: Source, found: Embedded, choice: Choice) -> Photo:
         if found.faults:
             return Photo(source, found, Status.UNREADABLE, found.faults[0])
-        if len(found.faces) and self._takes_everyone(source):
-            return Photo(source, found.select(found.faces["box"][:, 0].argsort()), Status.OK)
-        if choice.face is not None:
-            return Photo(source, found.select(slice(choice.face, choice.face + 1)), Status.OK)
-        if len(found.faces) == 1 and self._are_probes:  # poor faces are often unlike, and CoNAN's job is to weigh them
-            return Photo(source, found, Status.UNLIKE)
-        reason = _WHY_AMBIGUOUS if choice.status == Status.AMBIGUOUS else ""
-        return Photo(source, found.select(slice(0)), choice.status, reason)
-
-    def _takes_everyone(self, source: Source) -> bool:
-        """Returns whether a photo is a probe outside any person's folder, so that all its faces are wanted."""
-        return self._are_probes and "/" not in source.name
+        face = choice.face
+        if self._are_probes and len(found.faces) > 1 and "/" not in source.name:  # a group, and in nobody's folder
+            face = None
+        own = found.select(slice(0) if face is None else slice(face, face + 1))
+        if self._are_probes and len(found.faces):
+            order = found.faces["box"][:, 0].argsort().tolist()
+            return Photo(source, own, Status.OK, "", [found.select(slice(i, i + 1)) for i in order if i != face])
+        return Photo(source, own, choice.status, _WHY_AMBIGUOUS if choice.status == Status.AMBIGUOUS else "")
 
     def _choose(self, sources: list[Source], found: list[Embedded]) -> list[Choice]:
         """Chooses the person's faces. Where there is doubt, a thorough search replaces the quick one in `found`."""
-        unsearched = {index for index, source in enumerate(sources) if not self._takes_everyone(source)}
+        unsearched = set() if self._are_probes else set(range(len(sources)))
         while True:
             choices = choose_faces(found)
             if not (doubtful := sorted(index for index in unsearched if choices[index].is_doubtful)):
@@ -95,7 +95,7 @@ class PhotoEmbedder:
         is_embedded: list[bool] = []
         for index, source in enumerate(batch):
             try:
-                found, cut_out = self._crops(source, is_thorough or self._takes_everyone(source))
+                found, cut_out = self._crops(source, is_thorough or self._are_probes)
             except InputError as error:
                 faults[index] = error.message
                 continue

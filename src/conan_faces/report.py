@@ -83,12 +83,14 @@ def _crops(side: Side, indices: Sequence[int], weigh: Callable[[Dataset], Floats
 
 
 def _cut_out(origins: Origins, rows: set[int]) -> Iterator[tuple[int, Pixels]]:
-    """Yields each row with its crop, except those whose file can't be read now. Each file is decoded once."""
+    """Yields each row with its crop, unless its file has changed size or can't be read. Each file is decoded once."""
     paths = origins.paths.iloc[[row for row in rows if np.isfinite(origins.landmarks[row]).all()]]
     for name, group in paths.groupby(paths, observed=True):
         own, path = group.index.to_numpy(), origins.folder / name
+        if not path.is_file() or path.stat().st_size != origins.sizes[own[0]]:
+            continue
         with suppress(InputError):
-            for image, shown in _images(path, own, origins.frames[own]) if path.is_file() else ():
+            for image, shown in _images(path, own, origins.frames[own]):
                 yield from zip(shown.tolist(), align(image, origins.landmarks[shown]), strict=True)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from conan_engine.arguments import Floats
 from conan_engine.data.folders import names_under
-from conan_engine.data.ids import canonical
+from conan_engine.data.ids import canonical, fault_of_id, visible_form
 from conan_engine.errors import InputError
 from conan_faces.images import is_animated
 from conan_faces.suffixes import PHOTO_SUFFIXES, VIDEO_SUFFIXES
@@ -35,7 +35,7 @@ class Source(NamedTuple):
     def person(self) -> str:
         """The name of its top folder, or without one, its own name without the suffix."""
         folder, separator, _ = self.name.partition("/")
-        return canonical(folder if separator else self.path.stem).strip() or self.name
+        return canonical(folder if separator else self.path.stem).strip()
 
     @property
     def key(self) -> str:
@@ -71,3 +71,13 @@ def find_sources(path: Path) -> Sources:
             found.others.append(source.name)
     found.photos.sort(key=lambda photo: photo.person)
     return found
+
+
+def check_people(photos: list[Source], path: Path) -> None:
+    """Refuses a person's name that the other commands wouldn't take as an id."""
+    seen: dict[str, str] = {}
+    for person, name in {photo.person: photo.name for photo in photos}.items():
+        if fault := fault_of_id(person):
+            raise InputError(f"{path}: rename the person of {name!r}, as their id {fault.partition(': ')[0]}")
+        if (other := seen.setdefault(visible_form(person), person)) != person:
+            raise InputError(f"{path}: rename {person!a} or {other!a}, as they look alike but are spelled otherwise")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import csv
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TextIO
@@ -16,6 +16,7 @@ from conan_engine.errors import InputError
 from conan_engine.files import atomic
 from conan_faces.columns import COLUMNS, is_own_table, table_of
 from conan_faces.faces import Embedded, unmeasured
+from conan_faces.sources import Source
 from conan_faces.summary import Status
 
 
@@ -26,7 +27,7 @@ class Label(NamedTuple):
     subject_id: str
     role: str
     media_id: str
-    path: Path | None
+    source: Source | None
     status: Status = Status.OK
 
 
@@ -46,13 +47,15 @@ class DataWriter:
         """Appends a line for each face, or if there is none, one line with a row of NaN."""
         self.faces += len(found.faces)
         faces, rows, _ = found if len(found.faces) else Embedded(unmeasured(1), np.full((1, self._dim), np.nan, "f"))
-        path = "" if label.path is None else self._cell(f"./{os.path.relpath(label.path, self._folder)}")
+        file: Sequence[object] = "", ""
+        if label.source:
+            file = self._cell(f"./{os.path.relpath(label.source.path, self._folder)}"), label.source.size
         names = list(map(self._cell, label[:4]))
         self.has_marked_ids |= names[0] != label.template_id
         numbers = np.column_stack([faces["time"], faces["score"], faces["box"], faces["landmarks"].reshape(-1, 10)])
         for frame, measures in zip(faces["image"].tolist(), numbers.round(3).tolist(), strict=True):
             cells = ["" if number != number else number for number in measures]
-            line = [*names, path, label.status, "" if cells[0] == "" else frame, *cells, *self._constants]
+            line = [*names, *file, label.status, "" if cells[0] == "" else frame, *cells, *self._constants]
             self._lines.writerow(line)
         self._matrix.write(rows.astype("<f4").tobytes())
         self.rows += len(rows)

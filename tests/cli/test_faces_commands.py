@@ -186,7 +186,11 @@ def test_the_report_shows_the_most_and_the_least_weighted_crops(folder, tmp_path
     cells = re.findall(r'class="crops">(.*?)</div>', (tmp_path / "report.html").read_text(), re.DOTALL)
     shown = [re.findall(r"(\d+)\.00 %<small>0:00:00\.(\d)", cell) for cell in cells]
     most, least = [("30", "1"), ("25", "6"), ("20", "3")], [("5", "0"), ("2", "4"), ("1", "2")]
-    assert shown == [most, least, most]
+    assert shown == [most, least, most] and all(cell.count("<img") == 3 for cell in cells)
+
+    write_video(tmp_path / "a.mkv", [portrait(2)] * 9, 10)  # as a camera that reuses its file names does
+    write_report(tmp_path / "report.html", results, side, side, lambda part: weights, {})
+    assert "<img" not in (tmp_path / "report.html").read_text()
 
 
 def test_photos_as_probes_and_strangers_and_tracks_against_tracks(folder, tmp_path):

@@ -11,6 +11,7 @@ from PIL import Image
 from conan_engine import InputError
 from conan_engine.data import load_dataset
 from conan_faces import FaceModels, embed
+from conan_faces.alignment import CROP_LANDMARKS
 from conan_faces.columns import LANDMARK_COLUMNS
 from conan_faces.images import read_photo
 from conan_faces.origins import Origins
@@ -152,6 +153,7 @@ def test_landmarks_give_a_row_for_each_line(run, pack, who, tmp_path, form):
     ("name", "change", "message"),
     [
         ("a.png", lambda points: points.T, "aren't shaped like faces"),
+        ("a.png", lambda points: CROP_LANDMARKS.T, "aren't shaped like faces"),
         ("a.png", lambda points: points[:, ::-1], "aren't shaped like faces"),
         ("a.png", lambda points: points[[1, 0, 2, 4, 3]], "aren't shaped like faces"),
         ("a.png", lambda points: points / 160, "must be in pixels"),
@@ -210,3 +212,13 @@ def test_a_failed_run_loses_nothing(models, tmp_path):
     for name, message in {"labels.npy": "would replace", "out.npz": "must end in .npy"}.items():
         with pytest.raises(InputError, match=message):
             embed(folder, tmp_path / name, models)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"), [(["1.23E+15"], "rounded"), ([" "], "is empty"), (["a", "a\u200b"], "look alike")]
+)
+def test_a_name_that_no_table_could_hold_is_refused_first(run, tmp_path, names, message):
+    for name in names:
+        save_photo(tmp_path / "photos" / name / "1.png", portrait(1))
+    with pytest.raises(InputError, match=f"photos: rename .*{message}"):
+        run(tmp_path / "photos")

@@ -34,6 +34,8 @@ A, B, C, D = 1, 0, 4, 5  # drawn people whom the tiny recogniser finds unlike ea
 FAR_BEHIND = [(B, 80, 60, 70), (A, 16, 16, 8)]  # only the finer search sees A
 FOLDERS = {
     "one photo, by the centre": ([in_front(A, B)], [A]),
+    "the middle of a team": ([[(B, 28, 60, 40), (A, 80, 60, 40), (C, 132, 60, 40)]], ["ambiguous"]),
+    "one photo, with someone at its edge": ([[(A, 80, 60, 40), (B, 22, 60, 40)]], [A]),
     "one photo of two people": ([level(A, B)], ["ambiguous"]),
     "alone once, and otherwise behind a companion": ([alone(A), in_front(B, A), FAR_BEHIND], [A, A, A]),
     "always behind someone else": ([in_front(D, C), in_front(A, C)], [C, C]),
@@ -56,6 +58,7 @@ def test_only_the_persons_own_face_is_taken(run, who, tmp_path, name):
     rows, table, summary = run(tmp_path / "photos")
     taken = [person if status == "ok" else status for person, status in zip(who(rows), table.status, strict=True)]
     assert taken == [*expected, D] and np.isnan(rows[table.status != "ok"]).all()
+    assert summary.missed_people == ["a"] * (set(expected) == {"ambiguous"})
     assert [problem.status for problem in summary.problems] == [one for one in expected if isinstance(one, str)]
 
 
@@ -73,14 +76,16 @@ def test_one_folder_level_too_many_joins_nobody(run, tmp_path):
         run(tmp_path / "photos")
 
 
-def test_probes_keep_an_unlike_face_and_everyone_in_a_loose_photo(run, who, tmp_path):
+def test_probes_lose_no_face_and_join_no_two_people(run, who, tmp_path):
     save(tmp_path / "photos/a", [alone(A), alone(A), alone(B), in_front(C, A)])
-    save_photo(tmp_path / "photos/group.png", draw(in_front(D, A)))
-    save_photo(tmp_path / "photos/one.png", draw(alone(A)))
-    rows, table, _ = run(tmp_path / "photos", role="probe")
-    assert who(rows) == [A, A, B, A, A, D, A] and table.status[2] == "unlike"
-    assert table.template_id.tolist() == [*"aaaa", "group.png#1", "group.png#2", "one"]
-    assert table.subject_id.fillna("").tolist() == [*"aaaa", "", "", "one"]
+    for name, faces in {"g.png": in_front(D, A), "one.png": alone(A), "x.bmp": alone(B), "x.png": alone(C)}.items():
+        save_photo(tmp_path / "photos" / name, draw(faces))
+    rows, table, summary = run(tmp_path / "photos", role="probe")
+    assert list(zip(table.template_id, table.subject_id.fillna(""), who(rows), strict=True)) == [
+        *[("a", "a", A), ("a", "a", A), ("a/02.png#1", "", B), ("a", "a", A), ("a/03.png#1", "", C)],
+        *[("g.png#1", "", A), ("g.png#2", "", D), ("one", "one", A), ("x.bmp#1", "", B), ("x.png#1", "", C)],
+    ]
+    assert summary.problems == summary.missed_people == []
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ _NAMED = 5
 _MEANINGS = {
     "no face": "files with no face",
     "ambiguous": "photos left out, as it isn't clear who in them, or in their top folder, is the person",
-    "unlike": "photos with no face like the person's other photos, which a gallery leaves out",
+    "unlike": "photos left out, as no face in them is like the other photos of their top folder",
     "skipped": "other files, which were skipped",
 }
 
@@ -46,8 +46,9 @@ def _notes(summary: Summary) -> Iterator[str]:
         yield f"{name!r} is {status}: {reason}"
     if failed:
         yield f"files that couldn't be read, in whole or in part: {len(failed):,}"
-    for status_name, meaning in _MEANINGS.items():
-        if names := [repr(problem.name) for problem in summary.problems if problem.status == status_name]:
-            yield f"{meaning}: {len(names):,} ({', '.join(names[:_NAMED])}{', ...' * (len(names) > _NAMED)})"
+    lists = {text: [one.name for one in summary.problems if one.status == key] for key, text in _MEANINGS.items()}
+    for meaning, names in (lists | {"people with no face, who can't be matched": summary.missed_people}).items():
+        if names:
+            yield f"{meaning}: {len(names):,} ({', '.join(map(repr, names[:_NAMED]))}{', ...' * (len(names) > _NAMED)})"
     if summary.has_marked_ids:
         yield "ids that a spreadsheet would run as formulas got an apostrophe, which the other commands remove"
