@@ -1,4 +1,4 @@
-"""The losses: the paper's supervised contrastive loss (its equation 12), and one on how far intruders move a vector."""
+"""The losses: the paper's supervised contrastive loss (its equation 12), and one on resembling an intruder."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-# By role. A probe must be free to give a sharp frame some weight, as the frame may be its subject's own.
-_TOLERANCES = (0.15, 0.04)
+# By role: the cosine to an intruder that costs nothing. A probe's lies well below the threshold of any search.
+_TOLERANCES = (0.1, 0.25)
 
 
 class LabelledVectors(NamedTuple):
@@ -42,8 +42,8 @@ def supervised_contrastive(
     return losses.sum() / mates.count_nonzero().clamp(min=1)
 
 
-def displacement(vectors: Tensor, originals: Tensor, roles: NDArray[np.int32]) -> Tensor:
-    """Returns the mean cosine distance, beyond a tolerance, between unit vectors [M, D] with and without intruders."""
-    distances = 1 - torch.linalg.vecdot(vectors, originals)
-    excess: Tensor = (distances - vectors.new_tensor(np.take(_TOLERANCES, roles))).relu()
-    return excess.sum() / max(len(excess), 1)
+def intrusion(vectors: Tensor, intruders: Tensor, roles: NDArray[np.int32]) -> Tensor:
+    """Returns the mean cosine, beyond a tolerance, of unit vectors [M, D] with those of their own intruders' rows."""
+    cosines = torch.linalg.vecdot(vectors, intruders)
+    excess: Tensor = (cosines - vectors.new_tensor(np.take(_TOLERANCES, roles))).relu()
+    return excess.mean()

@@ -4,6 +4,7 @@ A model that saw only intruders would learn to distrust every sharp frame. With 
 each row with the rest of its template.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from conan_engine.training.settings import Settings
 _GALLERY = ROLES.index("gallery")
 _MAX_ADDED = (0.4, 0.5)  # by role, and relative to the template's own rows, which stay a clear majority
 _MIN_ROWS = 3
-_SHARP_INTRUDERS = 0.8  # the share of a probe's intruders that are taken from the gallery, and not from a probe
+_SHARP_INTRUDERS = 0.65  # the share of a probe's intruders that are taken from the gallery, and not from a probe
 
 
 class MixedBatch(NamedTuple):
@@ -30,6 +31,13 @@ class MixedBatch(NamedTuple):
     def intruded(self) -> Integers:
         """The indices of the templates that hold another subject's rows."""
         return np.flatnonzero(self.templates.lengths > self.originals.lengths)
+
+    @property
+    def intruders(self) -> Dataset:
+        """Those templates' added rows alone, as gallery templates."""
+        indices = self.intruded
+        added = [self.templates.rows_of(index)[self.originals.lengths[index] :] for index in indices]
+        return replace(self.templates.with_rows(indices, added), roles=np.full(len(indices), _GALLERY, np.int32))
 
 
 def mix(templates: Dataset, subjects: Integers, settings: Settings, rng: Generator) -> MixedBatch:

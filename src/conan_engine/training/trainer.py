@@ -21,7 +21,7 @@ from conan_engine.errors import InputError, UnavailableError
 from conan_engine.files import PathLike, atomic, check_torch_file
 from conan_engine.training.batch import PackedBatch
 from conan_engine.training.data import TrainingData
-from conan_engine.training.loss import LabelledVectors, displacement, supervised_contrastive
+from conan_engine.training.loss import LabelledVectors, intrusion, supervised_contrastive
 from conan_engine.training.method import Method
 from conan_engine.training.mixing import MixedBatch, mix
 from conan_engine.training.settings import Progress, Settings
@@ -38,7 +38,7 @@ M = TypeVar("M", bound=Method)
 class Trainer(Generic[M]):
     """Trains the method that `build` returns. What it validates is an exponential moving average (decay 0.96).
 
-    A `loss`, which takes a batch's output vectors and the batch, replaces the usual loss on those vectors.
+    A `loss`, which takes a batch's output vectors and the batch, replaces the contrastive loss on those vectors.
     """
 
     def __init__(
@@ -131,15 +131,15 @@ class Trainer(Generic[M]):
         across_roles: bool = True,
         memory: LabelledVectors | None = None,
     ) -> Tensor:
-        """Returns the loss on the output vectors: the contrastive loss, plus that on how far intruders move them."""
-        if self._other_loss:
-            return self._other_loss(outputs.vectors, mixed)
+        """Returns the loss on the output vectors: the contrastive loss, plus that on resembling their intruders."""
         settings = self._settings
-        loss = supervised_contrastive(outputs, settings.loss_temperature, across_roles=across_roles, memory=memory)
+        if self._other_loss:
+            loss = self._other_loss(outputs.vectors, mixed)
+        else:
+            loss = supervised_contrastive(outputs, settings.loss_temperature, across_roles=across_roles, memory=memory)
         if len(intruded := mixed.intruded):
-            originals = mixed.originals.select(intruded)
-            moved = displacement(outputs.vectors[intruded], self.vectors(originals).to(self._device), originals.roles)
-            loss += settings.intruder_loss * moved
+            intruders, roles = self.vectors(mixed.intruders).to(self._device), mixed.templates.roles[intruded]
+            loss += settings.intruder_loss * intrusion(outputs.vectors[intruded], intruders, roles)
         return loss
 
     def _validate(self) -> None:

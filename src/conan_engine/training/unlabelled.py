@@ -18,7 +18,6 @@ from conan_engine.data import Dataset
 from conan_engine.errors import InputError
 from conan_engine.training.conan import PackedCoNAN
 from conan_engine.training.data import TrainingData
-from conan_engine.training.loss import displacement
 from conan_engine.training.mixing import MixedBatch
 from conan_engine.training.settings import Progress, Settings
 from conan_engine.training.spectrum import Spectrum
@@ -96,12 +95,9 @@ def student_trainer(
         return student
 
     def imitation_loss(vectors: Tensor, mixed: MixedBatch) -> Tensor:
-        """Returns the distance from the teacher's vectors, which may be greater for templates with intruders."""
-        targets, intruded = teacher.vectors(mixed.originals).to(vectors.device), mixed.intruded
-        clean = np.delete(np.arange(len(targets)), intruded)
-        distances: Tensor = 1 - torch.linalg.vecdot(vectors[clean], targets[clean])
-        moved = displacement(vectors[intruded], targets[intruded], mixed.templates.roles[intruded])
-        return _TEACHER_LOSS * distances.sum() / max(len(clean), 1) + settings.intruder_loss * moved
+        """Returns the cosine distance from the vectors that the teacher gives the templates without their intruders."""
+        distances: Tensor = 1 - torch.linalg.vecdot(vectors, teacher.vectors(mixed.originals).to(vectors.device))
+        return _TEACHER_LOSS * distances.mean()
 
     return Trainer(build, data, settings, imitation_loss)
 

@@ -36,6 +36,10 @@ def test_intruders_are_a_minority_and_close_ups_leave_the_gallery(small, seed, h
     mixed = mix(batch, batch.people, Settings(intruders=1, close_ups=1), np.random.default_rng(seed))
     owner, role = data.people[data.template_of_row], data.roles[data.template_of_row]
     originals = rows_by_template(mixed.originals)
+    if len(mixed.intruded):
+        added = [rows_by_template(mixed.templates)[index][len(originals[index]) :] for index in mixed.intruded]
+        assert list(map(list, rows_by_template(mixed.intruders))) == list(map(list, added))
+        assert mixed.intruders.roles.all()
     for rows, own, subject in zip(rows_by_template(mixed.templates), originals, mixed.subjects, strict=True):
         added = rows[len(own) :]
         assert (rows[: len(own)] == own).all() and (owner[own] == subject).all()
