@@ -18,7 +18,8 @@ MIN_SCORE = 0.5
 _COARSE, _FINE, _FINEST = 128, 640, 1920  # insightface uses the first two
 _GRID = 32  # the network's largest stride. A window on this grid gives nearly the same outputs as the whole image.
 _CLEAR_SCORE, _CLEAR_PROMINENCE = 0.82, 0.5
-_PEER_SHARE, _EDGE_MARGIN = 0.8, 0.15  # of the first face's width and prominence, and in face widths
+_PEER_SHARE = 0.8  # of the most prominent face's width, and of its prominence
+_EDGE_MARGIN = 0.15  # in face widths: a face nearer than this to the image's edge is no peer
 _WINDOW_MARGIN, _MIN_WINDOW_MARGIN = 0.4, 32  # around a face: in face widths, and in scaled pixels
 
 
@@ -106,8 +107,8 @@ class Detector:
 def _prominence(boxes: Floats, extent: Integers) -> Floats:
     """Returns how large and central each face is in an image of this width and height.
 
-    In a team photo, the middle isn't special. So a face that is nearly as large as the first, and not at the edge, is
-    nearly as prominent.
+    Standing in the middle of a team means nothing. So a *peer* of the most prominent face, one that is at least nearly
+    as large and not at the image's edge, counts as nearly as prominent.
     """
     sizes = widths(boxes)
     prominence = sizes / (np.linalg.norm(centres(boxes) - extent / 2, axis=1) + extent.min() / 4)

@@ -134,15 +134,17 @@ class _Run:
 
     def _people(self) -> Iterator[list[Photo]]:
         embedder = PhotoEmbedder(self._models, self._workers, self._settings.role, self._settings.aligned)
+        missed = dict.fromkeys(source.person for source in self._sources.photos)
         for photos in embedder.by_person(self._sources.photos):
-            for source, _, status, reason, _ in photos:
+            for source, found, status, reason, others in photos:
                 if status != Status.OK:
                     self._summary.problems.append(Problem(source.name, status, reason))
+                if len(found.faces) or others:
+                    missed.pop(source.person, None)
                 self._done += source.size
-            if not any(len(photo.found.faces) or photo.others for photo in photos):
-                self._summary.missed_people.append(photos[0].source.person)
             yield photos
             self._progress(self._done / self._total)
+        self._summary.missed_people = list(missed)
 
     def _write_photo(self, photo: Photo) -> None:
         source = photo.source

@@ -48,7 +48,9 @@ class Source(NamedTuple):
 class Sources:
     """The files under a path."""
 
-    photos: list[Source] = field(default_factory=list)  # each person's are adjacent
+    photos: list[Source] = field(
+        default_factory=list
+    )  # each person's are adjacent, unless a list of landmarks orders them
     videos: list[Source] = field(default_factory=list)
     others: list[str] = field(default_factory=list)  # the names of files of other kinds
 
@@ -78,6 +80,6 @@ def check_people(photos: list[Source], path: Path) -> None:
     seen: dict[str, str] = {}
     for person, name in {photo.person: photo.name for photo in photos}.items():
         if fault := fault_of_id(person):
-            raise InputError(f"{path}: rename the person of {name!r}, as their id {fault.partition(': ')[0]}")
+            raise InputError(f"{path}: rename {name.partition('/')[0]!r}: as an id, it {fault.partition(': ')[0]}")
         if (other := seen.setdefault(visible_form(person), person)) != person:
-            raise InputError(f"{path}: rename {person!a} or {other!a}, as they look alike but are spelled otherwise")
+            raise InputError(f"{path}: rename {person!a} or {other!a}, as these two ids differ but look alike")

@@ -59,17 +59,18 @@ def subjects(folder, *arguments, key="subject_id"):
 def test_embed_says_what_it_found(folder, tmp_path):
     photos = write_people(tmp_path / "photos", range(2))
     (photos / "subject-0/bad.jpg").write_text("?")
-    save_photo(photos / "subject-1/blank.png", draw([]))
+    save_photo(photos / "subject-2/blank.png", draw([]))
     done = succeeds(folder, "embed", photos, *FACES, "-o", tmp_path / "x.npy")
-    assert done.stdout.endswith("x.npy and its table (photos: 6, people: 2, rows: 6)\n")
+    assert done.stdout.endswith("x.npy and its table (photos: 6, people: 3, rows: 6)\n")
     assert done.stderr.splitlines() == [
         "note: 'subject-0/bad.jpg' is unreadable: it isn't an image in a known format",
         "note: files that couldn't be read, in whole or in part: 1",
-        "note: files with no face: 1 ('subject-1/blank.png')",
+        "note: files with no face: 1 ('subject-2/blank.png')",
+        "note: people with no face, who can't be matched: 1 ('subject-2')",
     ]
     facts = json.loads(succeeds(folder, "embed", photos, *FACES, "-o", tmp_path / "x.npy", "--json").stdout)
     assert facts["rows"] == 6 and facts["problems"][1] == {
-        "name": "subject-1/blank.png",
+        "name": "subject-2/blank.png",
         "status": "no face",
         "reason": "",
     }

@@ -11,7 +11,6 @@ from PIL import Image
 from conan_engine import InputError
 from conan_engine.data import load_dataset
 from conan_faces import FaceModels, embed
-from conan_faces.alignment import CROP_LANDMARKS
 from conan_faces.columns import LANDMARK_COLUMNS
 from conan_faces.images import read_photo
 from conan_faces.origins import Origins
@@ -149,11 +148,21 @@ def test_landmarks_give_a_row_for_each_line(run, pack, who, tmp_path, form):
     assert [problem[:2] for problem in summary.problems] == [("unlisted.png", "skipped"), ("c.png", "unreadable")]
 
 
+def test_a_person_is_missed_only_if_none_of_their_lines_has_a_face(run, tmp_path):
+    face, no_face = list(map(str, landmarks_of(80, 60, 60).ravel())), [""] * 10
+    listed = {"a/1.png": no_face, "b/1.png": no_face, "a/2.png": face, "b/2.png": no_face}
+    for name in listed:
+        save_photo(tmp_path / "photos" / name, portrait(1))
+    lines = [["path", *LANDMARK_COLUMNS], *([name, *points] for name, points in listed.items())]
+    (tmp_path / "list.csv").write_text("\n".join(map(",".join, lines)))
+    assert run(tmp_path / "photos", landmarks=tmp_path / "list.csv").summary.missed_people == ["b"]
+
+
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
         ("a.png", lambda points: points.T, "aren't shaped like faces"),
-        ("a.png", lambda points: CROP_LANDMARKS.T, "aren't shaped like faces"),
+        ("a.png", lambda _: landmarks_of(40, 70, 60).T, "aren't shaped like faces"),  # here that order nearly aligns
         ("a.png", lambda points: points[:, ::-1], "aren't shaped like faces"),
         ("a.png", lambda points: points[[1, 0, 2, 4, 3]], "aren't shaped like faces"),
         ("a.png", lambda points: points / 160, "must be in pixels"),

@@ -58,7 +58,7 @@ def test_only_the_persons_own_face_is_taken(run, who, tmp_path, name):
     rows, table, summary = run(tmp_path / "photos")
     taken = [person if status == "ok" else status for person, status in zip(who(rows), table.status, strict=True)]
     assert taken == [*expected, D] and np.isnan(rows[table.status != "ok"]).all()
-    assert summary.missed_people == ["a"] * (set(expected) == {"ambiguous"})
+    assert summary.missed_people == (["a"] if set(expected) == {"ambiguous"} else [])
     assert [problem.status for problem in summary.problems] == [one for one in expected if isinstance(one, str)]
 
 
