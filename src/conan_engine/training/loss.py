@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-# By role: the cosine to an intruder that costs nothing. A probe's lies well below the threshold of any search.
+# By role: the cosine to an intruder that costs nothing. Some must be allowed, as unrelated vectors have some by chance.
 _TOLERANCES = (0.1, 0.25)
 
 
@@ -43,7 +43,7 @@ def supervised_contrastive(
 
 
 def intrusion(vectors: Tensor, intruders: Tensor, roles: NDArray[np.int32]) -> Tensor:
-    """Returns the mean cosine, beyond a tolerance, of unit vectors [M, D] with those of their own intruders' rows."""
+    """Returns the mean amount by which a unit vector's cosine to its intruder's exceeds a tolerance."""
     cosines = torch.linalg.vecdot(vectors, intruders)
     excess: Tensor = (cosines - vectors.new_tensor(np.take(_TOLERANCES, roles))).relu()
     return excess.mean()

@@ -34,7 +34,7 @@ class MixedBatch(NamedTuple):
 
     @property
     def intruders(self) -> Dataset:
-        """Those templates' added rows alone, as gallery templates."""
+        """Each intruder's rows alone, as a gallery template, which stands for the intruder as enrolled."""
         indices = self.intruded
         added = [self.templates.rows_of(index)[self.originals.lengths[index] :] for index in indices]
         return replace(self.templates.with_rows(indices, added), roles=np.full(len(indices), _GALLERY, np.int32))

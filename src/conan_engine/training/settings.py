@@ -39,7 +39,7 @@ class Settings:
     composed: Annotated[float, "The fraction of templates that are rebuilt from their subject's media."] = 0.3
     intruders: Annotated[float, "The fraction of templates that get rows of another subject."] = 0.4
     close_ups: Annotated[float, "The fraction of subjects whose probes get one of their own gallery photos."] = 0.4
-    intruder_loss: Annotated[float, "The weight of the loss on a vector's cosine to those other rows."] = 6.0
+    intruder_loss: Annotated[float, "The weight of the loss on a template's likeness to its intruder."] = 6.0
     device: Annotated[str, "cpu, cuda, cuda:N, or auto, which is CUDA where present."] = "auto"
     check_extractor: Annotated[bool, "Refuse validation, test or fine-tuning rows from another extractor."] = True
 

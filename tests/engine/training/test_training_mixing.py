@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -11,6 +12,7 @@ from conan_engine import Engine
 from conan_engine.data import aggregate_dataset, load_dataset
 from conan_engine.evaluation import AllPairs, MixedTracks
 from conan_engine.training import Settings, train
+from conan_engine.training.loss import intrusion
 from conan_engine.training.mixing import mix, mixing_warnings
 from helpers import learning
 from helpers.learning import engine_of, false_weight, generated
@@ -52,6 +54,12 @@ def test_intruders_are_a_minority_and_close_ups_leave_the_gallery(small, seed, h
     assert not np.isin(data.media_of(close_ups), data.media_of(rows[~is_probe])).any()
     assert set(mixed.subjects[mixed.originals.roles == 1]) == set(batch.people)
     assert len(close_ups) or subjects < 30
+
+
+def test_only_a_cosine_to_the_intruder_beyond_the_roles_tolerance_costs():
+    cosines, roles = torch.tensor([-0.5, 0.05, 0.4, 0.2, 0.45]), np.array([0, 0, 0, 1, 1])
+    vectors, intruders = torch.stack([cosines, (1 - cosines**2).sqrt()], 1), torch.tensor([[1.0, 0]] * 5)
+    assert float(intrusion(vectors, intruders, roles)) == pytest.approx((0.3 + 0.2) / 5)
 
 
 def test_data_that_cant_be_mixed_gets_a_warning(small):
