@@ -48,9 +48,7 @@ class Source(NamedTuple):
 class Sources:
     """The files under a path."""
 
-    photos: list[Source] = field(
-        default_factory=list
-    )  # each person's are adjacent, unless a list of landmarks orders them
+    photos: list[Source] = field(default_factory=list)  # sorted by person, or in the order of a list of landmarks
     videos: list[Source] = field(default_factory=list)
     others: list[str] = field(default_factory=list)  # the names of files of other kinds
 
