@@ -16,10 +16,7 @@ class Origins:
     """Each row's file with its size, and its frame, time and landmarks. A photo has NaN for its frame and its time."""
 
     def __init__(self, table: Path) -> None:
-        types = {
-            "path": "category",
-            ESCAPED_COLUMN: "category",
-        }
+        types = {"path": "category", ESCAPED_COLUMN: "category"}
         types |= dict.fromkeys(["bytes", "frame", "time"], "f8") | dict.fromkeys(LANDMARK_COLUMNS, "f4")
         try:
             lines = pandas.read_csv(table, usecols=list(types), dtype=types, index_col=False)

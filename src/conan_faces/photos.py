@@ -45,12 +45,14 @@ class PhotoEmbedder:
 
     def by_person(self, sources: Sequence[Source]) -> Iterator[list[Photo]]:
         """Yields each run of photos that are of one person."""
-        for _, group in groupby(self._faces_in(sources), lambda pair: pair[0].person):
+        for _, group in groupby(self._faces_in(sources, _BATCH, self._are_probes), lambda pair: pair[0].person):
             own, found = map(list, zip(*group, strict=True))
             if self._aligned or own[0].landmarks is not None:
                 choices = [Choice(0, Status.OK) if len(one.faces) else Choice(None, Status.NO_FACE) for one in found]
+            elif self._are_probes:
+                choices = choose_faces(found)
             else:
-                choices = self._choose(own, found)
+                choices = self._choose_after_searching(own, found)
             yield list(map(self._photo, own, found, choices))
 
     def _photo(self, source: Source, found: Embedded, choice: Choice) -> Photo:
@@ -65,22 +67,23 @@ class PhotoEmbedder:
             return Photo(source, own, Status.OK, "", [found.select(slice(i, i + 1)) for i in order if i != face])
         return Photo(source, own, choice.status, _WHY_AMBIGUOUS if choice.status == Status.AMBIGUOUS else "")
 
-    def _choose(self, sources: list[Source], found: list[Embedded]) -> list[Choice]:
+    def _choose_after_searching(self, sources: list[Source], found: list[Embedded]) -> list[Choice]:
         """Chooses the person's faces. Where there is doubt, a thorough search replaces the quick one in `found`."""
-        unsearched = set() if self._are_probes else set(range(len(sources)))
+        unsearched = set(range(len(sources)))
         while True:
             choices = choose_faces(found)
             if not (doubtful := sorted(index for index in unsearched if choices[index].is_doubtful)):
                 return choices
             unsearched -= set(doubtful)
-            for index, (_, again) in zip(doubtful, self._faces_in([sources[i] for i in doubtful], True), strict=True):
+            searched = self._faces_in([sources[index] for index in doubtful], size=1, is_thorough=True)
+            for index, (_, again) in zip(doubtful, searched, strict=True):
                 found[index] = again
 
-    def _faces_in(self, sources: Sequence[Source], is_thorough: bool = False) -> Iterator[tuple[Source, Embedded]]:
-        size, mode = 1 if is_thorough else _BATCH, (is_thorough, self._are_probes)
+    def _faces_in(self, sources: Sequence[Source], size: int, is_thorough: bool) -> Iterator[tuple[Source, Embedded]]:
+        """Yields each photo with its faces. A task has `size` photos."""
         batches = (sources[first : first + size] for first in range(0, len(sources), size))
         tasks = (
-            Task(batch, f"{mode} {[one.key for one in batch]}", partial(self._embed, batch, is_thorough))
+            Task(batch, f"{is_thorough} {[one.key for one in batch]}", partial(self._embed, batch, is_thorough))
             for batch in batches
         )
         for batch, result in self._workers.map(tasks):
@@ -95,7 +98,7 @@ class PhotoEmbedder:
         is_embedded: list[bool] = []
         for index, source in enumerate(batch):
             try:
-                found, cut_out = self._crops(source, is_thorough or self._are_probes)
+                found, cut_out = self._crops(source, is_thorough)
             except InputError as error:
                 faults[index] = error.message
                 continue
