@@ -1,7 +1,6 @@
 """`conan-engine aggregate`: turns a data file into a vectors file."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +10,7 @@ from conan_cli.options.data import DATA_HELP, DataOptions
 from conan_cli.options.groups import with_groups
 from conan_cli.options.output import AsJson, check_output
 from conan_cli.options.source import GalleryPooling, Model, Source
+from conan_cli.output.notes import note
 from conan_engine.errors import InputError, MissingModelError
 from conan_engine.files import atomic
 
@@ -51,7 +51,7 @@ def aggregate(
 
     # Only a row with the weight 0 can have been skipped, so most files need no second look.
     if not weights.all() and (blank := len(dataset.row_indices) - len(dataset.with_faces().row_indices)):
-        print(f"note: {blank:,} rows are empty, all NaN or all zero, and were skipped", file=sys.stderr)
+        note(f"{blank:,} rows are empty, all NaN or all zero, and were skipped")
     facts = {"output": str(output), "templates": len(vectors), "rows": len(weights), "fingerprint": str(fingerprint)}
     line = f"wrote {output}: {len(vectors):,} templates, {len(weights):,} rows, fingerprint {fingerprint}"
     print(json.dumps(facts) if as_json else line)

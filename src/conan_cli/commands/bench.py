@@ -13,6 +13,7 @@ from conan_cli.options.bench import SweepOptions, TargetOptions, WorkloadOptions
 from conan_cli.options.data import DataOptions
 from conan_cli.options.groups import panel, with_groups
 from conan_cli.options.output import AsJson, check_output
+from conan_cli.output.notes import note
 from conan_engine.errors import InputError, needs_extra
 from conan_engine.files import atomic
 
@@ -77,7 +78,7 @@ def bench(
                     print(f"{variant.precision}:", file=sys.stderr)
                 reports.append(sweep.run(target, lambda step: print(step, file=sys.stderr, flush=True)))
         if target_options.shared_memory and not all(report.target["shared_memory"] for report in reports):
-            print(f"note: {_NO_SHARED_MEMORY}", file=sys.stderr)
+            note(_NO_SHARED_MEMORY)
         result = Comparison(reports, vectors) if is_comparison else reports[0]
         text = json.dumps(result.to_dict(), indent=2)
         if as_json:

@@ -17,7 +17,8 @@ from conan_cli.options.media import find_media, is_from_embed, origins_of
 from conan_cli.options.output import AsJson, ExactIds, check_output
 from conan_cli.options.sides import Input, Sides
 from conan_cli.options.source import GalleryPooling, Model, Source
-from conan_cli.output.matches import ORIGIN_KEYS, Found, by_probe, note, opened, write_csv, write_json
+from conan_cli.output.matches import ORIGIN_KEYS, Found, by_probe, opened, write_csv, write_json
+from conan_cli.output.notes import note
 from conan_engine.errors import InputError, needs_extra
 from conan_engine.files import check_writable
 

@@ -12,6 +12,7 @@ from conan_cli.options.data import DATA_HELP, DataOptions
 from conan_cli.options.groups import with_groups
 from conan_cli.options.output import AsJson, check_output
 from conan_cli.options.training import TrainingOptions, Validation, load_training, progress_bar, warn_of_overlap
+from conan_cli.output.notes import note
 from conan_engine import training
 from conan_engine.errors import InputError, needs_extra
 from conan_engine.training.settings import SAVE_SECONDS, Progress
@@ -57,8 +58,8 @@ def train(
         val = validation.load(reading, unlabelled)
     if unlabelled:
         for path, tracks in ((data, dataset), (validation.val, val)):
-            for note in track_notes(tracks) if tracks else ():
-                print(f"note: {path}: {note}", file=sys.stderr)
+            for text in track_notes(tracks) if tracks else ():
+                note(f"{path}: {text}")
         warnings = replace(dataset, subject_ids=dataset.template_ids).subject_warnings()  # such as a track named -1
     else:
         warn_of_overlap({"DATA": dataset, "--val": val})
@@ -89,6 +90,6 @@ def train(
     if not last.best_epoch:
         print("warning: no epoch did better than the start, so the start was written", file=sys.stderr)
     if not (checkpoint.config.row_sketch or checkpoint.config.extractor_hash):
-        print("note: nothing in these rows identifies their extractor, so another's won't be noticed", file=sys.stderr)
+        note("nothing in these rows identifies their extractor, so another's won't be noticed")
     run = {"epochs": last.epoch, "best_epoch": last.best_epoch, "validation_loss": last.best_loss}
     print_written(output, checkpoint, as_json, f"from epoch {last.best_epoch} of {last.epoch}", **run)

@@ -12,7 +12,8 @@ from conan_cli.options.matching import as_vectors
 from conan_cli.options.media import face_models, is_from_embed, origins_of
 from conan_cli.options.source import Source
 from conan_cli.output.embedding import embed_with_notes
-from conan_cli.output.matches import calibration_notes, note
+from conan_cli.output.matches import calibration_notes
+from conan_cli.output.notes import note
 from conan_engine.errors import InputError, Setting
 from conan_engine.files import temporary_folder
 

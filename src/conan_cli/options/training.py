@@ -13,6 +13,7 @@ import typer
 from conan_cli.options.checkpoint import ALL_PARTS, network_option, split_list
 from conan_cli.options.data import DataOptions
 from conan_cli.options.groups import panel
+from conan_cli.output.notes import note
 from conan_engine.errors import InputError
 from conan_engine.training.settings import NETWORK_SETTINGS, Progress, Settings
 
@@ -82,7 +83,7 @@ def load_training(reading: DataOptions, path: Path, for_two_files: bool, unlabel
         path, for_two_files=for_two_files, subjects=labelled, need_subjects=labelled, need_roles=False
     )
     if not (dataset.has_roles or unlabelled):
-        print(f"note: {path} has no roles, so they are drawn at random within each subject", file=sys.stderr)
+        note(f"{path} has no roles, so they are drawn at random within each subject")
     return dataset
 
 

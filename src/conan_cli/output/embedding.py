@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from conan_cli.output.notes import note
 from conan_cli.output.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -33,8 +33,8 @@ def embed_with_notes(path: Path, output: Path, models: FaceModels, **settings: A
     warnings.filterwarnings("ignore", module="PIL")  # a file that can't be read is named instead
     with progress_bar("Embedding", 1) as progress:
         summary = embed(path, output, models, progress, **settings)
-    for note in _notes(summary):
-        print(f"note: {note}", file=sys.stderr)
+    for text in _notes(summary):
+        note(text)
     return summary
 
 

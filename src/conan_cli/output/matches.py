@@ -59,11 +59,6 @@ def by_probe(
             yield entry
 
 
-def note(text: str) -> None:
-    """Prints a note on stderr."""
-    print(f"note: {text}", file=sys.stderr)
-
-
 def calibration_notes(calibration: Calibration, strangers: Dataset) -> Iterator[str]:
     """Yields the threshold with what it was set from, and then whatever was left out or looks wrong."""
     yield (
