@@ -5,10 +5,13 @@ full library, so TensorRT-RTX lends those that it has, and the few below stand i
 """
 
 import enum
+import os
+import pickle
 import re
 import runpy
 import subprocess
 import sys
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType, SimpleNamespace
@@ -17,13 +20,13 @@ import numpy as np
 import pytest
 
 from conan_engine.folding import fold
-from conan_kernels.cuda.aot import OLDEST_PTX
 from helpers import oracle
 from helpers.support import ROOT, assert_matches_oracle, faces, random_checkpoint
 
 onnx = pytest.importorskip("onnx")
 rtx = pytest.importorskip("tensorrt_rtx")
 triton = pytest.importorskip("triton")
+aot = import_module("conan_kernels.cuda.aot")
 build_model = import_module("conan_export.onnx.graph").build_model
 pytestmark = pytest.mark.skipif(not find_spec("tensorrt_bindings"), reason="needs TensorRT's bindings wheel")
 
@@ -39,6 +42,15 @@ class Size:
 
 class Scalars(dict):
     """Takes the kernel's scalar arguments."""
+
+
+@cache
+def compile_statistics(*arguments):
+    """Compiles in another process, as one that interprets kernels can't compile them."""
+    script = "import pickle, sys; from conan_kernels.cuda.aot import compile_statistics\n"
+    script += f"pickle.dump(compile_statistics{arguments}, sys.stdout.buffer)"
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    return pickle.loads(subprocess.check_output([sys.executable, "-c", script], env=environment))
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +76,9 @@ def host():
     before = {name: sys.modules.pop(name) for name in loaded()}
     sys.modules["tensorrt"] = trt
     # By its path, as importing its package would load the real TensorRT.
-    plugin = SimpleNamespace(**runpy.run_path(str(ROOT / "export/conan_export/tensorrt/plugin.py")))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(aot, "compile_statistics", compile_statistics)
+        plugin = SimpleNamespace(**runpy.run_path(str(ROOT / "export/conan_export/tensorrt/plugin.py")))
     yield SimpleNamespace(trt=trt, creators=creators, plugin=plugin)
     for name in loaded():
         del sys.modules[name]
@@ -114,7 +128,7 @@ def build_as_tensorrt_does(host, node):
 def test_the_launch_and_the_ptx_agree_with_what_tensorrt_passes(host, tmp_path, capability):
     _, node = plugin_model(host, random_checkpoint(dim=DIM), capability)
     trt, built = host.trt, build_as_tensorrt_does(host, node)
-    kernel = host.plugin.compile_statistics(DIM, MAX_ROWS, capability)
+    kernel = compile_statistics(DIM, capability)
     assert list(node.input) == ["embeddings", "lengths"] and len(node.output) == 1
     assert built.outputs == [(trt.float32, ["B", 6, DIM])]
     assert built.formats == [(kind, trt.TensorFormat.LINEAR) for kind in (trt.float32, trt.int32, trt.float32)]
@@ -137,7 +151,7 @@ def test_the_launch_and_the_ptx_agree_with_what_tensorrt_passes(host, tmp_path, 
     (source := tmp_path / "kernel.ptx").write_text(built.ptx)
     target = re.search(r"\.target (sm_\w+)", built.ptx)[1]
     assert target.rstrip("a") == f"sm_{capability}"
-    assert f".version {OLDEST_PTX[capability] / 10}\n" in built.ptx
+    assert f".version {aot.OLDEST_PTX[capability] / 10}\n" in built.ptx
     assert assembles(source, target, capability)
 
 
@@ -147,9 +161,9 @@ def assembles(source, target, capability):
     return subprocess.run(command, capture_output=True, check=False).returncode == 0
 
 
-@pytest.mark.parametrize("capability", OLDEST_PTX)
+@pytest.mark.parametrize("capability", aot.OLDEST_PTX)
 def test_no_older_ptx_version_has_the_target(tmp_path, capability):
-    target, oldest = f"sm_{capability}{'a' * (capability >= 90)}", OLDEST_PTX[capability]
+    target, oldest = f"sm_{capability}{'a' * (capability >= 90)}", aot.OLDEST_PTX[capability]
     for version in (oldest, {70: 65, 80: 78, 90: 88}.get(oldest, oldest - 1)):
         text = f".version {version / 10}\n.target {target}\n.address_size 64\n.visible .entry empty() {{ ret; }}\n"
         (source := tmp_path / "empty.ptx").write_text(text)

@@ -140,7 +140,7 @@ def test_the_plugin_ptx_runs_as_tensorrt_launches_it():
         return answer[-1]
 
     major, minor = torch.cuda.get_device_capability()
-    kernel = compile_statistics(192, 1024, 10 * major + minor)
+    kernel = compile_statistics(192, 10 * major + minor)
     rng = np.random.default_rng(0)
     templates = [hard_templates(rng, length, 192)["half precision"] for length in (1, 7, 16, 33, 500, 1024)]
     padded, _ = cases.pad(templates, extra=0)
@@ -151,7 +151,7 @@ def test_the_plugin_ptx_runs_as_tensorrt_launches_it():
     function = checked(driver.cuModuleGetFunction(module, kernel.name.encode()))
     values = (embeddings.data_ptr(), lengths.data_ptr(), padded.shape[1], out.data_ptr())
     types = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32, ctypes.c_void_p)
-    grid, block = (len(templates), kernel.programs, 1), (32 * kernel.warps, 1, 1)
+    grid, block = (len(templates), kernel.programs, 1), (kernel.threads, 1, 1)
     checked(driver.cuLaunchKernel(function, *grid, *block, kernel.shared_bytes, 0, (values, types), 0))
     torch.cuda.synchronize()
     assert_statistics_match(out, templates)

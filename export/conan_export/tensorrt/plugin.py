@@ -16,13 +16,11 @@ from conan_kernels.cuda.aot import compile_statistics
 
 NAMESPACE = "conan"
 
-_WARP_SIZE = 32
-
 
 @cache
 def plugin_statistics(dim: int, max_rows: int, capability: int) -> Statistics:
     """Registers the kernel with TensorRT, and returns a function that adds its node to a graph."""
-    kernel = compile_statistics(dim, max_rows, capability)
+    kernel = compile_statistics(dim, capability)
     # Sizes go in the name and not in attributes: TensorRT 10 reads an integer attribute in a way that NumPy deprecates.
     name = f"statistics_d{dim}_n{max_rows}_sm{capability}"
 
@@ -35,7 +33,7 @@ def plugin_statistics(dim: int, max_rows: int, capability: int) -> Statistics:
         """Returns the kernel, its grid and its scalars, which TensorRT passes between the inputs and the outputs."""
         batch, width, _ = embeddings.shape_expr
         grid = trtp.KernelLaunchParams(
-            grid_x=batch, grid_y=kernel.programs, block_x=_WARP_SIZE * kernel.warps, shared_mem=kernel.shared_bytes
+            grid_x=batch, grid_y=kernel.programs, block_x=kernel.threads, shared_mem=kernel.shared_bytes
         )
         return kernel.name, kernel.ptx, grid, trtp.SymIntExprs.from_tuple((trtp.SymInt32(width),))
 

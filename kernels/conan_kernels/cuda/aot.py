@@ -1,13 +1,14 @@
 """Compiles the statistics kernel ahead of time to PTX, for the TensorRT plugin. This needs no GPU."""
 
-import json
-import os
 import re
-import subprocess
-import sys
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
-from conan_kernels.cuda import COMPILE_OPTIONS, LARGEST_TILE
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from conan_kernels.cuda import COMPILE_OPTIONS
+from conan_kernels.cuda.statistics import padded_statistics_kernel
 
 OLDEST_PTX = {75: 63, 80: 70, 86: 71, 87: 74, 89: 78, 90: 80, 100: 86, 103: 88, 110: 90, 120: 87, 121: 88}
 """The first PTX version (63 is 6.3) that has each target. From 90 on, the target is Triton-lang's, such as sm_90a.
@@ -21,34 +22,20 @@ _WARP = 32
 
 @dataclass(frozen=True)
 class Compiled:
-    """A compiled kernel. Launch `name` on a grid of (B, `programs`) with 32 * `warps` threads.
+    """A compiled kernel. Launch `name` on a grid of (B, `programs`) with `threads` threads in a block.
 
     Its parameters are embeddings float32 [B, N, D], lengths int32 [B, 1], N as int32, and the output float32 [B, 6, D].
     """
 
     name: str
     ptx: str
-    warps: int
+    threads: int
     shared_bytes: int
     programs: int
 
 
-def compile_statistics(dim: int, longest: int, capability: int) -> Compiled:
-    """Compiles for templates of up to `longest` rows, and for a compute capability such as 90 (which is 9.0)."""
-    if not 1 <= longest <= LARGEST_TILE:
-        raise ValueError(f"the kernel sorts 1 to {LARGEST_TILE} rows, not {longest}")
-    if "TRITON_INTERPRET" in os.environ:
-        # A process that interprets kernels can't compile them.
-        environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-        command = [sys.executable, "-m", __name__, str(dim), str(longest), str(capability)]
-        return Compiled(**json.loads(subprocess.check_output(command, env=environment)))
-
-    import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-
-    from conan_kernels.cuda.statistics import padded_statistics_kernel
-
+def compile_statistics(dim: int, capability: int) -> Compiled:
+    """Compiles for templates of up to LARGEST_TILE rows, and for a compute capability such as 90 (which is 9.0)."""
     signature = {"embeddings_ptr": "*fp32", "lengths_ptr": "*i32", "width": "i32", "out_ptr": "*fp32"}
     constants = {"DIM": dim, "THREADS": _WARP}
     source = ASTSource(padded_statistics_kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
@@ -58,7 +45,7 @@ def compile_statistics(dim: int, longest: int, capability: int) -> Compiled:
         kernel = triton.compile(source, target=GPUTarget("cuda", capability, _WARP), options=options)
     name = kernel.metadata.name
     ptx = _remove_scratch_parameters(kernel.asm["ptx"], name, len(signature))
-    return Compiled(name, ptx, 1, kernel.metadata.shared, triton.cdiv(dim, _WARP))
+    return Compiled(name, ptx, _WARP, kernel.metadata.shared, triton.cdiv(dim, _WARP))
 
 
 def _remove_scratch_parameters(ptx: str, name: str, declared: int) -> str:
@@ -69,7 +56,3 @@ def _remove_scratch_parameters(ptx: str, name: str, declared: int) -> str:
             raise RuntimeError(f"the kernel reads its scratch parameter {parameter}")
         declared += 1
     return ptx
-
-
-if __name__ == "__main__":
-    print(json.dumps(asdict(compile_statistics(*map(int, sys.argv[1:])))))
