@@ -87,12 +87,6 @@ class Outputs:
         if len(found := templates.with_zero_rows()):
             self.status[found[~np.isin(self.status[found], (Cause.MAGNITUDE, Cause.VANISHING))]] = Cause.ZERO_ROW
 
-    def zero_refused(self, templates: Templates) -> None:
-        """Sets the vectors and weights of the refused templates to zero."""
-        is_refused = self.status != 0
-        self.vectors[is_refused] = 0
-        self.weights[np.repeat(is_refused, templates.lengths)] = 0
-
     def result(self, templates: Templates, fingerprint: int, row_norm: RowNorm = None, strict: bool = True) -> Result:
         """Returns the user's result, or raises the first refusal if `strict`. `row_norm` is for the message."""
         result = Result(self.vectors, Weights(self.weights, templates.offsets), fingerprint, self.status)
@@ -106,7 +100,9 @@ class Outputs:
                 if strict:
                     raise error
                 result.errors[index] = error
-            self.zero_refused(templates)
+            is_refused = self.status != 0
+            self.vectors[is_refused] = 0
+            self.weights[np.repeat(is_refused, templates.lengths)] = 0
         return _with_malformed(result, templates.malformed) if templates.malformed else result
 
 

@@ -1,7 +1,5 @@
 """Scratch memory that is reused from call to call. Only a few idle buffers are kept, however many threads call."""
 
-from __future__ import annotations
-
 import mmap
 
 import numpy as np

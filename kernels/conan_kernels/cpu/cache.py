@@ -3,8 +3,6 @@
 Numba's own cache trusts its files, so a damaged one crashes every later process.
 """
 
-from __future__ import annotations
-
 import hashlib
 import pickle
 import sys

@@ -5,8 +5,6 @@ calls intrinsics and other kernels. An `@entry_point` is a kernel that Python ca
 that it calls, and by default releases the GIL. Model sizes are run-time values, so one build serves every model.
 """
 
-from __future__ import annotations
-
 import hashlib
 import inspect
 from collections.abc import Callable

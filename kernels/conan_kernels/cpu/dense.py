@@ -5,8 +5,6 @@ quantised by block of inputs: weights symmetrically, and activations with a scal
 Four 8-bit *codes* share a 32-bit *word*, and each block of codes is followed by a *trailer* that dequantises it.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

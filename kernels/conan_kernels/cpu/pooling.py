@@ -5,8 +5,6 @@ online softmax, each segment subtracts its own largest logit, and `merge_partial
 A segment's result is a *partial*: its unnormalised weighted sum [dim], followed by the scalars below.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Builds a network as a list of steps over packed weights, and runs it on a ragged batch."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import partial

@@ -5,8 +5,6 @@ the leading fields of NumPy's structs instead. They are part of NumPy's ABI: its
 like) are inlined into every extension, Numba included.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

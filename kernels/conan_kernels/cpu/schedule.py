@@ -6,8 +6,6 @@ task, it waits until a second counter shows that all tasks of earlier steps are 
 steps, but it counts tasks and not threads, and a thread may join late or never.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from numba import float32, int32, int64, uint8

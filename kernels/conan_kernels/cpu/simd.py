@@ -5,8 +5,6 @@ AVX2, SSE2 or NEON. Kernels reach memory through a raw `Pointer`, with no bounds
 values further on. An *address* is a pointer held as an integer, which `floats_at` and its like turn back into one.
 """
 
-from __future__ import annotations
-
 import operator
 from typing import Any, TypeAlias
 

@@ -7,8 +7,6 @@ most passes stay in the cache. Every comparator sends the smaller value to the l
 as +inf without being stored, and the length need not be a power of two.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator
 

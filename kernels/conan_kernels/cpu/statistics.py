@@ -1,7 +1,5 @@
 """The six statistics of each column, from one sort and one pass over the sorted values."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from conan_kernels.cpu.compiler import LANES, kernel

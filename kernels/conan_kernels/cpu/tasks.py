@@ -4,8 +4,6 @@ A `summarise` or `weigh` task handles one segment, and leaves a partial (see `po
 task whether it is its template's last to end, and that one merges the partials, always in the same order.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

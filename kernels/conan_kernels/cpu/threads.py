@@ -6,8 +6,6 @@ that hasn't started on it. Within a job, a worker waits by spinning on a counter
 starts with an empty pool.
 """
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Callable

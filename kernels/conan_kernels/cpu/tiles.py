@@ -5,8 +5,6 @@ input, the loop loads one row of packed weights, broadcasts each template's valu
 copy of the loop for each height of tile. All add in the same order, so a result never depends on its batch.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
