@@ -153,7 +153,7 @@ def test_its_own_server_can_use_shared_memory(model_file, monkeypatch):
     skip_draining(monkeypatch)
     options = TargetOptions(serve="grpc", precision="fp32", shared_memory=True, timeout=120)
     with ExitStack() as stack:
-        described = options.open(model_file(dim=128)[0], Workload("4096"), stack).describe()
+        described = options.with_model(model_file(dim=128)[0]).open(Workload("4096"), stack).describe()
     assert described["shared_memory"] is True and described["precision"] == "fp32"
 
 

@@ -14,7 +14,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from conan_cli.main import app
-from conan_cli.options.source import Source
+from conan_cli.options.aggregator import AggregatorOptions
 from conan_engine import Cause, Engine, TemplateError
 from conan_engine.data import aggregate_dataset, load_dataset
 from conan_engine.evaluation import AllPairs, MixedTracks, mean_pooling
@@ -145,14 +145,14 @@ def test_a_model_that_lets_bystanders_in_is_warned_of(gullible, tmp_path):
 
 
 def test_a_mixed_track_that_is_refused_doesnt_fail_the_evaluation(data_file, model_file, monkeypatch):
-    aggregate = Source.aggregate
+    aggregate = AggregatorOptions.aggregate
 
-    def limited(source, model, dataset, **options):
+    def limited(aggregator, dataset, **options):
         if dataset.lengths.max() > load_dataset(data_file).lengths.max():
             raise TemplateError(str(dataset.template_ids[dataset.lengths.argmax()]), Cause.TOO_LONG)
-        return aggregate(source, model, dataset, **options)
+        return aggregate(aggregator, dataset, **options)
 
-    monkeypatch.setattr(Source, "aggregate", limited)
+    monkeypatch.setattr(AggregatorOptions, "aggregate", limited)
     line = "evaluate", str(model_file(dim=16)[0]), str(data_file), "--bootstrap", "0", "--json"
     found = json.loads(CliRunner().invoke(app, line, catch_exceptions=False).stdout)
     assert "conan" in found["methods"] and list(found["mixed_tracks"]["methods"]) == ["mean_pooling"]

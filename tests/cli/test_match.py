@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from conan_cli.main import app
+from conan_cli.options.aggregator import AggregatorOptions
 from conan_cli.output.errors import describe
 from conan_cli.output.matches import write_csv
 from conan_engine import ConanError, Engine
@@ -249,6 +250,6 @@ def test_a_server_with_another_checkpoint_suggests_its_version(run, fleet):
 
 def test_a_server_that_changes_its_model_between_two_files(run, monkeypatch):
     fingerprints = iter([5, 6])
-    monkeypatch.setattr("conan_cli.options.source.Source.aggregate", lambda *_, **__: (None, None, next(fingerprints)))
+    monkeypatch.setattr(AggregatorOptions, "aggregate", lambda *_, **__: (None, None, next(fingerprints)))
     write_dataset("X.npy", people=2, dim=8, seed=0)
     assert refusal(run, "X.npy", "--url", "127.0.0.1:1").endswith("(see --fingerprint 5)")

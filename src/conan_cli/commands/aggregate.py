@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
+from conan_cli.options.aggregator import AggregatorOptions, Model
 from conan_cli.options.data import DATA_HELP, DataOptions
 from conan_cli.options.groups import with_groups
 from conan_cli.options.output import AsJson, check_output
-from conan_cli.options.source import GalleryPooling, Model, Source
 from conan_cli.output.notes import note
 from conan_engine.errors import InputError, MissingModelError
 from conan_engine.files import atomic
@@ -20,17 +20,17 @@ def aggregate(
     data: Annotated[Path, typer.Argument(help=DATA_HELP)],
     output: Annotated[Path, typer.Option("--output", "-o", help="The .npz file to write.")],
     model: Model = None,
-    gallery_pooling: GalleryPooling = "flat",
     keep_misses: Annotated[
         bool, typer.Option("--keep-misses", help="Give a template with no usable face zeros, instead of stopping.")
     ] = False,
     as_json: AsJson = False,
     *,
-    source: Source,
+    aggregator: AggregatorOptions,
     reading: DataOptions,
 ) -> None:
     """Write one vector per template of a file, and one weight per row."""
-    if not source.is_given(model):
+    aggregator = aggregator.with_model(model)
+    if not aggregator.is_given():
         raise MissingModelError("give either --model or --url")
     check_output(output, model, *reading.inputs(data))
 
@@ -41,11 +41,10 @@ def aggregate(
 
     if output.suffix.lower() in {*ARRAY_FORMATS, *TABLE_FORMATS, *HDF5_SUFFIXES} - {".npz"}:
         raise InputError(f"can't write {output}: vectors are written as a .npz file, so give it that suffix")
-    by_media = gallery_pooling == "media"
-    dataset = reading.load(data, media=by_media)
+    dataset = reading.load(data, media=aggregator.by_media)
     with atomic(output) as draft:
         out = scratch_matrix(len(dataset), dataset.dim, draft.parent)
-        result = source.aggregate(model, dataset, by_media=by_media, keep_misses=keep_misses, out=out)
+        result = aggregator.aggregate(dataset, keep_misses=keep_misses, out=out)
         write_vectors(draft, dataset, *result)
     vectors, weights, fingerprint = result
 

@@ -44,8 +44,7 @@ def bench(
     from conan_bench.comparison import Comparison
     from conan_bench.workload import write_perf_input
 
-    target_options.check(model)
-    variants, sweep = target_options.for_each_precision(model), sweep_options.sweep()
+    variants, sweep = target_options.with_model(model).for_each_precision(), sweep_options.sweep()
     outputs = [path for path in (output, plot, perf_input) if path]
     if perf_input and (output or plot or sweep.p99):
         raise InputError("--perf-input measures nothing, so it doesn't go with --output, --plot or --p99")
@@ -66,7 +65,7 @@ def bench(
         reports, vectors, is_comparison = [], [], len(variants) > 1
         for variant in variants:  # one at a time, so that they don't share the cores
             with ExitStack() as stack:
-                target = variant.open(model, workload, stack)
+                target = variant.open(workload, stack)
                 if is_comparison or workload_options.data:
                     vectors.append(target.send_each())
                 if perf_input:

@@ -6,15 +6,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from conan_cli.options.aggregator import AggregatorOptions
 from conan_cli.options.data import DATA_HELP, DataOptions
 from conan_cli.options.groups import with_groups
 from conan_cli.options.scoring import Findings, Scoring
-from conan_cli.options.source import GalleryPooling, Source
 from conan_engine.backends import EXPORTS
 from conan_engine.errors import InputError, TemplateError
 
 if TYPE_CHECKING:
-    from conan_engine.data import Dataset
     from conan_engine.evaluation import MixedMetrics
     from conan_engine.evaluation.vectors import Aggregate
 
@@ -30,14 +29,13 @@ def evaluate(
     vectors: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="Also score these vectors of DATA's templates. Repeat it.")
     ] = None,
-    gallery_pooling: GalleryPooling = "flat",
     seed: Annotated[int, typer.Option(min=0, help="The random seed of the bootstrap and the mixed tracks.")] = 0,
     image_root: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Where the table's image paths start. Default: beside it.")
     ] = None,
     *,
     scoring: Scoring,
-    source: Source,
+    aggregator: AggregatorOptions,
     reading: DataOptions,
 ) -> None:
     """Measure TAR@FAR, rank-k and FNIR@FPIR, with thresholds and on mixed tracks too, beside mean pooling."""
@@ -45,8 +43,9 @@ def evaluate(
         raise InputError("give MODEL and DATA, or DATA alone")
     model = paths[0] if len(paths) == 2 else None
     data = paths[-1]
-    has_model = source.is_given(model)
-    if gallery_pooling == "media" and not has_model:
+    aggregator = aggregator.with_model(model)
+    has_model = aggregator.is_given()
+    if aggregator.by_media and not has_model:
         raise InputError("--gallery-pooling needs a model: give MODEL or --url")
     vector_files = [file for path in vectors or [] for file in DataOptions().inputs(path)]
     scoring.check_report(model, *vector_files, *reading.inputs(data))
@@ -57,18 +56,23 @@ def evaluate(
             raise InputError(f"{error.message}; to score a model, give MODEL and DATA", *error.settings) from None
         raise
 
-    from conan_engine.evaluation.vectors import vectors_of
+    from conan_engine.evaluation.vectors import mean_pooling, media_pooling, vectors_for, vectors_of
 
-    is_finished = not has_model and dataset.lengths.max() <= 1  # the data has vectors, which are scored as they are
-    poolings = {} if is_finished else _baselines(dataset)
-    methods = {str(data): vectors_of(dataset)} if is_finished else {name: f(dataset) for name, f in poolings.items()}
-    methods |= {str(path): _stored_vectors(dataset, path) for path in vectors or []}
+    poolings: dict[str, Aggregate] = {}
+    if has_model or dataset.lengths.max() > 1:  # otherwise the data has vectors, which are scored as they are
+        poolings["mean_pooling"] = mean_pooling
+        if dataset.media is not None or dataset.scores is not None:
+            poolings["media_pooling"] = media_pooling
+    methods = {name: pool(dataset) for name, pool in poolings.items()} or {str(data): vectors_of(dataset)}
+    for path in vectors or []:
+        methods[str(path)] = vectors_for(dataset, DataOptions().load(path, need_roles=False, media=False), path)
     fingerprint, weights = dataset.fingerprint, None
     if has_model:
-        options = {"by_media": gallery_pooling == "media", "keep_misses": True}
-        conan, weights, fingerprint = source.aggregate(model, dataset, **options)
+        conan, weights, fingerprint = aggregator.aggregate(dataset, keep_misses=True)
         methods = {"conan": conan, **methods}
-        poolings = {"conan": _same_model(source, model, fingerprint, options), **poolings}
+        # Mixed tracks are made of the same rows, which have now passed their checks.
+        unchecked = replace(aggregator, check_extractor=False, check_row_norm=False, fingerprint=str(fingerprint))
+        poolings = {"conan": lambda tracks: unchecked.aggregate(tracks, keep_misses=True)[0], **poolings}
 
     found = Findings(protocol, scoring.mix(dataset, seed), _LABELS)
     found.methods = {name: protocol.score(one, draws=scoring.bootstrap, seed=seed) for name, one in methods.items()}
@@ -90,28 +94,8 @@ def evaluate(
         images, first = image_root or (reading.table or data).parent, next(iter(found.methods.values()))
         sections["false_accepts"] = illustrate(dataset, first.false_accepts, weights, images)
         sections["examples"] = [] if weights is None else choose_examples(dataset, weights, images)
-    facts = {"Data": data, "Model": model, "Gallery pooling": has_model and gallery_pooling}
+    facts = {"Data": data, "Model": model, "Gallery pooling": has_model and aggregator.gallery_pooling}
     scoring.show(found, json_fields, facts, **sections)
-
-
-def _baselines(dataset: "Dataset") -> "dict[str, Aggregate]":
-    from conan_engine.evaluation import mean_pooling, media_pooling
-
-    has_media = dataset.media is not None or dataset.scores is not None
-    return {"mean_pooling": mean_pooling, **({"media_pooling": media_pooling} if has_media else {})}
-
-
-def _stored_vectors(dataset: "Dataset", path: Path) -> Any:
-    from conan_engine.data import load_dataset
-    from conan_engine.evaluation.vectors import vectors_for
-
-    return vectors_for(dataset, load_dataset(path, need_roles=False, media=False), path)
-
-
-def _same_model(source: Source, model: Path | None, fingerprint: int, options: dict[str, Any]) -> "Aggregate":
-    """Returns the function that pools more templates of the same rows, which have passed their checks already."""
-    unchecked = replace(source, check_extractor=False, check_row_norm=False, fingerprint=str(fingerprint))
-    return lambda templates: unchecked.aggregate(model, templates, **options)[0]
 
 
 def _score_mixed_tracks(found: Findings, poolings: "dict[str, Aggregate]", draws: int, seed: int) -> None:

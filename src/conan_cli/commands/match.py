@@ -2,28 +2,57 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from conan_cli.options.aggregator import AggregatorOptions, Model
 from conan_cli.options.data import DataOptions
 from conan_cli.options.faces import Detection, import_faces
-from conan_cli.options.groups import with_groups
-from conan_cli.options.matching import Thresholding
+from conan_cli.options.groups import panel, with_groups
 from conan_cli.options.media import find_media, is_from_embed, origins_of
 from conan_cli.options.output import AsJson, ExactIds, check_output
 from conan_cli.options.sides import Input, Sides
-from conan_cli.options.source import GalleryPooling, Model, Source
 from conan_cli.output.matches import ORIGIN_KEYS, Found, by_probe, opened, write_csv, write_json
 from conan_cli.output.notes import note
 from conan_engine.errors import InputError, needs_extra
-from conan_engine.files import check_writable
 
 # For faces from photos and video, when no threshold is given. docs/guides/match.md has their rates of false matches.
 _DEFAULT_THRESHOLD, _DEFAULT_TRACK_THRESHOLD = 0.4, 0.6
+
+_option = panel("Answering 'no match'")
+
+
+@dataclass(frozen=True)
+class Thresholding:
+    """A threshold, or the rate and the strangers from which to set one."""
+
+    threshold: Annotated[float | None, _option("List only matches with at least this score.", metavar="COSINE")] = None
+    fpir: Annotated[
+        float | None, _option("Set the threshold that gives this share of strangers a match.", metavar="RATE")
+    ] = None
+    strangers: Annotated[
+        Path | None,
+        _option("For --fpir: probes of people who aren't enrolled, in the form of PROBES.", metavar="DATA"),
+    ] = None
+    strangers_table: Annotated[Path | None, _option("As --table, for --strangers.", metavar="FILE")] = None
+
+    def __post_init__(self) -> None:
+        from conan_engine.matching.calibration import check_fpir
+        from conan_engine.matching.top_k import check_threshold
+
+        if self.threshold is not None and self.fpir is not None:
+            raise InputError("give either --threshold or --fpir, not both")
+        if (self.fpir is None) != (self.strangers is None):
+            raise InputError("--fpir and --strangers go together: the threshold is set from people who aren't enrolled")
+        if self.strangers_table and not self.strangers:
+            raise InputError("--strangers-table goes with --strangers")
+        check_threshold(self.threshold)
+        if self.fpir is not None:
+            check_fpir(self.fpir)
 
 
 @with_groups
@@ -46,20 +75,18 @@ def match(
     as_json: AsJson = False,
     exact_ids: ExactIds = False,
     gallery_table: Annotated[Path | None, typer.Option(metavar="FILE", help="As --table, for GALLERY.")] = None,
-    gallery_pooling: GalleryPooling = "flat",
     model: Model = None,
     *,
     thresholding: Thresholding,
-    source: Source,
+    aggregator: AggregatorOptions,
     reading: DataOptions,
     detection: Detection,
 ) -> None:
     """List each probe's best gallery templates, or none if it is below a threshold."""
-    source.is_given(model)
-    by_media = gallery_pooling == "media"
+    aggregator = aggregator.with_model(model)
     if gallery_table and not gallery:
         raise InputError("--gallery-table goes with GALLERY")
-    if tracks and by_media:
+    if tracks and aggregator.by_media:
         raise InputError("--tracks aggregates both sides as probes, so --gallery-pooling doesn't apply")
     if tracks and gallery and not gallery_table and gallery.resolve() == probes.resolve():
         gallery = None
@@ -69,7 +96,11 @@ def match(
     if strangers := thresholding.strangers:
         inputs["strangers"] = Input(strangers, replace(reading.for_other(thresholding.strangers_table), role=None))
     media = find_media([one.path for one in inputs.values()], detection, model)
-    _check_outputs(output, report, model, inputs, media)
+    for written in filter(None, (output, report)):
+        read = (media.get(one.path) or one.reading.inputs(one.path) for one in inputs.values())
+        check_output(written, model, *chain.from_iterable(read))
+    if output and report and output.resolve() == report.resolve():
+        raise InputError("--output and --report must be different files")
     if report:
         if probes not in media and not origins_of(probes, reading):
             raise InputError("--report shows crops, so PROBES must be photos, a video, or a file that `embed` wrote")
@@ -78,7 +109,7 @@ def match(
             from conan_faces.report import Side, write_report
 
     with ExitStack() as stack:
-        sides = Sides(inputs, media, source, model, tracks, by_media, thresholding.fpir, has_report=bool(report))
+        sides = Sides(inputs, media, aggregator, tracks, thresholding.fpir, has_report=bool(report))
         sides.load(detection, stack)
         entries, facts = _search(sides, top, thresholding.threshold)
         kept = list(entries) if report else None  # otherwise they are written as they are found
@@ -93,21 +124,6 @@ def match(
             shown = {"Probes": probes, "Gallery": gallery or probes, "Gallery templates": facts["gallery_size"]}
             shown |= {"Threshold": facts["threshold"], "Model's fingerprint": facts["fingerprint"]}
             write_report(report, kept, left, right, sides.weights, shown)
-
-
-def _check_outputs(
-    output: Path | None,
-    report: Path | None,
-    model: Path | None,
-    inputs: dict[str, Input],
-    media: dict[Path, list[Path]],
-) -> None:
-    for written in filter(None, (output, report)):
-        read = (media.get(path) or reading.inputs(path) for path, reading in inputs.values())
-        check_output(written, model, *chain.from_iterable(read))
-        check_writable(written)
-    if output and report and output.resolve() == report.resolve():
-        raise InputError("--output and --report must be different files")
 
 
 def _search(sides: Sides, top: int | None, threshold: float | None) -> tuple[Iterator[Found], dict[str, Any]]:
@@ -131,6 +147,5 @@ def _search(sides: Sides, top: int | None, threshold: float | None) -> tuple[Ite
         "threshold": threshold,
         "calibration": sides.calibration and asdict(sides.calibration),
     }
-    return by_probe(
-        chain([first], runs), sides.templates["probes"], searched, threshold, sides.origins["probes"]
-    ), facts
+    found = by_probe(chain([first], runs), sides.templates["probes"], searched, threshold, sides.origins["probes"])
+    return found, facts

@@ -5,11 +5,11 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
+from conan_cli.options.aggregator import ModelOrServer, model_option, server_option
 from conan_cli.options.backends import precision_help
 from conan_cli.options.client import ClientOptions
 from conan_cli.options.data import DataOptions
 from conan_cli.options.groups import panel
-from conan_cli.options.source import ModelOrServer, model_option, server_option
 from conan_engine.backends import CHECKPOINT_BACKENDS, EXPORTS, check_backend, cuda_is_usable
 from conan_engine.errors import InputError, MissingModelError, needs_extra
 
@@ -33,7 +33,6 @@ class TargetOptions(ModelOrServer):
         model_option(f"{precision_help(CHECKPOINT_BACKENDS)} Several are set side by side.", metavar="P,P,..."),
     ] = None
     serve: Annotated[Literal["grpc", "http"] | None, model_option("Serve it on Triton, and use this protocol.")] = None
-    check_row_norm: Annotated[bool, model_option("Refuse rows that aren't scaled as in training.")] = True
     timeout: Annotated[float, server_option("Seconds, after which a request has failed.")] = 10
     processes: Annotated[int, server_option("Processes that share the sending.", min=1, max=256)] = 1
     shared_memory: Annotated[
@@ -42,10 +41,11 @@ class TargetOptions(ModelOrServer):
     client_batching: Annotated[
         bool, server_option("Let the calls of one process share requests.", "--client-batching")
     ] = False
-    model_only: ClassVar = [*ModelOrServer.model_only, "serve", "check_row_norm"]
+    model_only: ClassVar = [*ModelOrServer.model_only, "serve"]
 
-    def check(self, model: Path | None) -> None:
-        if not self.is_given(model):
+    def with_model(self, model: Path | None) -> Self:
+        options = super().with_model(model)
+        if not options.is_given():
             raise MissingModelError("give either a model file or --url")
         if model and any(getattr(self, option.name) for option in fields(ClientOptions)):
             raise InputError("the TLS and token options go with --url")
@@ -54,13 +54,14 @@ class TargetOptions(ModelOrServer):
             served |= {"--shared-memory": bool(self.shared_memory), "--client-batching": self.client_batching}
             if given := [name for name in served if served[name]]:
                 raise InputError(f"{given[0]} needs --serve grpc or http")
+        return options
 
-    def for_each_precision(self, model: Path | None) -> list[Self]:
+    def for_each_precision(self) -> list[Self]:
         """Returns these options once for each precision. One that can't run is refused before any is measured."""
-        if model is None or self.precision is None or "," not in self.precision:
+        if self.model is None or self.precision is None or "," not in self.precision:
             return [self]
-        if model.is_dir() or model.suffix.lower() in EXPORTS:
-            raise InputError(f"{model} has its precision built in: several precisions need a checkpoint")
+        if self.model.is_dir() or self.model.suffix.lower() in EXPORTS:
+            raise InputError(f"{self.model} has its precision built in: several precisions need a checkpoint")
         backend = self.backend
         if backend == "auto" and not (self.serve and cuda_is_usable()):  # `serve` chooses one for each precision
             backend = "cuda" if cuda_is_usable() else "cpu"
@@ -69,13 +70,13 @@ class TargetOptions(ModelOrServer):
             check_backend(backend, precision)
         return [replace(self, precision=precision) for precision in precisions]
 
-    def open(self, model: Path | None, workload: "Workload", stack: ExitStack) -> "Target":
+    def open(self, workload: "Workload", stack: ExitStack) -> "Target":
         """Loads, serves or connects to the target, which `stack` then closes."""
         from conan_bench.targets import Target, server_target
 
         # A server allows shared memory only on request, as that opens /dev/shm to its clients.
-        shared_memory = model is None if self.shared_memory is None else self.shared_memory
-        if model is None:
+        shared_memory = self.model is None if self.shared_memory is None else self.shared_memory
+        if self.model is None:
             url = str(self.url)
             options = {"model": self.name, **self.keywords()}
         elif self.serve:
@@ -83,7 +84,7 @@ class TargetOptions(ModelOrServer):
                 from conan_export.serving import serve
 
             serving = serve(
-                model,
+                self.model,
                 backend=None if self.backend == "auto" else self.backend,  # a repository takes none
                 precision=self.precision,
                 check_row_norm=self.check_row_norm,
@@ -93,7 +94,7 @@ class TargetOptions(ModelOrServer):
             url = getattr(server, f"{self.serve}_url")
             options = {"model": server.model}
         else:
-            engine = self.engine(model, check_row_norm=self.check_row_norm)
+            engine = self.load_engine()
             return Target(engine, workload, backend=engine.backend, precision=engine.precision)
         options |= {"timeout": self.timeout, "shared_memory": shared_memory, "batching": self.client_batching}
         target = stack.enter_context(server_target(url, workload, self.processes, **options))

@@ -3,16 +3,12 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from conan_cli.options.groups import panel
 from conan_engine.errors import InputError
 
-if TYPE_CHECKING:
-    from conan_engine import Client
-
 TOKEN_VARIABLE = "CONAN_TOKEN"
-URL_HELP = "host:port for gRPC, or grpcs://, http:// or https://host:port. Commas separate several servers."
 
 _TOKEN_FILE_BYTES = 4096
 _option = panel("With a server", metavar="FILE", show_default=False)
@@ -35,12 +31,6 @@ class ClientOptions:
         given: dict[str, Any] = {"tls_ca": self.tls_ca, "tls_cert": self.tls_cert, "tls_key": self.tls_key}
         given |= {"tls_server_name": self.tls_server_name, "token": read_token(self.token_file)}
         return {name: value for name, value in given.items() if value}
-
-    def client(self, url: str, **options: Any) -> "Client":
-        """Returns a client with these credentials and the further `options`."""
-        from conan_engine import Client
-
-        return Client(url, **self.keywords(), **options)
 
 
 def read_token(path: Path | None) -> str | None:

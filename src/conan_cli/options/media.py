@@ -5,9 +5,9 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from conan_cli.options.aggregator import AggregatorOptions
 from conan_cli.options.data import DataOptions
 from conan_cli.options.faces import Detection
-from conan_cli.options.source import Source
 from conan_engine.errors import InputError, MissingModelError
 from conan_faces.suffixes import PHOTO_SUFFIXES, VIDEO_SUFFIXES
 
@@ -53,18 +53,18 @@ def _template_files(folder: Path, model: Path | None) -> Iterator[Path]:
             yield file
 
 
-def face_models(
-    detection: Detection, source: Source, model: Path | None, hashes: dict[str, str | None]
-) -> "FaceModels":
+def face_models(detection: Detection, aggregator: AggregatorOptions, hashes: dict[str, str | None]) -> "FaceModels":
     """Loads the face models, and checks the recogniser against the model and against the data files' `hashes`."""
     from conan_engine.data.extractor import require_one_extractor
 
-    if not source.is_given(model):
+    if not aggregator.is_given():
         raise MissingModelError("photos and video need either --model or --url")
-    models, expected = detection.load(), source.expected_rows(model)
+    models = detection.load()
+    with aggregator.open() as opened:
+        expected = opened.config if hasattr(opened, "config") else opened.limits
     if (dim := models.recogniser.dim) != expected.dim:
         raise InputError(f"the recogniser gives rows of D = {dim}, but the model takes D = {expected.dim}")
-    if source.check_extractor:
+    if aggregator.check_extractor:
         own = {"the recogniser": models.recogniser.file.hash, "the model's training rows": expected.extractor_hash}
         require_one_extractor(own | hashes)
     return models

@@ -8,6 +8,7 @@ import typer
 
 from conan_engine.backends import EXPORTS
 from conan_engine.errors import InputError
+from conan_engine.files import check_writable
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 ExactIds = Annotated[
@@ -27,3 +28,4 @@ def check_output(output: Path, *inputs: Path | None) -> None:
         tempfile.TemporaryFile(dir=output.resolve().parent).close()
     except OSError as error:
         raise InputError(f"can't write {output}: {output.parent}: {error.strerror}") from None
+    check_writable(output)

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from conan_cli.options.aggregator import AggregatorOptions
 from conan_cli.options.data import DataOptions
 from conan_cli.options.faces import Detection
-from conan_cli.options.matching import as_vectors
 from conan_cli.options.media import face_models, is_from_embed, origins_of
-from conan_cli.options.source import Source
 from conan_cli.output.embedding import embed_with_notes
 from conan_cli.output.matches import calibration_notes
 from conan_cli.output.notes import note
@@ -41,10 +40,8 @@ class Sides:
 
     inputs: dict[str, Input]
     media: Collection[Path]  # the inputs that are photos or video
-    source: Source
-    model: Path | None
+    aggregator: AggregatorOptions
     tracks: bool
-    by_media: bool
     fpir: float | None
     has_report: bool  # which needs the gallery's origins too
     templates: dict[str, Dataset] = field(default_factory=dict, init=False)
@@ -75,7 +72,7 @@ class Sides:
         if not self.media:
             return self._aggregate()
         hashes = {str(self.path(side)): part.extractor_hash for side, part in self.templates.items()}
-        models = face_models(detection, self.source, self.model, hashes)
+        models = face_models(detection, self.aggregator, hashes)
         self._check_media()
         self._aggregate()
         for side, stored in self.vectors.items():
@@ -90,8 +87,7 @@ class Sides:
 
     def weights(self, part: Dataset) -> Floats:
         """Returns the weights of some of a side's templates."""
-        by_media = self.by_media and bool(part.roles.any())
-        return self.source.aggregate(self.model, part, by_media=by_media, keep_misses=True)[1]
+        return _pool(part, self.aggregator)[1]
 
     def _has_both(self, side: str) -> bool:
         """Returns whether this input gives the gallery as well as the probes."""
@@ -134,7 +130,7 @@ class Sides:
             for_two_files=len(self.inputs) > 1,
             need_roles=False,
             default_role=None if has_both else role,
-            media=self.by_media,
+            media=self.aggregator.by_media,
         )
         if side == "gallery" and self.tracks and not len(dataset.with_role("probe")):
             dataset = _as_probes(dataset, self.path(side))
@@ -155,11 +151,76 @@ class Sides:
         if self.fpir is not None and strangers:  # too few are refused before the long work
             choose_strangers(strangers, searched or strangers.select(np.arange(0)), self.fpir, strangers.lengths > 0)
         named = [(self.path(side), part) for side, part in parts.items()]
-        self.vectors = dict(zip(parts, as_vectors(named, self.source, self.model, self.by_media), strict=True))
+        self.vectors = dict(zip(parts, _as_vectors(named, self.aggregator), strict=True))
         if self.fpir is not None and strangers and searched and not self.calibration:
             self.calibration = calibrate_on(self.vectors["strangers"], self.vectors[self.searched], self.fpir)
             for text in calibration_notes(self.calibration, strangers):
                 note(text)
+
+
+def _as_vectors(parts: list[tuple[Path, Dataset]], aggregator: AggregatorOptions) -> list[Dataset]:
+    """Returns each file's templates with one vector each. Embeddings are aggregated, if there is a model or a server.
+
+    The files must be of one extractor, and the model must have the fingerprint of every vectors file. Both are checked
+    before any work is done.
+    """
+    from conan_engine.data.extractor import require_one_extractor
+    from conan_engine.evaluation.vectors import require_vectors
+
+    if aggregator.check_extractor:
+        require_one_extractor({str(path): part.extractor_hash for path, part in parts})
+    if not aggregator.is_given():
+        for path, part in parts:
+            require_vectors(part, path, Setting("model"), Setting("url"))
+        return [part for _, part in parts]
+
+    known = {str(path): part.fingerprint for path, part in parts if part.fingerprint is not None}
+    if known:
+        _require_fingerprint(known, aggregator.current_fingerprint(), aggregator)
+    stored = []
+    for path, part in parts:
+        if part.fingerprint is None:
+            part = _aggregated(part, aggregator)
+            _require_fingerprint(known, part.fingerprint, aggregator)  # a server may have changed its model
+            known[f"{path}, aggregated just now,"] = part.fingerprint or 0
+        require_vectors(part, path)
+        stored.append(part)
+    return stored
+
+
+def _require_fingerprint(known: dict[str, int], found: int | None, aggregator: AggregatorOptions) -> None:
+    for name, fingerprint in known.items():
+        if fingerprint != found:
+            model = aggregator.model or f"the model at {aggregator.url}"
+            can_pin = aggregator.url and len(set(known.values())) == 1
+            raise InputError(
+                f"vectors from different checkpoints can't be compared: {name} has the fingerprint {fingerprint}, "
+                f"and {model} has {found}; aggregate every file with one model",
+                *([Setting("fingerprint", fingerprint)] if can_pin else []),
+            )
+
+
+def _aggregated(dataset: Dataset, aggregator: AggregatorOptions) -> Dataset:
+    """Returns the same templates, each with its vector as its one row."""
+    import numpy as np
+
+    from conan_engine.data.scratch import scratch_matrix
+
+    out = scratch_matrix(len(dataset), dataset.dim)
+    if is_from_embed(dataset) and not dataset.roles.any() and not dataset.with_faces().lengths.any():
+        out[:], fingerprint = 0, aggregator.current_fingerprint()  # such as a video that shows nobody
+    else:
+        _, _, fingerprint = _pool(dataset, aggregator, out)
+    rows = np.arange(len(dataset))
+    return replace(
+        dataset, matrix=out, row_indices=rows, lengths=np.ones_like(rows), media=None, fingerprint=fingerprint
+    )
+
+
+def _pool(part: Dataset, aggregator: AggregatorOptions, out: Floats | None = None) -> tuple[Floats, Floats, int]:
+    """Aggregates templates, and keeps the misses. Only a gallery is pooled by media, so probes need no media ids."""
+    by_media = aggregator.by_media and bool(part.roles.any())
+    return aggregator.aggregate(part, by_media=by_media, keep_misses=True, out=out)
 
 
 def _with_role(dataset: Dataset, role: str, path: Path) -> Dataset:

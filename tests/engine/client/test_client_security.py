@@ -134,7 +134,7 @@ def test_a_commands_options(protected, files, tmp_path, monkeypatch):
     monkeypatch.setenv("CONAN_TOKEN", "from-the-environment")
     assert ClientOptions().keywords() == {"token": "from-the-environment"}
     options = ClientOptions(files.ca, files.client_certificate, files.client_key, "faces.example", path)
-    with options.client(protected.grpc_url) as client:
+    with Client(protected.grpc_url, **options.keywords()) as client:
         assert client.limits.dim == 128
     with pytest.raises(InputError, match="can't be read") as caught:
         read_token(tmp_path / TOKEN)
