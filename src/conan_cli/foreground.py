@@ -1,6 +1,5 @@
-"""Signal handling and logging for the commands that run a server."""
+"""Signal handling for the commands that run a server."""
 
-import logging
 import signal
 import sys
 from collections.abc import Iterator
@@ -42,15 +41,3 @@ def interruptible() -> Iterator[None]:
         sys.unraisablehook = hook
         for number, handler in before.items():
             signal.signal(number, signal.SIG_IGN if asked else handler)
-
-
-@contextmanager
-def server_messages() -> Iterator[None]:
-    """Sends the download notice, and the warnings of a running server, to stderr."""
-    logger, handler = logging.getLogger("conan_export.serving"), logging.StreamHandler()
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)

@@ -1,25 +1,12 @@
 """The entry point, which lists the commands. A new command is a module in `commands`, added to `_COMMANDS`."""
 
+import logging
 import sys
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from conan_cli.commands.aggregate import aggregate
-from conan_cli.commands.bench import bench
-from conan_cli.commands.compare import compare
-from conan_cli.commands.demo import demo
-from conan_cli.commands.doctor import doctor
-from conan_cli.commands.embed import embed
-from conan_cli.commands.evaluate import evaluate
-from conan_cli.commands.export import export
-from conan_cli.commands.import_weights import import_weights
-from conan_cli.commands.info import info
-from conan_cli.commands.init import init
-from conan_cli.commands.match import match
-from conan_cli.commands.probe import probe
-from conan_cli.commands.serve import serve
-from conan_cli.commands.train import train
 from conan_cli.output.errors import describe
 from conan_engine import __version__
 from conan_engine.errors import ConanError
@@ -30,10 +17,11 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # its tracebacks can print local variables, and so embeddings
 )
-_MODEL_COMMANDS = demo, embed, init, train, import_weights, evaluate, compare, export
-_COMMANDS = *_MODEL_COMMANDS, serve, probe, aggregate, match, bench, info, doctor
-for command in _COMMANDS:
-    app.command("import" if command is import_weights else None)(command)
+_MODEL_COMMANDS = "demo", "embed", "init", "train", "import_weights", "evaluate", "compare", "export"
+_COMMANDS = *_MODEL_COMMANDS, "serve", "probe", "aggregate", "match", "bench", "info", "doctor"
+for name in _COMMANDS:  # each module has a function of the same name
+    command = getattr(import_module(f"conan_cli.commands.{name}"), name)
+    app.command("import" if name == "import_weights" else name)(command)
 
 
 @app.callback(invoke_without_command=True)
@@ -46,6 +34,9 @@ def _options(version: Annotated[bool, typer.Option("--version", help="Print the 
 def main() -> None:
     """Runs the command line. A user's mistake gets one line on stderr and the exit status 1, with no traceback."""
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    logger = logging.getLogger("conan_export.serving")  # the download notice, and the warnings of a running server
+    logger.setLevel(logging.INFO)
+    logger.addHandler(logging.StreamHandler())
     try:
         app()
     except (ConanError, OSError) as error:

@@ -10,7 +10,7 @@ from conan_cli.options.aggregator import AggregatorOptions, Model
 from conan_cli.options.data import DATA_HELP, DataOptions
 from conan_cli.options.groups import with_groups
 from conan_cli.options.output import AsJson, check_output
-from conan_cli.output.notes import note
+from conan_cli.output.stderr import note
 from conan_engine.errors import InputError, MissingModelError
 from conan_engine.files import atomic
 

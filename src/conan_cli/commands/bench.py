@@ -8,12 +8,12 @@ from typing import Annotated
 
 import typer
 
-from conan_cli.foreground import interruptible, server_messages
+from conan_cli.foreground import interruptible
 from conan_cli.options.bench import SweepOptions, TargetOptions, WorkloadOptions
 from conan_cli.options.data import DataOptions
 from conan_cli.options.groups import panel, with_groups
 from conan_cli.options.output import AsJson, check_output
-from conan_cli.output.notes import note
+from conan_cli.output.stderr import note
 from conan_engine.errors import InputError, needs_extra
 from conan_engine.files import atomic
 
@@ -60,7 +60,7 @@ def bench(
             from conan_bench.plot import write_plot
     workload = workload_options.workload(reading)
 
-    with interruptible(), server_messages(), ExitStack() as files:
+    with interruptible(), ExitStack() as files:
         drafts = {path: files.enter_context(atomic(path)) for path in outputs}
         reports, vectors, is_comparison = [], [], len(variants) > 1
         for variant in variants:  # one at a time, so that they don't share the cores

@@ -9,7 +9,7 @@ from conan_cli.options.checkpoint import split_list
 from conan_cli.options.data import DATA_HELP, DataOptions
 from conan_cli.options.groups import with_groups
 from conan_cli.options.scoring import Findings, Scoring
-from conan_cli.options.training import TrainingOptions, Validation, load_training, progress_bar, warn_of_overlap
+from conan_cli.options.training import TrainingOptions, Validation, load_training, training_progress, warn_of_overlap
 from conan_engine import baselines
 from conan_engine.config import PARTS
 from conan_engine.errors import InputError, needs_extra
@@ -27,9 +27,7 @@ def compare(
     train_table: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The table of --train, if elsewhere.")
     ] = None,
-    methods: Annotated[
-        str | None, typer.Option(help=f"Any of {', '.join(baselines.METHODS)}. Default: all.", show_default=False)
-    ] = None,
+    methods: Annotated[str | None, typer.Option(help=f"Any of {', '.join(baselines.METHODS)}. Default: all.")] = None,
     ablation: Annotated[
         bool, typer.Option("--ablation", help="Add the summary's parts one at a time: the paper's Table 3.")
     ] = False,
@@ -60,7 +58,7 @@ def compare(
     tracks = scoring.mix(test)
     runs: dict[str, list[Metrics]] = {variant.name: [] for variant in variants}
     mixed_runs: dict[str, list[MixedMetrics]] = {}
-    with progress_bar(settings.epochs) as show:
+    with training_progress(settings.epochs) as show:
         for variant, aggregate in run(variants, dataset, test, settings, val, seeds, show):
             runs[variant.name].append(protocol.score(aggregate(test), draws=scoring.bootstrap))
             if tracks and tracks.counts:

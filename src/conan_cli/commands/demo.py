@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from conan_cli.foreground import interruptible, server_messages
+from conan_cli.foreground import interruptible
 from conan_cli.options.output import AsJson
 from conan_engine.errors import needs_extra
 from conan_engine.files import temporary_folder
@@ -24,7 +24,7 @@ def demo(
     as_json: AsJson = False,
 ) -> None:
     """On generated data: train, export, serve on Triton, call, report and shut down."""
-    with interruptible(), server_messages(), temporary_folder() as folder:
+    with interruptible(), temporary_folder() as folder:
         report = _run_demo(folder, seed)
     if as_json:
         print(json.dumps(report))

@@ -21,15 +21,13 @@ def embed(
     path: Annotated[Path, typer.Argument(help="A video, or a folder with videos or with a folder for each person.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The .npy file to write. Its .csv goes beside it.")],
     role: Annotated[str, _photos("The role of their templates.", "--role", metavar="probe|gallery")] = "gallery",
-    landmarks: Annotated[
-        Path | None, _photos("A table of another detector's landmarks.", metavar="FILE", show_default=False)
-    ] = None,
+    landmarks: Annotated[Path | None, _photos("A table of another detector's landmarks.", metavar="FILE")] = None,
     aligned: Annotated[bool, _photos("They are aligned crops of 112 x 112.", "--aligned")] = False,
     simulate_range: Annotated[
         bool, _simulation("Give each person tracks that are degraded as at long range.", "--simulate-range")
     ] = False,
-    tracks_per_person: Annotated[int | None, _simulation("Default: 4.", min=1, show_default=False)] = None,
-    seed: Annotated[int | None, _simulation("Default: 0.", min=0, show_default=False)] = None,
+    tracks_per_person: Annotated[int | None, _simulation("Default: 4.", min=1)] = None,
+    seed: Annotated[int | None, _simulation("Default: 0.", min=0)] = None,
     exact_ids: ExactIds = False,
     as_json: AsJson = False,
     *,

@@ -1,10 +1,8 @@
 """`conan-engine export`."""
 
 import json
-import sys
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -13,17 +11,12 @@ from conan_cli.options.faces import FaceModelOptions
 from conan_cli.options.groups import panel, with_groups
 from conan_cli.options.layout import LayoutOptions
 from conan_cli.options.output import AsJson
+from conan_cli.output.stderr import warn
 from conan_engine.backends import BACKENDS
 from conan_engine.errors import InputError, needs_extra
 
-
-class Format(StrEnum):
-    """What `export` writes. A graph format has the name of the backend that runs it."""
-
-    ONNX = "onnx"
-    TENSORRT = "tensorrt"
-    REPOSITORY = "repository"
-
+Format = Literal["onnx", "tensorrt", "repository"]
+"""What `export` writes. A graph format has the name of the backend that runs it."""
 
 _plan_option = panel("TensorRT")
 
@@ -53,9 +46,9 @@ def export(
     sizes = {"typical_batch": typical_batch, "typical_rows": typical_rows}
     triton_options = {name: value for name, value in vars(layout).items() if name != "max_batch"}
     limits = {"max_batch": layout.max_batch, "max_rows": max_rows}
-    _only_if(kind is Format.REPOSITORY, "--format repository", backend=backend, **triton_options, **vars(faces))
+    _only_if(kind == "repository", "--format repository", backend=backend, **triton_options, **vars(faces))
     _only_if(is_plan, "a TensorRT plan", **sizes, plugin=plugin or None, timing_cache=timing_cache)
-    _only_if(kind is not Format.ONNX, "a plan or a repository", **limits)
+    _only_if(kind != "onnx", "a plan or a repository", **limits)
     suffixes = BACKENDS[kind].suffixes if kind in BACKENDS else ()
     if suffixes and output.suffix.lower() not in suffixes:
         raise InputError(f"{output} must end in {' or '.join(suffixes)}, by which Engine.load knows the format")
@@ -72,7 +65,7 @@ def export(
     if is_plan:
         given = {name: size for name, size in (sizes | limits).items() if size is not None}
         options |= {"profile": Profile(**given), "plugin": plugin, "timing_cache": timing_cache}
-    if kind is Format.REPOSITORY:
+    if kind == "repository":
         options |= {"backend": backend or "auto", "max_rows": max_rows, "layout": layout.layout()}
         result = write_repository(Checkpoint.load(model), output, recogniser=faces.served_recogniser(), **options)
     else:
@@ -86,7 +79,7 @@ def export(
         distance = "" if result.error is None else f", within {result.error:.1e} of the reference"
         print(f"wrote {output} ({precision}, fingerprint {result.fingerprint}): {verdict}{distance}")
     if not result.verified:
-        print("warning: the plan is unverified, as there is no GPU here to run it", file=sys.stderr)
+        warn("the plan is unverified, as there is no GPU here to run it")
 
 
 def _only_if(applies: bool, what: str, **options: object) -> None:

@@ -17,7 +17,7 @@ from conan_cli.options.media import find_media, is_from_embed, origins_of
 from conan_cli.options.output import AsJson, ExactIds, check_output
 from conan_cli.options.sides import Input, Sides
 from conan_cli.output.matches import ORIGIN_KEYS, Found, by_probe, opened, write_csv, write_json
-from conan_cli.output.notes import note
+from conan_cli.output.stderr import note
 from conan_engine.errors import InputError, needs_extra
 
 # For faces from photos and video, when no threshold is given. docs/guides/match.md has their rates of false matches.

@@ -9,13 +9,14 @@ from typing import Annotated, Any
 import typer
 
 from conan_cli.commands.probe import READY_VARIABLE
-from conan_cli.foreground import interruptible, server_messages
+from conan_cli.foreground import interruptible
 from conan_cli.options.backends import backend_help, precision_help
 from conan_cli.options.client import TOKEN_VARIABLE, read_token
 from conan_cli.options.faces import FaceModelOptions
 from conan_cli.options.groups import panel, with_groups
 from conan_cli.options.layout import LayoutOptions
 from conan_cli.options.output import AsJson
+from conan_cli.output.stderr import warn
 from conan_engine.errors import needs_extra
 
 REQUIRE_GPU_VARIABLE = "CONAN_REQUIRE_GPU"
@@ -63,7 +64,7 @@ def serve(
 ) -> None:
     """Run a model on a supervised Triton server, until Ctrl-C or SIGTERM."""
     try:
-        with interruptible(), server_messages(), ExitStack() as stack:
+        with interruptible(), ExitStack() as stack:
             with needs_extra("serve"):
                 from conan_engine.client.health import write_ready_file
                 from conan_export import serving
@@ -92,7 +93,7 @@ def serve(
             )
             server = stack.enter_context(running)
             if not endpoints.address.is_loopback and not tls_cert:
-                print(f"warning: embeddings reach {host} unencrypted: see --tls-cert", file=sys.stderr)
+                warn(f"embeddings reach {host} unencrypted: see --tls-cert")
             urls = {"grpc": server.grpc_url, "http": server.http_url, "metrics": server.metrics_url}
             versions = server.versions
             facts = {"model": server.model, "fingerprint": str(versions[max(versions)]), **urls}

@@ -11,8 +11,8 @@ from conan_cli.options.checkpoint import Extractor, Output, print_written
 from conan_cli.options.data import DATA_HELP, DataOptions
 from conan_cli.options.groups import with_groups
 from conan_cli.options.output import AsJson, check_output
-from conan_cli.options.training import TrainingOptions, Validation, load_training, progress_bar, warn_of_overlap
-from conan_cli.output.notes import note
+from conan_cli.options.training import TrainingOptions, Validation, load_training, training_progress, warn_of_overlap
+from conan_cli.output.stderr import note, warn
 from conan_engine import training
 from conan_engine.errors import InputError, needs_extra
 from conan_engine.training.settings import SAVE_SECONDS, Progress
@@ -65,10 +65,10 @@ def train(
         warn_of_overlap({"DATA": dataset, "--val": val})
         warnings = dataset.subject_warnings() + mixing_warnings(dataset, settings)
     for warning in warnings:
-        print(f"warning: {warning}", file=sys.stderr)
+        warn(warning)
 
     last = Progress()
-    with progress_bar(settings.epochs) as show:
+    with training_progress(settings.epochs) as show:
 
         def on_progress(progress: Progress) -> None:
             nonlocal last
@@ -88,7 +88,7 @@ def train(
     checkpoint.save(output)
     state.unlink(missing_ok=True)
     if not last.best_epoch:
-        print("warning: no epoch did better than the start, so the start was written", file=sys.stderr)
+        warn("no epoch did better than the start, so the start was written")
     if not (checkpoint.config.row_sketch or checkpoint.config.extractor_hash):
         note("nothing in these rows identifies their extractor, so another's won't be noticed")
     run = {"epochs": last.epoch, "best_epoch": last.best_epoch, "validation_loss": last.best_loss}

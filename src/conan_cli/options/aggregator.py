@@ -11,7 +11,7 @@ import typer
 from conan_cli.options.backends import backend_help, precision_help
 from conan_cli.options.client import ClientOptions
 from conan_cli.options.groups import panel
-from conan_cli.output.progress import progress_bar
+from conan_cli.output.stderr import progress_bar
 from conan_engine.backends import CHECKPOINT_BACKENDS
 from conan_engine.errors import InputError, Setting, needs_extra
 

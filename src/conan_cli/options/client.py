@@ -11,7 +11,7 @@ from conan_engine.errors import InputError
 TOKEN_VARIABLE = "CONAN_TOKEN"
 
 _TOKEN_FILE_BYTES = 4096
-_option = panel("With a server", metavar="FILE", show_default=False)
+_option = panel("With a server", metavar="FILE")
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ DATA_HELP = (
     "them, or a folder of arrays or HDF5 files."
 )
 
-_option = panel("Reading data", show_default=False)
-_file_option = panel("Reading data", show_default=False, metavar="FILE")
+_option = panel("Reading data")
+_file_option = panel("Reading data", metavar="FILE")
 
 
 @dataclass(frozen=True)

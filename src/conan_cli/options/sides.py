@@ -12,7 +12,7 @@ from conan_cli.options.faces import Detection
 from conan_cli.options.media import face_models, is_from_embed, origins_of
 from conan_cli.output.embedding import embed_with_notes
 from conan_cli.output.matches import calibration_notes
-from conan_cli.output.notes import note
+from conan_cli.output.stderr import note
 from conan_engine.errors import InputError, Setting
 from conan_engine.files import temporary_folder
 

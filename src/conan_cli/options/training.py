@@ -13,7 +13,7 @@ import typer
 from conan_cli.options.checkpoint import ALL_PARTS, network_option, split_list
 from conan_cli.options.data import DataOptions
 from conan_cli.options.groups import panel
-from conan_cli.output.notes import note
+from conan_cli.output.stderr import note, progress_bar, warn
 from conan_engine.errors import InputError
 from conan_engine.training.settings import NETWORK_SETTINGS, Progress, Settings
 
@@ -93,27 +93,24 @@ def warn_of_overlap(datasets: "Mapping[str, Dataset | None]") -> list[str]:
     for (first, one), (second, other) in combinations(datasets.items(), 2):
         if one and other and (shared := one.shared_subjects(other)):
             lines.append(f"{shared:,} subjects are in both {first} and {second}, so figures on them will look too good")
-            print(f"warning: {lines[-1]}", file=sys.stderr)
+            warn(lines[-1])
     return lines
 
 
 @contextmanager
-def progress_bar(epochs: int) -> Iterator[Callable[[str, Progress], None]]:
+def training_progress(epochs: int) -> Iterator[Callable[[str, Progress], None]]:
     """Yields `show(name of the run, progress)`. If stderr isn't a terminal, that prints a line for each epoch."""
-    from rich import progress as bars
     from rich.console import Console
+    from rich.progress import BarColumn, TimeElapsedColumn
 
-    console = Console(stderr=True)
-    printed = ""
-    columns = bars.TextColumn("{task.description}"), bars.BarColumn(), bars.TimeElapsedColumn()
-    with bars.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("reading", total=None)
+    is_terminal, printed = Console(stderr=True).is_terminal, ""
+    with progress_bar("reading", None, "{task.description}", BarColumn(), TimeElapsedColumn()) as update:
 
         def show(name: str, progress: Progress) -> None:
             nonlocal printed
             text = f"{name}: epoch {progress.epoch} of at most {epochs}, best validation loss {progress.best_loss:.3f}"
-            bar.update(task, description=text, completed=progress.batch, total=progress.batches)
-            if not console.is_terminal and text != printed:
+            update(progress.batch, description=text, total=progress.batches)
+            if not is_terminal and text != printed:
                 print(text, file=sys.stderr)
             printed = text
 

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from conan_cli.output.notes import note
-from conan_cli.output.progress import progress_bar
+from conan_cli.output.stderr import note, progress_bar
 
 if TYPE_CHECKING:
     from conan_faces import FaceModels
