@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import zlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile, is_zipfile
 
 import numpy as np
 import torch
@@ -14,6 +12,8 @@ from numpy.typing import NDArray
 
 from conan_engine.arguments import ROLES
 from conan_engine.checkpoint import Checkpoint
+from conan_engine.data.arrays import open_npz
+from conan_engine.data.table_files import naming
 from conan_engine.errors import CheckpointError, InputError, Setting
 from conan_engine.files import PathLike
 from conan_engine.model import CoNAN
@@ -51,17 +51,11 @@ class Reference:
     @classmethod
     def load(cls, path: PathLike) -> Reference:
         """Reads an .npz file of `rows`, `lengths`, `role`, `vectors` and optionally `weights`."""
-        if not Path(path).is_file():
+        if not (path := Path(path)).is_file():
             raise InputError(f"{path}: no such file")
-        try:
-            if not is_zipfile(path):
-                raise BadZipFile
-            with np.load(path, allow_pickle=False) as file:
-                return cls({name: file[name] for name in (*_REQUIRED, "weights") if name in file})
-        except InputError as error:
-            raise InputError(f"{path}: {error.message}", *error.settings) from None
-        except (ValueError, EOFError, BadZipFile, zlib.error):
-            raise InputError(f"{path}: not an .npz file of plain arrays, as numpy.savez writes one") from None
+        arrays = open_npz(path)
+        with naming(path):
+            return cls({name: np.array(arrays[name]()) for name in (*_REQUIRED, "weights") if name in arrays})
 
     def check(self, checkpoint: Checkpoint, tolerance: float) -> float:
         """Returns the largest difference in a vector (Euclidean) or a weight, and refuses one above `tolerance`."""

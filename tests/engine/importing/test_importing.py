@@ -214,7 +214,7 @@ def test_unusable_files_are_refused(theirs, tmp_path):
         ({"lengths": [1, 5, 12, 6]}, "add up to 24"),
         ({"vectors": np.full((4, DIM), np.nan)}, "vectors holds NaN"),
         ({"weights": np.ones(3)}, r"weights must be floats of shape \[25\]"),
-        ({"role": np.array(["probe", "gallery"] * 2, object)}, "plain arrays"),
+        ({"role": np.array(["probe", "gallery"] * 2, object)}, "isn't a plain array"),
     ],
 )
 def test_a_reference_that_proves_nothing_is_refused(theirs, tmp_path, change, message):
