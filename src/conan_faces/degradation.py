@@ -1,7 +1,5 @@
 """Makes the crops that a detector would give of a face at long range, from an ordinary photo."""
 
-from typing import NamedTuple
-
 import cv2
 import numpy as np
 from numpy.random import Generator
@@ -15,32 +13,21 @@ _SCENE_SIZE = CROP_SIZE + 2 * _MARGIN
 _GRID = (np.mgrid[:CROP_SIZE, :CROP_SIZE][::-1].transpose(1, 2, 0) - (CROP_SIZE - 1) / 2).astype(np.float32).copy()
 
 
-class Conditions(NamedTuple):
-    """What all the frames of one track share."""
+class Conditions:
+    """What all the frames of one track share. They are drawn at random, from hopeless to good."""
 
-    sizes: tuple[float, float]  # the crop's width in the camera's pixels, at the start and at the end
-    turbulence: float  # the standard deviation of a point's displacement, in the crop's pixels
-    blurred: float  # the share of frames with motion blur
-    noise: float  # in grey levels
-    quality: int  # JPEG's
-    gain: float
-    occluded: float  # the share of frames in which the face is partly covered
-    false_detections: float  # the share of frames that show something beside the face
-
-    @classmethod
-    def draw(cls, random: Generator) -> "Conditions":
-        """Returns random conditions, from hopeless to good."""
+    def __init__(self, random: Generator) -> None:
         size = _log_uniform(random, 9, 40) if random.random() < 0.9 else _log_uniform(random, 40, 100)
-        return cls(
-            sizes=(size / (change := _log_uniform(random, 0.75, 1.33)), size * change),
-            turbulence=random.uniform(0, 2.5),
-            blurred=random.uniform(0, 0.7),
-            noise=random.uniform(1, 8),
-            quality=int(random.integers(40, 96)),
-            gain=random.uniform(0.7, 1.15),
-            occluded=random.uniform(0, 0.2),
-            false_detections=random.uniform(0, 0.45) if random.random() < 0.8 else 0,
-        )
+        change = _log_uniform(random, 0.75, 1.33)
+        self.sizes = size / change, size * change  # the crop's width in the camera's pixels, at the start and the end
+        self.turbulence = random.uniform(0, 2.5)  # the standard deviation of a point's shift, in the crop's pixels
+        self.blurred = random.uniform(0, 0.7)  # the share of frames with motion blur
+        self.noise = random.uniform(1, 8)  # in grey levels
+        self.quality = int(random.integers(40, 96))  # JPEG's
+        self.gain = random.uniform(0.7, 1.15)
+        self.occluded = random.uniform(0, 0.2)  # the share of frames in which the face is partly covered
+        # The share of frames that show something beside the face.
+        self.false_detections = random.uniform(0, 0.45) if random.random() < 0.8 else 0
 
 
 def scene_of(image: Pixels, landmarks: Floats) -> Pixels:
@@ -55,7 +42,7 @@ def scene_of(image: Pixels, landmarks: Floats) -> Pixels:
 
 def track(scene: Pixels, frames: int, random: Generator) -> Pixels:
     """Returns the crops [frames, 112, 112, 3] of one track at long range."""
-    conditions, crops = Conditions.draw(random), []
+    conditions, crops = Conditions(random), []
     for size in np.geomspace(*conditions.sizes, frames) * np.exp(random.normal(0, 0.25, frames)):
         is_face = random.random() >= conditions.false_detections
         crop = _view(scene, random, is_face, conditions.turbulence, misalignment=1.2 + 15 / size)

@@ -5,14 +5,11 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-import numpy as np
-
 from conan_engine import __version__
 from conan_engine.arguments import ROLES
 from conan_engine.errors import InputError, Setting
 from conan_engine.files import PathLike, check_writable
 from conan_faces import simulation
-from conan_faces.faces import Embedded, unmeasured
 from conan_faces.frames import Video
 from conan_faces.landmarks import read_landmarks
 from conan_faces.models import FaceModels
@@ -172,8 +169,7 @@ class _Run:
                 problem = Problem(source.name, Status.DAMAGED if video.count else Status.UNREADABLE, video.fault)
         if not tracks:
             problem = problem or Problem(source.name, Status.NO_FACE, "no face stays long enough for a track")
-            nothing = Embedded(unmeasured(0), np.empty((0, 0), np.float32))
-            self._writer.add(Label(source.name, "", "probe", source.name, source, problem.status), nothing)
+            self._writer.add(Label(source.name, "", "probe", source.name, source, problem.status))
         self._summary.problems += [problem] if problem else []
         self._summary.tracks += tracks
         self._done += source.size

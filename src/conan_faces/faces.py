@@ -10,7 +10,7 @@ from conan_engine.arguments import Floats
 
 FACE = np.dtype(
     [
-        ("image", np.int64),  # the frame's number in its video, or the index of its photo or template in a batch
+        ("image", np.int64),  # the frame's number in its video, or the index of its photo in a batch
         ("time", np.float64),  # seconds from the start of the video
         ("box", np.float32, 4),  # left, top, right, bottom
         ("landmarks", np.float32, (5, 2)),  # x and y of the eyes, the nose and the mouth's corners, left ones first
@@ -34,6 +34,10 @@ class Embedded(NamedTuple):
     def select(self, which: NDArray[np.bool_ | np.intp] | slice) -> "Embedded":
         """Returns some of the faces."""
         return Embedded(self.faces[which], self.rows[which])
+
+    def in_image(self, image: int) -> "Embedded":
+        """Returns the faces of one image, which may be none."""
+        return self.select(slice(*np.searchsorted(self.faces["image"], [image, image + 1])))
 
 
 def unmeasured(count: int) -> Records:

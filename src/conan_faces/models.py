@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from conan_engine.arguments import Floats
+from conan_engine.data.table_files import naming
 from conan_engine.errors import InputError, Setting
 from conan_engine.files import PathLike
+from conan_engine.protocol import CROP_SHAPE
 from conan_faces.alignment import align
 from conan_faces.detector import Detector
 from conan_faces.images import check_pixels, read_photo
 from conan_faces.packs import Pack, find_pack
-from conan_faces.recogniser import CROP_SIZE, Pixels, Recogniser
+from conan_faces.recogniser import Pixels, Recogniser
 
 MIN_DETECTOR_SIZE, MAX_DETECTOR_SIZE = 32, 4096
 
@@ -54,14 +56,12 @@ class FaceModels:
     def faces(self, image: PathLike | Pixels) -> Faces:
         """Finds and aligns every face in a photo's file, or in an RGB array [height, width, 3] of uint8."""
         if isinstance(image, np.ndarray):
-            _require_pixels(image, (None, None, 3), "an image must be [height, width, 3]")
+            _require_pixels(image, image.shape[2:] == (3,) and image.size > 0, "an image must be [height, width, 3]")
             check_pixels(*image.shape[1::-1])
             pixels = np.ascontiguousarray(image)
         else:
-            try:
-                pixels, _ = read_photo(Path(image))
-            except InputError as error:
-                raise InputError(f"{image}: {error}") from None
+            with naming(path := Path(image)):
+                pixels, _ = read_photo(path)
         found = self.detector.find_all(pixels)
         found = found[np.argsort(-found["prominence"], kind="stable")]
         return Faces(found["box"], found["landmarks"], found["score"], align(pixels, found["landmarks"]))
@@ -69,13 +69,11 @@ class FaceModels:
     def embed(self, crops: Pixels) -> Floats:
         """Returns the rows [N, D] of aligned RGB crops [N, 112, 112, 3] of uint8."""
         crops = np.asarray(crops)
-        _require_pixels(crops, (len(crops), CROP_SIZE, CROP_SIZE, 3), "crops must be [N, 112, 112, 3]")
+        _require_pixels(crops, crops.shape[1:] == CROP_SHAPE, "crops must be [N, 112, 112, 3]")
         return self.recogniser.embed(crops)
 
 
-def _require_pixels(pixels: Pixels, shape: tuple[int | None, ...], rule: str) -> None:
-    """Refuses another type or shape. None stands for any size but 0."""
-    sizes = zip(pixels.shape, shape, strict=False)
-    fits = pixels.ndim == len(shape) and all(size > 0 if wanted is None else size == wanted for size, wanted in sizes)
+def _require_pixels(pixels: Pixels, fits: bool, rule: str) -> None:
+    """Refuses another type than uint8, or an array whose shape doesn't fit the `rule`."""
     if pixels.dtype != np.uint8 or not fits:
         raise InputError(f"{rule} of uint8, not {list(pixels.shape)} of {pixels.dtype}")

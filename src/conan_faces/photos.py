@@ -5,6 +5,7 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 
 from conan_engine.errors import InputError
@@ -87,9 +88,8 @@ class PhotoEmbedder:
             for batch in batches
         )
         for batch, result in self._workers.map(tasks):
-            bounds = np.searchsorted(result.faces["image"], np.arange(len(batch) + 1)).tolist()
             for index, source in enumerate(batch):
-                found = result.select(slice(bounds[index], bounds[index + 1]))
+                found = result.in_image(index)
                 yield source, found._replace(faults={0: result.faults[index]}) if index in result.faults else found
 
     def _embed(self, batch: Sequence[Source], is_thorough: bool) -> Embedded:
@@ -115,7 +115,7 @@ class PhotoEmbedder:
         if not self._aligned and source.landmarks is None:
             return self._detect(source, is_thorough)
         faces, crops = _given_face(source)
-        is_face = crops.std((1, 2)).max(1) >= _MIN_CONTRAST
+        is_face = [cv2.meanStdDev(crop)[1].max() >= _MIN_CONTRAST for crop in crops]
         return faces[is_face], crops[is_face]
 
     def _detect(self, source: Source, is_thorough: bool) -> tuple[Records, Pixels]:

@@ -1,15 +1,10 @@
 """Opens the user's ONNX models in ONNX Runtime."""
 
-import os
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from conan_engine.backends.onnx import onnxruntime  # with its telemetry off
 from conan_engine.errors import InputError
-
-# This must be set before the import, or ONNX Runtime reports usage to its maker.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-onnxruntime = import_module("onnxruntime")
 
 CUDA = "CUDAExecutionProvider"
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from conan_engine.errors import InputError
+from conan_engine.data.table_files import naming
 from conan_faces import degradation
 from conan_faces.faces import Embedded, unmeasured
 from conan_faces.images import read_photo
@@ -61,10 +61,8 @@ class Simulation(NamedTuple):
 
     def _embed(self, photo: Photo, role: str, seed: list[int]) -> Embedded:
         random = np.random.default_rng(seed)
-        try:
+        with naming(photo.source.path):
             scene = degradation.scene_of(read_photo(photo.source.path)[0], photo.found.faces["landmarks"][0])
-        except InputError as error:
-            raise InputError(f"{photo.source.path}: {error}") from None
         if role == "gallery":
             views = np.stack([degradation.gallery_view(scene, random) for _ in range(_GALLERY_VIEWS)])
             rows = np.concatenate([photo.found.rows, self.recogniser.embed(views)])

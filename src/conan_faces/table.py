@@ -43,10 +43,13 @@ class DataWriter:
         self._lines.writerow(COLUMNS)
         self.write_header()
 
-    def add(self, label: Label, found: Embedded) -> None:
+    def add(self, label: Label, found: Embedded | None = None) -> None:
         """Appends a line for each face, or if there is none, one line with a row of NaN."""
-        self.faces += len(found.faces)
-        faces, rows, _ = found if len(found.faces) else Embedded(unmeasured(1), np.full((1, self._dim), np.nan, "f"))
+        if found and len(found.faces):
+            faces, rows, _ = found
+            self.faces += len(faces)
+        else:
+            faces, rows = unmeasured(1), np.full((1, self._dim), np.nan)
         file: Sequence[object] = "", ""
         if label.source:
             file = self._cell(f"./{os.path.relpath(label.source.path, self._folder)}"), label.source.size

@@ -48,8 +48,7 @@ def track_faces(
     def searched() -> Iterator[_Searched]:
         for frames, found in workers.map(tasks):
             for number, time, shot in frames:
-                first, stop = np.searchsorted(found.faces["image"], [number, number + 1])
-                yield _Searched(time, shot, found.select(slice(first, stop)))
+                yield _Searched(time, shot, found.in_image(number))
             progress()
 
     tracker, last_shot = Tracker(), 0

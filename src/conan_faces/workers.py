@@ -87,7 +87,7 @@ def start_workers(journal: Path, key: str, dim: int) -> Iterator[Workers]:
     threads = usable_cores() + 1  # the extra one runs while another waits for the GIL or a file
     pool = ThreadPoolExecutor(threads, "embed")
     journal.touch(0o600)  # it holds biometric data
-    can_delete_journal = False
+    is_needed = True
     try:
         with closing(sqlite3.connect(journal, timeout=0)) as database:
             database.executescript(
@@ -96,16 +96,14 @@ def start_workers(journal: Path, key: str, dim: int) -> Iterator[Workers]:
             )
             try:
                 yield Workers(pool, 2 * threads, database, key, dim)
-                can_delete_journal = True
+                is_needed = False
             finally:
                 database.commit()
-                can_delete_journal = (
-                    can_delete_journal or not database.execute("SELECT 1 FROM results WHERE length(rows)").fetchone()
-                )
+                is_needed = is_needed and database.execute("SELECT 1 FROM results WHERE length(rows)").fetchone()
     except sqlite3.Error as error:
         is_busy = error.sqlite_errorcode == sqlite3.SQLITE_BUSY
         raise InputError(f"{journal}: {'another run is writing the same output' if is_busy else error}") from None
     finally:
         pool.shutdown(cancel_futures=True)
-        if can_delete_journal:
+        if not is_needed:
             journal.unlink(missing_ok=True)
