@@ -14,7 +14,7 @@ from conan_faces.frames import Video
 from conan_faces.landmarks import read_landmarks
 from conan_faces.models import FaceModels
 from conan_faces.photos import Photo, PhotoEmbedder
-from conan_faces.sources import Source, Sources, check_people, find_sources
+from conan_faces.sources import Source, Sources, check_people, find_sources, people_without_photos
 from conan_faces.summary import Problem, Status, Summary
 from conan_faces.table import DataWriter, Label, check_data_name, write_data
 from conan_faces.video import track_faces
@@ -92,6 +92,8 @@ def _sources(path: Path, settings: Settings) -> Sources:
     names = {source.name for source in used.photos + used.videos}
     used.others = found.others + [one.name for one in found.photos + found.videos if one.name not in names]
     check_people(used.photos, path)
+    if used.photos and settings.role == "gallery" and path.is_dir():
+        used.missed_people = people_without_photos(path, found)
     if settings.simulate_range:
         used.photos = simulation.choose_photos(used.photos, settings.tracks_per_person)
     return used
@@ -141,7 +143,7 @@ class _Run:
                 self._done += source.size
             yield photos
             self._progress(self._done / self._total)
-        self._summary.missed_people = list(missed)
+        self._summary.missed_people = [*missed, *self._sources.missed_people]
 
     def _write_photo(self, photo: Photo) -> None:
         source = photo.source

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from conan_engine.arguments import Floats
-from conan_engine.data.folders import names_under
+from conan_engine.data.folders import is_users_folder, names_under
 from conan_engine.data.ids import canonical, fault_of_id, visible_form
 from conan_engine.errors import InputError
 from conan_faces.images import is_animated
@@ -51,6 +51,7 @@ class Sources:
     photos: list[Source] = field(default_factory=list)  # sorted by person, or in the order of a list of landmarks
     videos: list[Source] = field(default_factory=list)
     others: list[str] = field(default_factory=list)  # the names of files of other kinds
+    missed_people: list[str] = field(default_factory=list)  # those who were to be enrolled, but have no photo
 
 
 def find_sources(path: Path) -> Sources:
@@ -71,6 +72,14 @@ def find_sources(path: Path) -> Sources:
             found.others.append(source.name)
     found.photos.sort(key=lambda photo: photo.person)
     return found
+
+
+def people_without_photos(path: Path, found: Sources) -> list[str]:
+    """Returns the people whose top folder has no photo. One with videos is left out, as it may be nobody's."""
+    folders = [one.name for one in path.iterdir() if one.is_dir() and is_users_folder(one.name)]
+    with_videos = {video.name.partition("/")[0] for video in found.videos}
+    people = {canonical(name).strip() for name in folders if name not in with_videos}
+    return sorted(people - {photo.person for photo in found.photos})
 
 
 def check_people(photos: list[Source], path: Path) -> None:

@@ -36,5 +36,5 @@ class Summary:
     rows: int = 0  # with the misses
     resumed: int = 0  # faces that an interrupted run had embedded
     has_marked_ids: bool = False  # whether an id got an apostrophe, which stops it running as a formula
-    missed_people: list[str] = field(default_factory=list)  # those with photos, but no face from any
+    missed_people: list[str] = field(default_factory=list)  # those with no photo, or no face from any
     problems: list[Problem] = field(default_factory=list)

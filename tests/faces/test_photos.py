@@ -72,6 +72,17 @@ def test_grey_alpha_palette_and_16_bits(tmp_path):
     assert np.abs(read("h.heic", colour, quality=95) - colour).mean() < 3
 
 
+def test_a_folder_with_no_photo_is_a_missed_person(run, tmp_path):
+    folder = write_people(tmp_path / "photos", [1])
+    for name in ("subject-2", "subject-3/deeper", "subject-4", "clips", ".hidden", "@eaDir"):
+        (folder / name).mkdir(parents=True)
+    (folder / "subject-3/passport.pdf").touch()
+    (folder / "clips/a.mp4").touch()
+    save_photo(folder / "subject-4.png", portrait(4))
+    assert run(folder).summary.missed_people == ["subject-2", "subject-3"]
+    assert not run(folder, role="probe").summary.missed_people
+
+
 def png_header(width, height):
     def chunk(data):
         return struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))

@@ -39,6 +39,11 @@ class _Entry(NamedTuple):
     rows: Any
 
 
+def is_users_folder(name: str) -> bool:
+    """Returns whether a folder's name is neither hidden nor one that a system adds."""
+    return name[0] != "." and name.lower() not in _SYSTEM_FOLDERS
+
+
 def names_under(root: Path) -> list[str]:
     """Returns the relative paths of a folder's files, at any depth.
 
@@ -49,8 +54,7 @@ def names_under(root: Path) -> list[str]:
         here = Path(top).relative_to(root)
         walked = [(root / parent).resolve() for parent in (here, *here.parents)]
         above = {folder for path in walked for folder in (path, *path.parents)}
-        visible = (name for name in folders if name[0] != "." and name.lower() not in _SYSTEM_FOLDERS)
-        folders[:] = [name for name in visible if Path(top, name).resolve() not in above]
+        folders[:] = [name for name in filter(is_users_folder, folders) if Path(top, name).resolve() not in above]
         names += [(here / name).as_posix() for name in files if name[0] != "."]
     return names
 
