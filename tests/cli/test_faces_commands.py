@@ -88,12 +88,20 @@ def test_a_video_against_photos_with_a_report(folder, tmp_path):
 
     page = (tmp_path / "report.html").read_text()
     assert "=&lt;b&gt;1" in page and "=<b>1" not in page and "no match" in page and "0:00:00.3 to 0:00:00.8" in page
+    assert "Damaged" not in page
     greens = [
         np.asarray(Image.open(io.BytesIO(base64.b64decode(text))), float)[30:98, 22:90, 1].ravel()
         for text in re.findall(r'base64,([^"]+)', page)
     ]
     # The first track's six crops and its match's two show one face, and the stranger's six another.
     assert (np.corrcoef(greens)[0] > 0.7).tolist() == [True] * 8 + [False] * 6
+
+
+def test_the_report_names_a_damaged_video(folder, tmp_path):
+    whole = write_video(tmp_path / "cut.mkv", [portrait(2)] * 20).read_bytes()
+    (tmp_path / "cut.mkv").write_bytes(whole[: len(whole) * 3 // 4])
+    assert subjects(folder, tmp_path / "cut.mkv", "photos", *MATCH, "--report", tmp_path / "r.html") == [["subject-2"]]
+    assert "Damaged videos</dt><dd><bdi>cut.mkv (it is cut short" in (tmp_path / "r.html").read_text()
 
 
 def test_embedded_files_give_the_same_matches(folder, tmp_path):

@@ -123,6 +123,7 @@ def match(
             left, right = (Side(sides.templates[side], sides.origins[side]) for side in ("probes", sides.searched))
             shown = {"Probes": probes, "Gallery": gallery or probes, "Gallery templates": facts["gallery_size"]}
             shown |= {"Threshold": facts["threshold"], "Model's fingerprint": facts["fingerprint"]}
+            shown["Damaged videos"] = "; ".join(sides.damaged) or None
             write_report(report, kept, left, right, sides.weights, shown)
 
 

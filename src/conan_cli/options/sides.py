@@ -48,6 +48,7 @@ class Sides:
     vectors: dict[str, Dataset] = field(default_factory=dict, init=False)
     origins: dict[str, Origins | None] = field(default_factory=dict, init=False)
     calibration: Calibration | None = field(default=None, init=False)
+    damaged: list[str] = field(default_factory=list, init=False)  # each video that lost frames, with the reason
 
     @property
     def searched(self) -> str:
@@ -120,7 +121,8 @@ class Sides:
     def _embed(self, side: str, data: Path, models: FaceModels, stride: int) -> None:
         role = self._role(side)
         settings = {"role": role, "videos": side == "probes" or role == "probe", "need_faces": role == "gallery"}
-        embed_with_notes(self.path(side), data, models, stride=stride, exact_ids=True, **settings)
+        summary = embed_with_notes(self.path(side), data, models, stride=stride, exact_ids=True, **settings)
+        self.damaged += [f"{name} ({reason})" for name, status, reason in summary.problems if status == "damaged"]
         self._read(side, data, DataOptions())
 
     def _read(self, side: str, data: Path, reading: DataOptions) -> None:
