@@ -34,6 +34,7 @@ from helpers.servers import (
     certificates,
     eventually,
     metric,
+    served_fingerprint,
     serving,
     skip_draining,
     triton_of,
@@ -214,7 +215,7 @@ def test_paths_with_spaces_and_quotes_stay_text(model_file, tmp_path, monkeypatc
     monkeypatch.setattr("tempfile.tempdir", str(odd))
     write_repository(checkpoint, odd / "out", backend="cpu")
     with serve(odd / "out") as server:
-        assert server.fingerprint == checkpoint.fingerprint
+        assert served_fingerprint(server) == checkpoint.fingerprint
     (odd / "out/conan").rename(odd / "out/my model")
     assert "unlike 'my model'" in mistake(odd / "out")
 
@@ -255,7 +256,7 @@ def test_a_model_imports_from_where_serve_does(tmp_path, monkeypatch):
     with (repository / "conan" / "1" / "model.py").open("a") as code:
         code.write("import elsewhere\n")
     with serve(repository) as server:
-        assert server.fingerprint == random_checkpoint(**SMALL).fingerprint
+        assert served_fingerprint(server) == random_checkpoint(**SMALL).fingerprint
 
 
 @pytest.fixture

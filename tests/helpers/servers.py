@@ -159,8 +159,14 @@ def metric(url, name, **labels):
     return sum(float(x.split()[-1]) for x in lines if x.startswith(name + "{") and all(one in x for one in wanted))
 
 
+def served_fingerprint(server):
+    """The fingerprint of the model that answers now."""
+    with Client(**server.client_arguments(), timeout=60, retry_for=60, shared_memory=False) as client:
+        return client.aggregate([], role="gallery").fingerprint
+
+
 def triton_of(server):
-    return psutil.Process(server.pid)
+    return psutil.Process(server.process.pid)
 
 
 def stubs_of(server):

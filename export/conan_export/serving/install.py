@@ -13,12 +13,12 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import tempfile
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from conan_engine.errors import UnavailableError
+from conan_engine.files import atomic
 
 WHEEL_VARIABLE = "CONAN_TRITON_WHEEL"
 REQUIREMENT = "nvidia-pytriton==0.7.0"
@@ -127,13 +127,11 @@ def find_server() -> Installation:
 
 def _install(folder: Path, digest: str) -> None:
     """Checks the wheel against its pinned hash, and unpacks its server into `folder` atomically."""
-    for stale in folder.parent.glob(".triton-*"):  # left by a killed process, as this one holds the lock
-        shutil.rmtree(stale, ignore_errors=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".triton-") as scratch:
+    with atomic(folder) as draft:
         given = os.environ.get(WHEEL_VARIABLE)
         if given and not Path(given).is_file():
             raise UnavailableError(f"{WHEEL_VARIABLE} names {given}, which isn't a file")
-        wheel, draft = Path(given) if given else _download(Path(scratch)), Path(scratch, "unpacked")
+        wheel = Path(given) if given else _download(draft.parent)
         with wheel.open("rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() != digest:
                 raise UnavailableError(f"{wheel.name} isn't NVIDIA's {REQUIREMENT} for this machine: its hash differs")
@@ -147,7 +145,6 @@ def _install(folder: Path, digest: str) -> None:
             program.chmod(0o755)
         first_import = stub.with_name("triton_python_backend_utils.py")
         first_import.write_text(_PRELUDE + first_import.read_text())
-        draft.rename(folder)
 
 
 def _download(folder: Path) -> Path:

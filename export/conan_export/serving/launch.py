@@ -20,11 +20,10 @@ from conan_engine.backends import (
     why_cuda_is_unusable,
 )
 from conan_engine.checkpoint import Checkpoint
-from conan_engine.client.health import HealthCheck
 from conan_engine.engine import Engine
-from conan_engine.errors import ConanError, InputError, ServerError, Setting, UnavailableError
+from conan_engine.errors import ConanError, InputError, Setting, UnavailableError
 from conan_engine.files import PathLike
-from conan_engine.protocol import CROPS, MODEL_NAME, RECOGNISER, check_self_test, self_test_request
+from conan_engine.protocol import CROPS, MODEL_NAME, RECOGNISER
 from conan_engine.result import Result
 from conan_engine.serving.model import CHECKPOINT_FILE
 from conan_export.repository import Layout, write_repository
@@ -35,16 +34,14 @@ from conan_export.serving.placement import check_placement, warn_of_unused_gpu
 from conan_export.serving.process import run_folder
 from conan_export.serving.security import Security
 from conan_export.serving.server import Server, Timeouts, Versions, public_paths_in_errors, run_server
-from conan_export.serving.supervisor import Supervisor, in_background
+from conan_export.serving.supervisor import in_background, supervise
 from conan_export.serving.versions import StagedRepository, read_model, served_versions
 
 if TYPE_CHECKING:
     from conan_faces.recogniser import ModelFile
 
-_TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
-_QUANTISED_TOLERANCE = 1e-1
+_TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "int8": 1e-1}
 """Well above each precision's error bound, as this check is for corruption and must never stop a sound server."""
-_CHECK_SECONDS = 60
 _MAX_VERSIONS = 100
 
 
@@ -100,14 +97,14 @@ def serve(
         _require_backend(read_config(folder).backend)
 
         def place(started: Server) -> None:  # also after a restart, as Triton turns to the CPU if the GPU has gone
-            started.placement = check_placement(started.loaded_config(), require_gpu)
+            started.placement = check_placement(started.loaded_config(started.model), require_gpu)
 
         run = partial(run_server, model=folder.name, security=security, timeouts=timeouts, on_start=place)
         with public_paths_in_errors(folder.parent, model.absolute()):
             starting = run(folder.parent, endpoints, shared_memory=shared_memory, poll=bool(staged))
             server = stack.enter_context(starting)
         server.versions = _verify(server, folder)
-        stack.enter_context(in_background(Supervisor(server).run))
+        stack.enter_context(in_background(partial(supervise, server)))
 
         def trial(candidate: Path, cancel: threading.Event) -> Versions:
             _require_backend(read_config(candidate).backend)
@@ -167,33 +164,25 @@ def _require_backend(backend: str) -> None:
 
 
 def _verify(server: Server, folder: Path) -> Versions:
-    """Runs the self-test on each loaded version, for the newest on each open port, and returns their fingerprints."""
-    newest, *older = reversed(served_versions(folder))
+    """Runs the self-test on each loaded version, and returns their fingerprints."""
+    versions = served_versions(folder)
+    return {int(one.name): _verify_version(server, one, one == versions[-1]) for one in reversed(versions)}
+
+
+def _verify_version(server: Server, version: Path, is_newest: bool) -> int | None:
+    """Runs the self-test on each open port, and returns the fingerprint. It is None if the version can't be called."""
+    fingerprint = config = None
+    if not is_newest:  # a client finds it by the fingerprint in its file
+        if (model := read_model(version)) is None:
+            return None
+        fingerprint, config = model.fingerprint, model.config
     try:
         for url in filter(None, (server.http_url, server.grpc_url)):
-            templates, roles, result = HealthCheck(server.client_arguments() | {"url": url}, _CHECK_SECONDS).self_test()
-    except ServerError as error:
-        raise UnavailableError(f"the server failed its self-test: {error}") from None
-    _compare_with_checkpoint(newest, templates, roles, result)
-    return {int(newest.name): result.fingerprint} | {int(one.name): _verify_older(server, one) for one in older}
-
-
-def _verify_older(server: Server, version: Path) -> int | None:
-    """Runs the self-test on an older version, which a client finds by the fingerprint in its file, and returns that."""
-    if (model := read_model(version)) is None:
-        return None
-    try:
-        with HealthCheck(
-            server.client_arguments() | {"fingerprint": model.fingerprint}, _CHECK_SECONDS
-        ).connect() as client:
-            # The config has only the newest version's row norm.
-            templates, roles = self_test_request(model.config.dim, model.config.row_norm, client.limits.max_rows)
-            result = client.aggregate(templates, role=roles)
-        check_self_test(templates, roles, result)
+            templates, roles, result = server.health_check(url=url, fingerprint=fingerprint).self_test(config)
     except ConanError as error:
         raise UnavailableError(f"version {version.name} failed its self-test: {error.message}") from None
     _compare_with_checkpoint(version, templates, roles, result)
-    return model.fingerprint
+    return result.fingerprint
 
 
 def _compare_with_checkpoint(version: Path, templates: list[Any], roles: list[str], result: Result) -> None:
@@ -203,6 +192,5 @@ def _compare_with_checkpoint(version: Path, templates: list[Any], roles: list[st
         expected = Engine.load(path, "cpu").aggregate(templates, role=roles)
         distance = np.linalg.norm(result.vectors - expected.vectors, axis=1).max()
         precision = read_config(version.parent).parameters["precision"].string_value or "fp32"
-        tolerance = _TOLERANCES.get(precision, _QUANTISED_TOLERANCE)
-        if result.fingerprint != expected.fingerprint or not distance <= tolerance:
+        if result.fingerprint != expected.fingerprint or not distance <= _TOLERANCES[precision]:
             raise UnavailableError(f"the answer of version {version.name} to the self-test isn't its checkpoint's")

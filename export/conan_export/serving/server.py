@@ -6,9 +6,8 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -47,72 +46,57 @@ class Timeouts:
                 raise InputError(f"the {name} timeout must be 1 to 86,400 seconds, not {seconds}")
 
 
+@dataclass(eq=False, repr=False)
 class Server:
     """A Triton server that keeps its ports through restarts. `run_server` makes one. A closed port's URL is None."""
 
-    placement: Placement  # `serve` sets this at each start
-    _process: TritonProcess
+    model: str
+    timeouts: Timeouts
+    _endpoints: Endpoints
+    _credentials: dict[str, Any]  # as arguments of `Client`
+    _launch: Callable[[Endpoints], TritonProcess]
+    _on_start: Callable[["Server"], None] | None
+    process: TritonProcess = field(init=False)  # the latest run
+    placement: Placement = field(init=False)  # `serve` sets this at each start
 
-    def __init__(
-        self,
-        launch: Callable[[Endpoints], TritonProcess],
-        endpoints: Endpoints,
-        client: dict[str, Any],
-        timeouts: Timeouts,
-        on_start: Callable[["Server"], None] | None = None,
-    ) -> None:
-        self.grpc_url, self.http_url, self.metrics_url = endpoints.urls()
-        self.model: str = client["model"]
-        self.timeouts = timeouts
+    def __post_init__(self) -> None:
+        self.grpc_url, self.http_url, self.metrics_url = self._endpoints.urls()
         self.restarts = 0
         self.versions: Versions = {}  # `serve` keeps this up to date
-        self._launch, self._endpoints, self._client, self._on_start = launch, endpoints, client, on_start
-        self._ports = set(filter(None, (endpoints.grpc, endpoints.http, endpoints.metrics)))
-        self._failure: Future[str] = Future()
-
-    @property
-    def fingerprint(self) -> int:
-        """The fingerprint of the model that is served now, which this asks the server for."""
-        with HealthCheck(self.client_arguments(), _QUERY_SECONDS).connect(retry_for=_QUERY_SECONDS) as client:
-            return client.aggregate([], role="gallery").fingerprint
-
-    @property
-    def pid(self) -> int | None:
-        return self._process.pid
-
-    @property
-    def log(self) -> list[str]:
-        """The latest lines of Triton's log."""
-        return list(self._process.log)
+        self._failure: str | None = None
 
     def client_arguments(self) -> dict[str, Any]:
         """Returns the arguments with which a `Client` on this machine calls the model. They include the token."""
-        return {"url": self.grpc_url, **self._client}
+        return {"url": self.grpc_url, "model": self.model, **self._credentials}
 
-    def loaded_config(self, model: str | None = None) -> dict[str, Any]:
-        """Returns the config of the model, or of another one, as Triton has completed it."""
+    def health_check(self, timeout: float = _QUERY_SECONDS, **changes: Any) -> HealthCheck:
+        """Returns a health check of the model, whose clients have `client_arguments` with these changes."""
+        return HealthCheck(self.client_arguments() | changes, timeout)
+
+    def loaded_config(self, model: str) -> dict[str, Any]:
+        """Returns a model's config, as Triton has completed it."""
         return dict(self._query("ModelConfig", model).get("config", {}))
 
     def start(self, cancel: threading.Event) -> None:
         """Starts Triton, and returns once it answers. Setting `cancel` ends the wait."""
-        self._process = self._launch(self._endpoints)
-
-        def is_listening() -> bool:
-            if error := self._process.startup_error():
-                raise UnavailableError(f"the Triton server didn't start: {error}")
-            # Triton opens its ports once its models have loaded. Until then, another program could have taken them.
-            return self._ports <= self._process.listening_ports()
-
+        self.process = self._launch(self._endpoints)
+        ports = set(filter(None, (self._endpoints.grpc, self._endpoints.http, self._endpoints.metrics)))
         try:
-            if not _poll(is_listening, self.timeouts.start, cancel):
+            for _ in _polls(self.timeouts.start, cancel):
+                if error := self.process.startup_error():
+                    raise UnavailableError(f"the Triton server didn't start: {error}")
+                # Triton opens its ports once its models have loaded. Until then, another program could have taken them.
+                if ports <= self.process.listening_ports():
+                    break
+            else:
                 raise UnavailableError(f"the Triton server's models didn't load within {self.timeouts.start:g} s")
-            self._query("ServerMetadata")
+            self._query("ServerMetadata", self.model)
             if self._on_start:
                 self._on_start(self)
         except BaseException:
             self.stop(drain=False)
             raise
-        self._process.mark_serving()
+        self.process.mark_serving()
 
     def restart(self, cancel: threading.Event) -> None:
         """Starts Triton again, after `stop`."""
@@ -121,19 +105,13 @@ class Server:
 
     def stop(self, *, drain: bool) -> None:
         """Stops Triton. With `drain`, the requests that it has accepted get time to finish."""
-        self._process.stop(drain=drain)
-
-    def find_crash(self) -> str | None:
-        return self._process.find_crash()
-
-    def exhausted_descriptor_limit(self) -> int | None:
-        return self._process.exhausted_descriptor_limit()
+        self.process.stop(drain=drain)
 
     @contextmanager
     def on_private_port(self, cancel: threading.Event) -> Iterator["Server"]:
         """Runs this stopped server where no client knows it, with the same repository, options and certificate."""
         self._endpoints.resolve_ports()  # a port that another program has taken would go unnoticed there
-        private = Server(self._launch, PRIVATE.resolve_ports(), self._client, self.timeouts, self._on_start)
+        private = replace(self, _endpoints=PRIVATE.resolve_ports())
         private.start(cancel)
         try:
             yield private
@@ -142,36 +120,31 @@ class Server:
 
     def await_parameter(self, key: str, value: str, cancel: threading.Event, models: Collection[str]) -> bool:
         """Waits for Triton to reload some models, and returns whether each now has a config with this parameter."""
-        failed_before, has_loaded = self._process.failed_loads, False
-
-        def has_ended() -> bool:
-            nonlocal has_loaded
+        failed_before = self.process.failed_loads
+        for _ in _polls(self.timeouts.start, cancel):
             with suppress(UnavailableError):
                 found = (self.loaded_config(model).get("parameters", {}).get(key) for model in models)
-                has_loaded = all(one == {"string_value": value} for one in found)
+                if all(one == {"string_value": value} for one in found):
+                    return True
             # The API doesn't report a failed reload. A failure in the log ends the wait, which otherwise times out.
-            return has_loaded or self._process.failed_loads > failed_before
-
-        _poll(has_ended, self.timeouts.start, cancel)
-        return has_loaded
+            if self.process.failed_loads > failed_before:
+                break
+        return False
 
     def give_up(self, reason: str) -> None:
         """Records that the server can't be restored, which ends `wait`."""
-        self._failure.set_result(reason)
+        self._failure = reason
 
-    def wait(self, timeout: float | None = None) -> NoReturn:
+    def wait(self) -> NoReturn:
         """Blocks while the server works or can be restarted, and then raises the reason why it can't."""
         # Any thread may get a signal, but only the main one runs its handler, and only when it wakes.
-        while timeout is None and not self._failure.done():
-            with suppress(TimeoutError):
-                self._failure.result(_WAKE_SECONDS)
-        raise UnavailableError(self._failure.result(timeout))
+        while self._failure is None:
+            time.sleep(_WAKE_SECONDS)
+        raise UnavailableError(self._failure)
 
-    def _query(self, method: str, model: str | None = None) -> dict[str, Any]:
+    def _query(self, method: str, model: str) -> dict[str, Any]:
         try:
-            with HealthCheck(
-                self.client_arguments() | {"model": model or self.model}, _QUERY_SECONDS
-            ).connect() as client:
+            with self.health_check(model=model).connect() as client:
                 return client.query(method)[0]
         except ConanError as error:
             raise UnavailableError(f"the Triton server doesn't answer: {error.message}") from None
@@ -225,7 +198,7 @@ def run_server(
         def launch(at: Endpoints) -> TritonProcess:
             return TritonProcess([*command, *at.arguments()], environment, timeouts.drain + 5, security.token)
 
-        server = Server(launch, endpoints, {"model": model, **credentials}, timeouts, on_start)
+        server = Server(model, timeouts, endpoints, credentials, launch, on_start)
         with public_paths_in_errors(f"{links}/model-repository", repository):
             server.start(cancel or threading.Event())
         try:
@@ -243,13 +216,12 @@ def public_paths_in_errors(private: PathLike, public: PathLike) -> Iterator[None
         raise UnavailableError(error.message.replace(str(private), str(public)), *error.settings) from None
 
 
-def _poll(condition: Callable[[], bool], seconds: float, cancel: threading.Event) -> bool:
-    """Returns whether the condition came to hold in time, and before `cancel` was set."""
+def _polls(seconds: float, cancel: threading.Event) -> Iterator[None]:
+    """Yields at once and then at short intervals, until the time has passed or `cancel` is set."""
     deadline = time.monotonic() + seconds
-    while not condition():
-        if cancel.wait(_POLL_SECONDS) or time.monotonic() > deadline:
-            return False
-    return True
+    yield
+    while not cancel.wait(_POLL_SECONDS) and time.monotonic() <= deadline:
+        yield
 
 
 def _is_shell_safe(text: str) -> bool:

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from conan_engine.client.health import HealthCheck
 from conan_engine.errors import ConanError, DeadlineError, OverloadedError
 from conan_export.serving.server import Server
 
@@ -34,84 +33,78 @@ def in_background(work: Callable[[threading.Event], None], *, join: bool = True)
             thread.join()
 
 
-class Supervisor:
-    """Watches one server. Its `run` is meant for `in_background`."""
+def supervise(server: Server, stopping: threading.Event) -> None:
+    """Restarts the server after each fault, until `stopping` is set or it fails even without clients."""
+    reason = "the supervisor failed"
+    try:
+        fault = _restart_after_faults(server, stopping)
+        reason = f"{len(_RESTART_DELAYS)} restarts didn't restore the server: {fault}"
+    finally:
+        if not stopping.is_set():
+            server.give_up(reason)
 
-    def __init__(self, server: Server) -> None:
-        self._server = server
-        self._delays = iter(_RESTART_DELAYS)
-        self._has_blamed_clients = False  # since the last passed check
 
-    def run(self, stopping: threading.Event) -> None:
-        """Restarts the server after each fault, until `stopping` is set or it fails even without clients."""
-        reason = "the supervisor failed"
-        try:
-            while fault := _await_fault(self._server, stopping, self._reset_backoff):
-                if last_fault := self._restart(fault, stopping):
-                    reason = f"{len(_RESTART_DELAYS)} restarts didn't restore the server: {last_fault}"
-                    return
-        finally:
-            if not stopping.is_set():
-                self._server.give_up(reason)
-
-    def _reset_backoff(self) -> None:
-        self._delays, self._has_blamed_clients = iter(_RESTART_DELAYS), False
-
-    def _restart(self, fault: str, stopping: threading.Event) -> str | None:
-        """Restarts Triton, with growing delays. Returns the last fault if it is the server's own, and persists."""
-        self._server.stop(drain=False)
-        while not stopping.is_set():
-            for delay in self._delays:
-                if stopping.wait(delay):
-                    return None
-                _logger.warning("restarting Triton: %s", fault)
-                try:
-                    self._server.restart(stopping)
-                except (ConanError, OSError) as error:
-                    fault = str(error)
-                else:
-                    _logger.info("Triton is back")
-                    return None
-            if (own_fault := self._find_own_fault(stopping)) or stopping.is_set():
+def _restart_after_faults(server: Server, stopping: threading.Event) -> str | None:
+    """Restarts Triton, with growing delays. Returns the last fault if it is the server's own, and persists."""
+    passed = threading.Event()
+    restarts, fault = 0, None  # since the last passed check
+    while fault := fault or _await_fault(server, stopping, passed):
+        server.stop(drain=False)
+        if passed.is_set():
+            passed.clear()
+            restarts = 0
+        step = restarts % len(_RESTART_DELAYS)
+        if restarts and not step and not stopping.is_set():
+            if (own_fault := _find_own_fault(server, stopping)) or stopping.is_set():
                 return own_fault
-            if not self._has_blamed_clients:
+            if restarts == len(_RESTART_DELAYS):
                 _logger.warning("Triton works on a private port, so clients cause its faults: restarts will go on")
-            self._delays, self._has_blamed_clients = iter(_RESTART_DELAYS), True
-        return None
-
-    def _find_own_fault(self, stopping: threading.Event) -> str | None:
-        """Runs the server without clients until it passes a check. Returns its fault if one comes first."""
-        passed = threading.Event()
+        if stopping.wait(_RESTART_DELAYS[step]):
+            break
+        _logger.warning("restarting Triton: %s", fault)
+        restarts += 1
         try:
-            with self._server.on_private_port(stopping) as private:
-                return _await_fault(private, stopping, passed.set, until=passed.is_set)
+            server.restart(stopping)
         except (ConanError, OSError) as error:
-            return str(error)
+            fault = str(error)
+        else:
+            _logger.info("Triton is back")
+            fault = None
+    return None
+
+
+def _find_own_fault(server: Server, stopping: threading.Event) -> str | None:
+    """Runs the server without clients until it passes a check. Returns its fault if one comes first."""
+    try:
+        with server.on_private_port(stopping) as private:
+            return _await_fault(private, stopping, threading.Event(), until_passed=True)
+    except (ConanError, OSError) as error:
+        return str(error)
 
 
 def _await_fault(
-    server: Server, stopping: threading.Event, on_pass: Callable[[], None], until: Callable[[], bool] = lambda: False
+    server: Server, stopping: threading.Event, passed: threading.Event, until_passed: bool = False
 ) -> str | None:
-    """Returns the next fault, or None if `stopping` is set or `until` holds first. A passed check calls `on_pass`."""
+    """Returns the next fault, or None once `stopping` is set. A passed check sets `passed`, and can end the wait."""
     faults: list[str | None] = []
     # A health check can take seconds, in which a crash must not go unseen, so the checks have their own thread.
-    with in_background(lambda done: faults.append(_await_failed_checks(server, done, on_pass)), join=False):
-        while not (stopping.wait(_CRASH_POLL_SECONDS) or until()):
-            if fault := server.find_crash() or next(iter(faults), None):
+    with in_background(lambda done: faults.append(_await_failed_checks(server, done, passed)), join=False):
+        while not (stopping.wait(_CRASH_POLL_SECONDS) or (until_passed and passed.is_set())):
+            if fault := server.process.find_crash() or next(iter(faults), None):
                 return fault
     return None
 
 
-def _await_failed_checks(server: Server, done: threading.Event, on_pass: Callable[[], None]) -> str | None:
+def _await_failed_checks(server: Server, done: threading.Event, passed: threading.Event) -> str | None:
     """Checks the server until it has hung or failed too often, and returns how. Returns None once `done` is set."""
-    health = HealthCheck(server.client_arguments(), _CHECK_TIMEOUT_SECONDS)
+    health = server.health_check(_CHECK_TIMEOUT_SECONDS)
     stalled_seconds, failures = 0.0, 0
     while not done.wait(_CHECK_PAUSE_SECONDS):
         started = time.monotonic()
         try:
             health.check()
         except ConanError as error:
-            limit = server.exhausted_descriptor_limit()
+            limit = server.process.exhausted_descriptor_limit()
             if isinstance(error, DeadlineError | OverloadedError) and not limit:
                 # No more than a check can take, since this process may have been suspended with the server.
                 stalled_seconds += _CHECK_PAUSE_SECONDS + min(time.monotonic() - started, _CHECK_TIMEOUT_SECONDS)
@@ -123,5 +116,5 @@ def _await_failed_checks(server: Server, done: threading.Event, on_pass: Callabl
                 )
         else:
             stalled_seconds, failures = 0.0, 0
-            on_pass()
+            passed.set()
     return None

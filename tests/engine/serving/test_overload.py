@@ -129,7 +129,7 @@ def test_a_short_soak(model_file):
 
 def test_repeating_a_workload_takes_no_more_memory(pair):
     """The measured rounds send 2,400 requests with 250 MB of rows, so a leak of 2 kB for each request shows."""
-    rng, triton = np.random.default_rng(0), psutil.Process(pair.server.pid)
+    rng, triton = np.random.default_rng(0), psutil.Process(pair.server.process.pid)
     small, queued = [faces(rng, 50, 128)], [faces(rng, 1, 128)] * 600
 
     def run(rounds):

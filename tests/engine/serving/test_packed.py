@@ -65,7 +65,7 @@ def test_a_malformed_request_is_refused(fleet, protocol, words):
 
 @pytest.mark.parametrize("extra", [{}, {"role": np.int32([[0]])}], ids=["too long", "malformed"])
 def test_the_memory_of_a_large_request_is_given_back(fleet, extra):
-    triton, rows = psutil.Process(fleet.server.pid), np.ones((150_000, 128), np.float32)  # 77 MB
+    triton, rows = psutil.Process(fleet.server.process.pid), np.ones((150_000, 128), np.float32)  # 77 MB
     before = megabytes(triton)[1]
     try:
         status = fleet.send("grpc", "strict", packed(rows, [len(rows)], [0]) | extra).as_numpy("packed_status")

@@ -127,7 +127,7 @@ def test_bad_requests_never_harm_the_ragged_batch_that_they_are_in(fleet):
 def test_requests_leave_nothing_in_the_log(fleet, protocol):
     fleet.infer(protocol, "d128", np.full((1, 2, 128), 0.123456, np.float32), [2], [0])
     refusal(fleet, protocol, "d128", np.full((1, 2, 128), 7654321, np.float32), [2], [0])
-    assert not re.search("0.12345|7654321|PyCapsule|Exception ignored", "\n".join(fleet.server.log))
+    assert not re.search("0.12345|7654321|PyCapsule|Exception ignored", "\n".join(fleet.server.process.log))
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ def test_clients_cannot_change_the_server(fleet, protocol, change):
 
 
 def test_it_listens_on_loopback_only(fleet):
-    triton = psutil.Process(fleet.server.pid)
+    triton = psutil.Process(fleet.server.process.pid)
     listening = [one.laddr for one in triton.net_connections() if one.status == psutil.CONN_LISTEN]
     assert len({address.port for address in listening}) == 3
     assert {address.ip.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}

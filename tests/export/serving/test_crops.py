@@ -31,7 +31,7 @@ from conan_faces import FaceModels, embed
 from conan_faces.recogniser import ModelFile, Recogniser
 from helpers.drawings import write_people
 from helpers.face_models import expected_rows, write_detector, write_recogniser
-from helpers.servers import Fleet, eventually, stubs_of
+from helpers.servers import Fleet, eventually, served_fingerprint, stubs_of
 from helpers.support import assert_matches_oracle, command, random_checkpoint
 
 NETWORK = {"dim": 64, "hidden": [16]}
@@ -271,7 +271,7 @@ def test_a_dead_recogniser_fails_the_health_check_and_is_restarted(served):
     with pytest.raises(ServerError):
         HealthCheck(server.client_arguments(), 1).self_test()
     eventually(lambda: server.restarts > restarts, 120)
-    assert HealthCheck(server.client_arguments(), 60).check() == server.fingerprint
+    assert HealthCheck(server.client_arguments(), 60).check() == served_fingerprint(server)
 
 
 def test_export_refuses_a_checkpoint_of_another_recogniser(models, tmp_path, caplog):

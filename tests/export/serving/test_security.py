@@ -22,6 +22,7 @@ from helpers.servers import (
     eventually,
     metric,
     nvidia,
+    served_fingerprint,
     serving,
     skip_draining,
     triton_of,
@@ -107,7 +108,7 @@ def test_a_certificate_for_another_name_is_supervised_and_updated(model_file, tm
         assert server.http_url is None and len(listening(triton_of(server))) == 2
         write_repository(new, tmp_path / "out", backend="cpu", layout=Layout(version=2))
         eventually(lambda: metric(server.metrics_url, "conan_templates_total", version=2), 120)  # the supervisor's
-        assert server.fingerprint == new.fingerprint
+        assert served_fingerprint(server) == new.fingerprint
         assert server.restarts == 0
 
 
@@ -127,7 +128,7 @@ def test_a_token_guards_every_call_but_opens_no_closed_one(model_file):
             ]:
                 with pytest.raises(InferenceServerException, match="restricted"):
                     attempt()
-        assert TOKEN not in f"{security!r} {server!r} {server.log}"
+        assert TOKEN not in f"{security!r} {server!r} {server.process.log}"
 
 
 def test_what_cannot_be_protected_is_refused(files, strangers, tmp_path):

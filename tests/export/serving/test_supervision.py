@@ -148,7 +148,7 @@ def test_a_frozen_model_is_found_and_a_slow_load_is_no_hang_and_a_broken_one_is_
         (fragile / ".broken").touch()
         triton_of(server).kill()
         with pytest.raises(UnavailableError, match=r"didn't restore the server.*version 1: .*the disk is gone"):
-            server.wait(120)
+            server.wait()
 
 
 def test_no_request_ends_the_server_but_its_own_wrong_answers_do(fragile, caplog, monkeypatch):
@@ -170,7 +170,7 @@ def test_no_request_ends_the_server_but_its_own_wrong_answers_do(fragile, caplog
         )
         (fragile / ".wrong").touch()
         with pytest.raises(UnavailableError, match=r"didn't restore the server.*wrong answer"):
-            server.wait(120)
+            server.wait()
         assert caplog.text.count("clients cause its faults") == 1
 
 

@@ -18,7 +18,17 @@ from conan_export.serving import serve, versions
 from conan_export.serving.endpoints import Endpoints
 from conan_export.serving.install import Installation, find_server
 from helpers import cases
-from helpers.servers import PROTOCOLS, SMALL, eventually, metric, nvidia, skip_draining, stubs_of, triton_of
+from helpers.servers import (
+    PROTOCOLS,
+    SMALL,
+    eventually,
+    metric,
+    nvidia,
+    served_fingerprint,
+    skip_draining,
+    stubs_of,
+    triton_of,
+)
 from helpers.support import command, faces
 from helpers.traffic import Traffic, make_calls
 
@@ -92,7 +102,7 @@ def test_versions_change_under_load_and_broken_ones_never_serve(model_file, tmp_
         eventually(lambda: any(words in line and "keeps serving" in line for line in caplog.messages), 120)
 
     def answering(checkpoint):
-        eventually(lambda: server.fingerprint == checkpoint.fingerprint, 120)
+        eventually(lambda: served_fingerprint(server) == checkpoint.fingerprint, 120)
         before = traffic.fingerprints[checkpoint.fingerprint]
         eventually(lambda: traffic.fingerprints[checkpoint.fingerprint] > before + 5 or traffic.faults)
 
@@ -122,7 +132,7 @@ def test_versions_change_under_load_and_broken_ones_never_serve(model_file, tmp_
             shutil.rmtree(model / version)
         (model / "config.pbtxt").write_text(config)
         eventually(lambda: server.versions == {1: old.fingerprint}, 120)
-        assert server.fingerprint == old.fingerprint
+        assert served_fingerprint(server) == old.fingerprint
 
 
 def test_the_previous_version_answers_through_an_upgrade_and_a_rollback(model_file, tmp_path, caplog, monkeypatch):
@@ -142,7 +152,7 @@ def test_the_previous_version_answers_through_an_upgrade_and_a_rollback(model_fi
         eventually(lambda: f"now serving {line}{fingerprints[older]}" in caplog.messages, 120)
         caplog.clear()
         assert server.versions == {number: fingerprints[number] for number in (newest, older)}
-        assert loaded(server) == [older, newest] and server.fingerprint == fingerprints[newest]
+        assert loaded(server) == [older, newest] and served_fingerprint(server) == fingerprints[newest]
 
     export(1)
     with serve(out, keep_versions=2) as server:
@@ -157,12 +167,12 @@ def test_the_previous_version_answers_through_an_upgrade_and_a_rollback(model_fi
             with (out / "conan/1/model.py").open("a") as code:
                 code.write(WRONG)
             eventually(lambda: "keeps serving: version 1 failed its self-test" in caplog.text, 120)
-        assert server.restarts == 0 and "successfully loaded" not in "".join(server.log)
+        assert server.restarts == 0 and "successfully loaded" not in "".join(server.process.log)
 
         triton_of(server).kill()
         eventually(lambda: server.restarts, 120)
         with naming(server, 1, Engine.load(files[1][0], "cpu")):
-            assert loaded(server) == [1, 2] and server.fingerprint == fingerprints[2]
+            assert loaded(server) == [1, 2] and served_fingerprint(server) == fingerprints[2]
 
 
 def test_a_failed_reload_keeps_the_old_version_also_through_a_restart(model_file, tmp_path, caplog, monkeypatch):
@@ -172,18 +182,18 @@ def test_a_failed_reload_keeps_the_old_version_also_through_a_restart(model_file
     write_repository(new, tmp_path / "new", backend="cpu")
     with serve(tmp_path / "out") as server:
         code = tmp_path / "new/conan/1/model.py"  # it fails only beside the old one, as when a GPU has no room for two
-        code.write_text(f"import os; assert os.getppid() != {server.pid}, 'out of memory'\n{code.read_text()}")
+        code.write_text(f"import os; assert os.getppid() != {server.process.pid}, 'out of memory'\n{code.read_text()}")
         (tmp_path / "new/conan/1").rename(tmp_path / "out/conan/2")
         eventually(lambda: "didn't load beside the old" in caplog.text, 120)
-        assert server.fingerprint == old.fingerprint and server.restarts == 0
-        assert 1 <= sum("failed to load 'conan' version 2" in line for line in server.log) <= 2
+        assert served_fingerprint(server) == old.fingerprint and server.restarts == 0
+        assert 1 <= sum("failed to load 'conan' version 2" in line for line in server.process.log) <= 2
 
         monkeypatch.setattr(server, "await_parameter", lambda *_: 1 / 0)
         write_repository(new, tmp_path / "out", backend="cpu", layout=Layout(version=3))
         eventually(lambda: "keeps serving: ZeroDivisionError" in caplog.text, 120)
         triton_of(server).kill()
         eventually(lambda: server.restarts, 120)
-        assert server.fingerprint == old.fingerprint and server.versions == {1: old.fingerprint}
+        assert served_fingerprint(server) == old.fingerprint and server.versions == {1: old.fingerprint}
 
 
 @pytest.mark.parametrize(
