@@ -11,14 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from conan_engine.backends import (
-    BACKENDS,
-    EXPORTS,
-    check_backend,
-    checkpoint_backends,
-    cuda_is_usable,
-    why_cuda_is_unusable,
-)
+from conan_engine.backends import BACKENDS, EXPORTS, check_backend, checkpoint_backends, why_cuda_is_unusable
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.engine import Engine
 from conan_engine.errors import ConanError, InputError, Setting, UnavailableError
@@ -127,19 +120,17 @@ def _write(model: Path, repository: Path, backend: str, precision: str, require_
     check_backend(backend, precision)
     if require_gpu and backend == "cpu":
         raise UnavailableError("a GPU is required, but the backend is cpu", Setting("require_gpu"), Setting("backend"))
-    if backend == "auto":  # left to Triton, each GPU would get an instance, even where the cuda engine can't run
-        capable = checkpoint_backends(precision)
-        backend = "cuda" if "cuda" in capable and (require_gpu or cuda_is_usable()) else capable[0]
-        if "cuda" in capable and backend != "cuda":
-            warn_of_unused_gpu(why_cuda_is_unusable())
-    if backend == "cuda" and not cuda_is_usable():
+    capable = checkpoint_backends(precision) if backend == "auto" else [backend]
+    # Left to Triton, `auto` would give each GPU an instance, even where the cuda engine can't run.
+    backend = "cuda" if "cuda" in capable else capable[0]
+    if backend == "cuda" and (reason := why_cuda_is_unusable()):
         if require_gpu:
-            raise UnavailableError(f"a GPU is required, but {why_cuda_is_unusable()}", Setting("require_gpu"))
-        raise UnavailableError(
-            f"the cuda backend can't run here for {precision}: {why_cuda_is_unusable()}",
-            Setting("backend"),
-            Setting("precision"),
-        )
+            raise UnavailableError(f"a GPU is required, but {reason}", Setting("require_gpu"))
+        if "cpu" not in capable:
+            fault = f"the cuda backend can't run here for {precision}: {reason}"
+            raise UnavailableError(fault, Setting("backend"), Setting("precision"))
+        warn_of_unused_gpu(reason)
+        backend = "cpu"
     _require_backend(BACKENDS[backend].triton_backend)
     write_repository(checkpoint, repository, backend=backend, precision=precision, **options)
 

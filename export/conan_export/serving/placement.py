@@ -41,7 +41,7 @@ def check_placement(config: Mapping[str, Any], require_gpu: bool) -> Placement:
     return Placement("+".join(dict.fromkeys(engines)), "+".join(dict.fromkeys(devices)))
 
 
-def warn_of_unused_gpu(reason: str | None) -> None:
+def warn_of_unused_gpu(reason: str) -> None:
     """Warns that `auto` chose the CPU, if this machine has a GPU."""
     if gpu_is_visible():
         _logger.warning("the model runs on the CPU, though there is a GPU: %s", reason)
