@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,16 +19,12 @@ class Graph:
         self.nodes: list[NodeProto] = []
         self.constants: list[TensorProto] = []
 
-    def op(self, op_type: str, *inputs: Any, **attributes: Any) -> Value:
-        """Adds a node with one output."""
-        return self.ops(1, op_type, *inputs, **attributes)[0]
-
-    def ops(self, count: int, op_type: str, *inputs: Any, **attributes: Any) -> list[Value]:
-        """Adds a node with `count` outputs. An input that isn't a `Value` becomes a constant."""
+    def op(self, op_type: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Value:
+        """Adds a node, and returns the first of its outputs. An input that isn't a `Value` becomes a constant."""
         name = f"{op_type}_{len(self.nodes)}"
-        outputs = [f"{name}.{i}" for i in range(count)]
-        self.nodes.append(helper.make_node(op_type, [self.value(x).name for x in inputs], outputs, name, **attributes))
-        return [Value(self, output) for output in outputs]
+        names = [f"{name}.{i}" for i in range(outputs)]
+        self.nodes.append(helper.make_node(op_type, [self.value(x).name for x in inputs], names, name, **attributes))
+        return Value(self, names[0])
 
     def value(self, data: Any) -> Value:
         """Returns a `Value` as it is, and anything else as a constant: a Python float as float32, an int as int64."""
@@ -48,6 +45,11 @@ class Graph:
         self.nodes.append(helper.make_node("Identity", [value.name], [name], name))
 
 
+def _method(op_type: str) -> Callable[..., Value]:
+    """Returns a method of `Value` that applies this ONNX operator to the value and the arguments."""
+    return lambda value, *others: value.op(op_type, *others)
+
+
 @dataclass(frozen=True, eq=False)
 class Value:
     """A tensor in a graph. Each operator and method adds a node, and returns that node's output."""
@@ -58,41 +60,18 @@ class Value:
     def op(self, op_type: str, *others: Any, **attributes: Any) -> Value:
         return self.graph.op(op_type, self, *others, **attributes)
 
-    def __add__(self, other: Any) -> Value:
-        return self.op("Add", other)
-
-    def __sub__(self, other: Any) -> Value:
-        return self.op("Sub", other)
-
-    def __mul__(self, other: Any) -> Value:
-        return self.op("Mul", other)
-
-    def __truediv__(self, other: Any) -> Value:
-        return self.op("Div", other)
-
-    def __matmul__(self, other: Any) -> Value:
-        return self.op("MatMul", other)
-
-    def __lt__(self, other: Any) -> Value:
-        return self.op("Less", other)
-
-    def __le__(self, other: Any) -> Value:
-        return self.op("LessOrEqual", other)
-
-    def __gt__(self, other: Any) -> Value:
-        return self.op("Greater", other)
-
-    def __and__(self, other: Value) -> Value:
-        return self.op("And", other)
-
-    def __or__(self, other: Value) -> Value:
-        return self.op("Or", other)
-
-    def __invert__(self) -> Value:
-        return self.op("Not")
-
-    def where(self, if_true: Any, if_false: Any) -> Value:
-        return self.op("Where", if_true, if_false)
+    __add__ = _method("Add")
+    __sub__ = _method("Sub")
+    __mul__ = _method("Mul")
+    __truediv__ = _method("Div")
+    __matmul__ = _method("MatMul")
+    __lt__ = _method("Less")
+    __le__ = _method("LessOrEqual")
+    __gt__ = _method("Greater")
+    __and__ = _method("And")
+    __or__ = _method("Or")
+    __invert__ = _method("Not")
+    where = _method("Where")
 
     def cast(self, dtype: type[np.generic]) -> Value:
         return self.op("Cast", to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))

@@ -12,7 +12,7 @@ from conan_kernels import STATISTICS
 def standard_statistics(inputs: GraphInputs, used: Sequence[int]) -> Value:
     """Returns the statistics [B, len(used), D] that `used` indexes in STATISTICS. Unused nodes are pruned later."""
     graph, dim = inputs.graph, inputs.dim
-    columns = graph.ops(2, "TopK", inputs.rows, inputs.width, axis=1, largest=0)[0]
+    columns = graph.op("TopK", inputs.rows, inputs.width, outputs=2, axis=1, largest=0)
 
     def at(indices: Value) -> Value:
         return columns.op("GatherElements", indices.op("Expand", [1, 1, dim]), axis=1)

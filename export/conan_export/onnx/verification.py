@@ -2,12 +2,11 @@
 
 import numpy as np
 
+from conan_engine.backends import backend_module
 from conan_engine.backends.exported import ExportedBackend
 from conan_engine.backends.known_answer import TOLERANCES, example_request, invalid_requests, largest_error
 from conan_engine.checkpoint import Checkpoint
-from conan_engine.engine import Engine
 from conan_engine.errors import Cause, ConanError
-from conan_engine.files import temporary_folder
 from conan_engine.templates import Templates
 
 _SHAPES = ((1, 1), (2, 2), (5, 3), (7, 33), (3, 65), (2, 2049))
@@ -19,9 +18,7 @@ class VerificationError(ConanError, RuntimeError):
 
 def verify(exported: ExportedBackend, checkpoint: Checkpoint, *more_shapes: tuple[int, int]) -> float:
     """Returns the largest error of a vector or a weight over batches of several (B, N), or raises if one is wrong."""
-    with temporary_folder() as folder:
-        checkpoint.save(path := folder / "reference.safetensors")
-        reference = Engine.load(path, "cpu", check_row_norm=False)
+    reference = backend_module("cpu").CpuBackend(checkpoint, "fp32", check_row_norm=False)
     shapes = {(min(b, exported.max_batch), min(n, exported.max_rows)) for b, n in (*_SHAPES, *more_shapes)}
     worst = 0.0
     for batch, width in sorted(shapes):

@@ -1,7 +1,7 @@
 """Reads and writes a Triton model's `config.pbtxt`. New configs start from the one in `model_repository/conan`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -92,6 +92,14 @@ def parameter(config: ModelConfig, key: str) -> str:
     return str(config.parameters[key].string_value) if key in config.parameters else ""
 
 
+def set_parameters(config: ModelConfig, parameters: Mapping[str, object]) -> None:
+    """Sets some of a config's parameters as text, and removes those whose value is None or empty."""
+    for key, value in parameters.items():
+        config.parameters.pop(key, None)
+        if value not in (None, ""):
+            config.parameters[key].string_value = str(value)
+
+
 def with_companions(model_folder: Path) -> list[Path]:
     """Returns the folders of a model's recogniser, the model and its ensemble, or only its own if it takes no crops.
 
@@ -136,8 +144,7 @@ def new_config(model: Config, backend: str, precision: str, check_row_norm: bool
         accelerators.gpu_execution_accelerator.add(name="cuda", parameters={"use_tf32": "0"})
         parameters["enable_mem_pattern"] = "0"  # it would keep a memory plan for every input shape that it has met
     config.parameters.clear()
-    for key, value in parameters.items():
-        config.parameters[key].string_value = value
+    set_parameters(config, parameters)
     describe_rows(config, model)
     return config
 
@@ -166,8 +173,8 @@ def bound_batches(config: ModelConfig) -> None:
     if config.backend == "python":
         limit = _MAX_HANDED_OVER
     elif config.backend == BACKENDS["onnx"].triton_backend:
-        stated = config.parameters.get("max_rows")
-        max_rows = int(stated.string_value) if stated and stated.string_value.isdecimal() else MAX_SERVED_ROWS
+        stated = parameter(config, "max_rows")
+        max_rows = int(stated) if stated.isdecimal() else MAX_SERVED_ROWS
         limit = max(_MAX_JOINED_ROWS // max(max_rows, 1), 1)
     else:
         return
@@ -184,10 +191,7 @@ def describe_rows(config: ModelConfig, model: Config) -> None:
         "row_sketch": model.row_sketch,
         "extractor_hash": model.extractor_hash,
     }
-    for key, value in parameters.items():
-        config.parameters.pop(key, None)
-        if value:
-            config.parameters[key].string_value = value
+    set_parameters(config, parameters)
 
 
 def write_warmup(config: ModelConfig, model_folder: Path, model: Config, max_rows: int) -> None:

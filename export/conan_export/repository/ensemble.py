@@ -25,7 +25,8 @@ from conan_engine.protocol import (
 from conan_engine.serving.model import check_recogniser
 from conan_engine.serving.sealing import KEY_BYTES, KEY_FILE
 from conan_engine.untrained import is_untrained
-from conan_export.repository.config import ModelConfig, bound_batches, declare_tensors, parameter, write_config
+from conan_export.repository import config as triton
+from conan_export.repository.config import ModelConfig, parameter
 
 if TYPE_CHECKING:
     from conan_faces.recogniser import ModelFile
@@ -58,7 +59,7 @@ def accept_crops(config: ModelConfig, checkpoint: Checkpoint, recogniser: "Model
             "the checkpoint doesn't say which recogniser made its training rows, so make sure that it was %s",
             recogniser.path,
         )
-    declare_tensors(config, [*SIGNATURES, SEALED], dim)
+    triton.declare_tensors(config, [*SIGNATURES, SEALED], dim)
     config.parameters[RECOGNISER_HASH].string_value = recogniser.hash
     config.parameters["max_crops"].string_value = str(min(int(parameter(config, "max_rows")), MAX_CROPS))
 
@@ -76,10 +77,10 @@ def write_ensemble(config: ModelConfig, folder: Path, recogniser: "ModelFile") -
     first, ensemble = (folder.with_name(folder.name + one.model_suffix) for one in (RECOGNISER, CROPS))
     (ensemble / "1").mkdir(parents=True)
     (ensemble / "1" / ".keep").touch()  # Triton needs the empty folder, which git and object stores would drop
-    write_config(_ensemble_config(config), ensemble)
+    triton.write_config(_ensemble_config(config), ensemble)
     _copy_recogniser(recogniser, first / "1" / RECOGNISER_FILE)
     (first / "1" / "model.py").write_text(_RECOGNISER_CODE, encoding="utf-8")
-    write_config(_recogniser_config(config, recogniser), first)
+    triton.write_config(_recogniser_config(config, recogniser), first)
     # The key is as readable as the other files, since the server may run as another user. Whoever can read it can
     # also run the recogniser beside it.
     key = secrets.token_bytes(KEY_BYTES)
@@ -118,7 +119,7 @@ def _copy_recogniser(recogniser: "ModelFile", target: Path) -> None:
 
 def _new_config(model: ModelConfig, signature: Signature, **fields: object) -> ModelConfig:
     config = schema.ModelConfig(name=model.name + signature.model_suffix, **fields)
-    declare_tensors(config, [signature], model.input[0].dims[-1])
+    triton.declare_tensors(config, [signature], model.input[0].dims[-1])
     return config
 
 
@@ -128,12 +129,10 @@ def _recogniser_config(model: ModelConfig, recogniser: "ModelFile") -> ModelConf
     config.instance_group.add(kind="KIND_CPU", count=1)
     for tensor in config.input:
         tensor.allow_ragged_batch = True
-    bound_batches(config)
+    triton.bound_batches(config)
     settings = {"channels": recogniser.channels, "pixel_mean": recogniser.mean, "pixel_std": recogniser.std}
     settings |= {key: parameter(model, key) for key in (RECOGNISER_HASH, "max_crops", "max_queue")}
-    for key, value in settings.items():
-        if value != "":
-            config.parameters[key].string_value = str(value)
+    triton.set_parameters(config, settings)
     return config
 
 

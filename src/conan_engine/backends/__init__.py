@@ -68,20 +68,15 @@ def check_backend(name: str, precision: str | None = None) -> None:
     """Refuses an unknown backend, or a precision that it doesn't have. `auto` has those of `cpu` and `cuda`."""
     if name != "auto" and name not in BACKENDS:
         raise InputError(f"unknown backend {name!r}: choose from auto, {', '.join(BACKENDS)}")
-    if precision not in (None, *precisions_of(name)):
-        choices = ", ".join(precisions_of(name))
-        raise InputError(f"the {name} backend has no precision {precision!r}: choose from {choices}")
+    names = CHECKPOINT_BACKENDS if name == "auto" else [name]
+    choices = dict.fromkeys(choice for one in names for choice in BACKENDS[one].precisions)
+    if precision not in (None, *choices):
+        raise InputError(f"the {name} backend has no precision {precision!r}: choose from {', '.join(choices)}")
 
 
 def checkpoint_backends(precision: str) -> list[str]:
     """Returns the backends that run a checkpoint in this precision, among which `auto` chooses."""
     return [name for name in CHECKPOINT_BACKENDS if precision in BACKENDS[name].precisions]
-
-
-def precisions_of(name: str) -> tuple[str, ...]:
-    """Returns a backend's precisions, or for `auto` those of every backend that runs a checkpoint."""
-    names = CHECKPOINT_BACKENDS if name == "auto" else [name]
-    return tuple(dict.fromkeys(precision for one in names for precision in BACKENDS[one].precisions))
 
 
 @cache
