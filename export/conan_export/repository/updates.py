@@ -19,31 +19,24 @@ def draft_model(repository: Path, layout: Layout) -> Iterator[Path]:
     """
     name = layout.name or MODEL_NAME
     model, version = repository / name, str(layout.version or 1)
-    exists = any(repository.glob(f"*/{CONFIG_FILE}"))
-    if exists and not (layout.name or layout.version):
-        raise InputError(f"{repository} isn't empty: add a version to it", Setting("Layout.version"))
-    if not exists:
+    if not any(repository.glob(f"*/{CONFIG_FILE}")):
         with atomic(repository) as draft:
             yield draft / name
-    elif not model.exists():
-        with ExitStack() as stack:
-            draft = stack.enter_context(temporary_folder(repository)) / name
-            yield draft
-            for path in reversed(with_companions(draft)):  # as the stack unwinds in reverse
-                path.rename(stack.enter_context(atomic(repository / path.name)))
-    elif (model / version).exists():
+        return
+    if not (layout.name or layout.version):
+        raise InputError(f"{repository} isn't empty: add a version to it", Setting("Layout.version"))
+    if (model / version).exists():
         raise InputError(f"{model} has a version {version}: choose another", Setting("Layout.version"))
-    else:
-        # The stack unwinds in reverse, so the version enters first and the config last.
-        with ExitStack() as stack:
-            config = stack.enter_context(atomic(model / CONFIG_FILE))
-            draft = config.with_name(name + ".draft") / name
-            yield draft
-            (draft / CONFIG_FILE).rename(config)
-            for path in (*draft.glob("warmup/*"), draft / version):
-                target = model / path.relative_to(draft)
-                target.parent.mkdir(exist_ok=True)
-                path.rename(stack.enter_context(atomic(target)))
+    is_new = not model.exists()
+    with temporary_folder(repository if is_new else model) as scratch, ExitStack() as stack:
+        draft = scratch / name
+        yield draft
+        # They enter in this order, so a version comes before its config.
+        paths = with_companions(draft) if is_new else [draft / version, *draft.glob("warmup/*"), draft / CONFIG_FILE]
+        for path in reversed(paths):  # as the stack unwinds in reverse
+            target = repository / path.relative_to(scratch)
+            target.parent.mkdir(exist_ok=True)
+            path.rename(stack.enter_context(atomic(target)))
 
 
 def check_compatible(model: Path, old: ModelConfig, new: ModelConfig, new_graph: Path | None) -> None:
