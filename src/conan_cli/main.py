@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from conan_cli.output.errors import describe
+from conan_cli.output.help import PanelledCommand
 from conan_engine import __version__
 from conan_engine.errors import ConanError
 
@@ -15,13 +16,15 @@ app = typer.Typer(
     help="Train, export and serve CoNAN, which fuses a set of face embeddings into one vector.",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,
     pretty_exceptions_enable=False,  # its tracebacks can print local variables, and so embeddings
 )
 _MODEL_COMMANDS = "demo", "embed", "init", "train", "import_weights", "evaluate", "compare", "export"
 _COMMANDS = *_MODEL_COMMANDS, "serve", "probe", "aggregate", "match", "bench", "info", "doctor"
 for name in _COMMANDS:  # each module has a function of the same name
     command = getattr(import_module(f"conan_cli.commands.{name}"), name)
-    app.command("import" if name == "import_weights" else name)(command)
+    typed_as = "import" if name == "import_weights" else name
+    app.command(typed_as, cls=PanelledCommand, short_help=command.__doc__)(command)
 
 
 @app.callback(invoke_without_command=True)

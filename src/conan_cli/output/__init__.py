@@ -1,1 +1,1 @@
-"""How commands write their results, their notes and their errors."""
+"""How commands write their results, notes, errors and help."""
