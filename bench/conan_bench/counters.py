@@ -13,6 +13,8 @@ from conan_engine.errors import ServerError
 SETTLE_SECONDS = 10.0
 _POLL_SECONDS = 0.01
 
+Statistics = Callable[[], list[dict[str, Any]]]
+
 
 @dataclass(frozen=True)
 class ServerTimes:
@@ -38,10 +40,10 @@ class ServerTimes:
 class ServerCounters:
     """Follows the counters that `statistics` returns, which is a client's method of that name."""
 
-    def __init__(self, statistics: Callable[[], list[dict[str, Any]]]) -> None:
+    def __init__(self, statistics: Statistics) -> None:
         self._statistics = statistics
         self._settles = True
-        self._totals = self._read()
+        self._totals = _read(statistics)
 
     def advance(self, min_requests: int) -> Counter[str]:
         """Returns how much each counter has grown since the last call: nothing if they are withheld or were reset.
@@ -52,7 +54,7 @@ class ServerCounters:
         """
         before, deadline = self._totals, time.monotonic() + SETTLE_SECONDS
         while True:
-            self._totals = after = self._read()
+            self._totals = after = _read(self._statistics)
             if before is None or after is None or not after >= before:
                 return Counter()
             grown = after - before
@@ -62,22 +64,32 @@ class ServerCounters:
             self._settles = time.monotonic() < deadline
             time.sleep(_POLL_SECONDS)
 
-    def _read(self) -> Counter[str] | None:
-        """Sums the counters over versions and servers. gRPC's JSON form gives numbers as text, and omits zeros."""
-        try:
-            entries = self._statistics()
-        except ServerError:
-            return None
-        totals = Counter[str]()
-        for entry in entries:
-            phases = entry.get("inference_stats", {})
-            totals["requests"] += int(phases.get("success", {}).get("count", 0))
-            totals["queue_ns"] += int(phases.get("queue", {}).get("ns", 0))
-            for phase in ("compute_input", "compute_infer", "compute_output"):
-                totals["compute_ns"] += int(phases.get(phase, {}).get("ns", 0))
-            totals["batches"] += int(entry.get("execution_count", 0))
-            totals["inferences"] += int(entry.get("inference_count", 0))
-            for sized in entry.get("batch_stats", ()):
-                batches = int(sized.get("compute_infer", {}).get("count", 0))
-                totals["batched_inferences"] += batches * int(sized.get("batch_size", 0))
-        return totals
+
+def is_one_server(first: Statistics, second: Statistics) -> bool:
+    """Returns whether two addresses lead to the same server, which must have answered a request.
+
+    Triton reports no id. But one server's counters, some in nanoseconds, lie between two other readings of them.
+    """
+    before, between, after = _read(first), _read(second), _read(first)
+    return bool(before and between and after and before["requests"] and before <= between <= after)
+
+
+def _read(statistics: Statistics) -> Counter[str] | None:
+    """Sums the counters over versions and servers. gRPC's JSON form gives numbers as text, and omits zeros."""
+    try:
+        entries = statistics()
+    except ServerError:
+        return None
+    totals = Counter[str]()
+    for entry in entries:
+        phases = entry.get("inference_stats", {})
+        totals["requests"] += int(phases.get("success", {}).get("count", 0))
+        totals["queue_ns"] += int(phases.get("queue", {}).get("ns", 0))
+        for phase in ("compute_input", "compute_infer", "compute_output"):
+            totals["compute_ns"] += int(phases.get(phase, {}).get("ns", 0))
+        totals["batches"] += int(entry.get("execution_count", 0))
+        totals["inferences"] += int(entry.get("inference_count", 0))
+        for sized in entry.get("batch_stats", ()):
+            batches = int(sized.get("compute_infer", {}).get("count", 0))
+            totals["batched_inferences"] += batches * int(sized.get("batch_size", 0))
+    return totals

@@ -7,7 +7,7 @@ import os
 import signal
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from conan_bench.counters import ServerCounters
+from conan_bench.counters import ServerCounters, is_one_server
 from conan_bench.load import Load, Trace, run_load
 from conan_bench.workload import Request, Workload
 from conan_engine.arguments import Floats
 from conan_engine.client import Client
-from conan_engine.errors import TemplateError, UnavailableError
+from conan_engine.errors import ServerError, TemplateError, UnavailableError
 from conan_engine.result import Result
 
 if TYPE_CHECKING:
@@ -32,22 +32,28 @@ _LEAD_SECONDS_PER_SENDER = 5e-4  # for every thread to start before the first re
 
 
 class Target:
-    """An engine or a server that has answered one request, with the requests to send it."""
+    """An engine or a client that has answered one request, with the requests to send it.
+
+    `servers` has a client of each server that the requests reach, from which its statistics are read.
+    """
 
     def __init__(
-        self, aggregator: Engine | Client, workload: Workload, *, batching: bool = False, **description: Any
+        self,
+        aggregator: Engine | Client,
+        workload: Workload,
+        servers: Sequence[Client] = (),
+        batching: bool = False,
+        **description: Any,
     ) -> None:
         self.workload, self._batching = workload, batching
         self._aggregate = aggregator.aggregate
         self.workers: list[ProcessPoolExecutor] = []
         self.client: Client | None = None
-        self.servers = 1
-        self._counters: ServerCounters | None = None
+        self.servers = len(servers) or 1
+        self._counters = ServerCounters(lambda: [entry for one in servers for entry in one.statistics()])
         self._earlier_regions = _mapped_regions()
         if isinstance(aggregator, Client):
-            self.client, self.servers = aggregator, len(aggregator.url.split(","))
-            limits = aggregator.limits
-            self._counters = ServerCounters(aggregator.statistics)
+            self.client, limits = aggregator, aggregator.limits
             self.requests = workload.requests(limits.dim, limits.max_rows, limits.row_norm)
         else:
             self.requests = workload.requests(aggregator.config.dim, aggregator.max_rows, aggregator.config.row_norm)
@@ -86,7 +92,7 @@ class Target:
     def server_counts(self, answered: int) -> Counter[str]:
         """Returns what a server has counted since the last call, in which time it has `answered` this many calls."""
         requests = min(answered, 1) if self._batching else answered  # at least
-        return self._counters.advance(requests) if self._counters else Counter()
+        return self._counters.advance(requests) if self.client else Counter()
 
     def _call(self, request: Request) -> Result:
         try:
@@ -114,10 +120,13 @@ def server_target(
 
     Senders stand for separate clients, so their calls share requests only with `batching`.
     """
-    options["batching"] = batching
+    options |= {"batching": batching, "retry_for": 0}
     with ExitStack() as stack:
-        client = stack.enter_context(Client(url, retry_for=0, **options))
-        target = Target(client, workload, batching=batching, url=url, model=client.model)
+        client = stack.enter_context(Client(url, **options))
+        servers = [client]
+        if len(addresses := client.url.split(",")) > 1:
+            servers = _distinct([stack.enter_context(Client(address, **options)) for address in addresses])
+        target = Target(client, workload, servers, batching, url=url, model=client.model)
         context = multiprocessing.get_context("spawn")  # gRPC doesn't survive a fork
         reader, writer = context.Pipe(duplex=False)
         for _ in range(processes - 1):  # a pool for each worker, so that each gets exactly one share of a load
@@ -130,6 +139,17 @@ def server_target(
             yield target
         except BrokenProcessPool:
             raise UnavailableError("a process of the load generator died") from None
+
+
+def _distinct(clients: list[Client]) -> list[Client]:
+    """Returns one client for each server, as two addresses may be a server's gRPC and HTTP ports."""
+    servers: list[Client] = []
+    for client in clients:
+        with suppress(ServerError):  # the steps report a server that fails
+            client.aggregate([], role="gallery")  # so that it has counted a request
+        if not any(is_one_server(client.statistics, other.statistics) for other in servers):
+            servers.append(client)
+    return servers
 
 
 _worker_stack = ExitStack()
@@ -150,7 +170,7 @@ def _exit_with_parent(pipe: Any) -> None:
 
 def _open_in_worker(url: str, workload: Workload, options: dict[str, Any]) -> None:
     global _worker_target
-    _worker_target = _worker_stack.enter_context(server_target(url, workload, **options))
+    _worker_target = Target(_worker_stack.enter_context(Client(url, **options)), workload)
 
 
 def _run_in_worker(load: Load, start: float) -> Trace:

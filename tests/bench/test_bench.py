@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from conan_bench import counters
 from conan_bench import load as loads
-from conan_bench.counters import ServerCounters, ServerTimes
+from conan_bench.counters import ServerCounters, ServerTimes, is_one_server
 from conan_bench.load import Load, Sample, Trace, run_load
 from conan_bench.step import Step
 from conan_bench.sweep import Sweep, arrival_times
@@ -172,6 +172,15 @@ def test_the_servers_times_are_of_the_step_alone():
     assert ServerTimes.of(counters_of(before, after).advance(40), 240) == ServerTimes(40, 240, 2, 7, 12, 2)
     for readings in [(after, before), (after, after), (None, after), (before, None)]:
         assert ServerTimes.of(counters_of(*readings).advance(0), 240) is None
+
+
+@pytest.mark.parametrize(
+    ("before", "between", "after", "expected"),
+    [(4, 4, 4, True), (4, 6, 8, True), (4, 2, 4, False), (4, 8, 6, False), (0, 0, 0, False)],
+)
+def test_one_server_is_known_by_its_counters_even_while_they_grow(before, between, after, expected):
+    first = iter([[statistics(before)], [statistics(after)]])
+    assert is_one_server(first.__next__, lambda: [statistics(between)]) is expected
 
 
 def test_late_counters_are_awaited(monkeypatch):

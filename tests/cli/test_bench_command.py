@@ -118,6 +118,13 @@ def test_a_running_server_with_no_extras(fleet, protocol):
         assert step["server"]["batch"] >= 3 and step["server"]["compute_ms"] > 0
 
 
+def test_both_addresses_of_one_server_count_once(fleet):
+    target = ("--url", f"{fleet.url('grpc')},{fleet.url('http')}", "--name", "d128")
+    report = report_of(command("bench", *target, "--concurrency", 2, *SHORT, "--json"))
+    [step] = report["steps"]
+    assert report["target"]["servers"] == 1 and step["server"]["requests"] == step["answered"] > 0
+
+
 @pytest.mark.server
 def test_a_protected_server_that_is_overloaded_and_then_goes_away(model_file, tmp_path, monkeypatch):
     skip_draining(monkeypatch)
