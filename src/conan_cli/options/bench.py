@@ -14,7 +14,6 @@ from conan_engine.backends import CHECKPOINT_BACKENDS, EXPORTS, check_backend, c
 from conan_engine.errors import InputError, MissingModelError, needs_extra
 
 if TYPE_CHECKING:
-    from conan_bench.sizing import Sizing
     from conan_bench.sweep import Sweep
     from conan_bench.targets import Target
     from conan_bench.workload import Workload
@@ -151,6 +150,7 @@ class SweepOptions:
     headroom: Annotated[float, _planning("The share of a server's rate to leave unused.", metavar="PERCENT")] = 0
 
     def sweep(self) -> "Sweep":
+        from conan_bench.sizing import Sizing
         from conan_bench.sweep import Sweep
 
         concurrency = _CONCURRENCY if self.concurrency is None and self.rate is None else self.concurrency
@@ -159,14 +159,8 @@ class SweepOptions:
             rates = [] if self.rate is None else list(map(float, self.rate.split(",")))
         except ValueError:
             raise InputError("--concurrency takes whole numbers and --rate takes numbers, as in 1,4,16") from None
-        given: dict[str, Any] = vars(self) | {"concurrency": counts, "rate": rates, "sizing": self._sizing()}
-        return Sweep(**{option.name: given[option.name] for option in fields(Sweep)})
-
-    def _sizing(self) -> "Sizing | None":
-        from conan_bench.sizing import Sizing
-
-        if self.target_rate is not None:
-            return Sizing(self.target_rate, self.servers, self.headroom)
-        if self.servers is not None or self.headroom:
+        if self.target_rate is None and (self.servers is not None or self.headroom):
             raise InputError("--servers and --headroom go with --target-rate")
-        return None
+        sizing = None if self.target_rate is None else Sizing(self.target_rate, self.servers, self.headroom)
+        given: dict[str, Any] = vars(self) | {"concurrency": counts, "rate": rates, "sizing": sizing}
+        return Sweep(**{option.name: given[option.name] for option in fields(Sweep)})
