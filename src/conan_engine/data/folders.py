@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,10 +13,10 @@ import numpy as np
 from conan_engine.arguments import ROLES
 from conan_engine.data.dataset import NO_ROLE, Dataset
 from conan_engine.data.formats import ARRAY_FORMATS
-from conan_engine.data.ids import canonical, first_spellings, id_array
+from conan_engine.data.ids import ESCAPED_COLUMN, canonical, first_spellings, id_array
 from conan_engine.data.scratch import blocks_of, stacked
-from conan_engine.data.table import Column
-from conan_engine.data.table_files import open_arrays, pick_matrix, require_matrix
+from conan_engine.data.table import Column, ColumnSpec
+from conan_engine.data.table_files import open_arrays, pick_matrix, read_table, require_matrix
 from conan_engine.errors import InputError, needs_extra
 
 HDF5_SUFFIXES = (".hdf5", ".h5")
@@ -129,8 +130,19 @@ def _file_entry(root: Path, file: Path, key: str | None, subject_folders: bool) 
     arrays = open_arrays(file)
     if "fingerprint" in arrays:
         raise InputError(f"{file}: it holds finished vectors, not a template: move it out of the folder")
+    if (table := file.with_suffix(".csv")).is_file() and _is_data_table(table):
+        fault = f"with its table {table.name} it is a data file of its own, not one template"
+        raise InputError(f"{file}: {fault}: give it in place of the folder, or move both out of the folder")
     role = roles[0] if len(roles) == 1 else NO_ROLE
     return _Entry(file, str(file), name.as_posix(), subject, role, pick_matrix(file, arrays, key))
+
+
+def _is_data_table(path: Path) -> bool:
+    """Returns whether a table names several templates or is `embed`'s. Others, such as a track's boxes, are ignored."""
+    with suppress(InputError):
+        columns = read_table(path, ColumnSpec(["template_id"])).columns
+        return len(columns["template_id"].values) > 1 or ESCAPED_COLUMN in columns
+    return False
 
 
 def _hdf5_entries(path: Path) -> Iterator[_Entry]:

@@ -241,6 +241,18 @@ def test_a_folder_gives_no_template_twice_and_no_output_as_one(tmp_path):
         load_dataset("X")
 
 
+def test_a_data_file_in_a_folder_is_no_template(tmp_path):
+    write_folder(tmp_path / "X", {"probe/a.npy": MATRIX[:2], "probe/b.npy": MATRIX[:2]})
+    table = tmp_path / "X/probe/b.csv"
+    for notes in (b"frame,left\n1,20\n2,21\n", b"template_id,frame\nb,1\nb,2\n", b"", b"\xff"):
+        table.write_bytes(notes)
+        assert load_dataset("X").template_ids.tolist() == ["probe/a", "probe/b"]
+    for labels in ("template_id,role\nc,probe\nd,probe\n", "template_id,escaped_ids\nc,yes\nc,yes\n"):
+        table.write_text(labels)
+        with pytest.raises(InputError, match=r"b\.npy: with its table b\.csv it is a data file of its own"):
+            load_dataset("X")
+
+
 def write_hdf5(path, arrays):
     path.parent.mkdir(exist_ok=True)
     with h5py.File(path, "w") as file:
