@@ -115,9 +115,8 @@ def _read_faces(chunk: Dataset, keep_misses: bool) -> Dataset:
     media = None if chunk.media is None else chunk.media[chunk.row_indices]
     faces = replace(chunk, matrix=rows, row_indices=np.arange(len(rows)), media=media).with_faces()
     if not (keep_misses or faces.lengths.all()):
-        blank = chunk.select(np.flatnonzero(faces.lengths == 0)[:1])
-        cause = Cause.MAGNITUDE if np.isnan(blank.rows()).any() else Cause.VANISHING
-        raise TemplateError(str(blank.template_ids[0]), cause, "no row shows a face", Setting("keep_misses", True))
+        fault = "none is usable, as no row shows a face"
+        raise TemplateError(faces.first_id(faces.lengths == 0), Cause.NO_ROWS, fault, Setting("keep_misses", True))
     return faces
 
 

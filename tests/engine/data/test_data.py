@@ -149,12 +149,13 @@ def test_a_file_gives_what_its_templates_give(shuffled, model_file, stored):
         np.testing.assert_allclose(weights[is_own], alone.weights[0], atol=1e-5)
 
 
-def test_a_refused_template_is_named_by_its_id(shuffled, model_file):
-    shuffled.matrix[shuffled.templates == 1] = np.nan
+@pytest.mark.parametrize("blank", [np.nan, 0, 1e-8])
+def test_a_refused_template_is_named_by_its_id(shuffled, model_file, blank):
+    shuffled.matrix[shuffled.templates == 1] = blank
     dataset = load_dataset(write(shuffled.folder, shuffled.table, shuffled.matrix))
-    with pytest.raises(TemplateError) as refusal:
+    with pytest.raises(TemplateError, match=r"^template 't1' has no rows: none is usable") as refusal:
         aggregate_dataset(Engine.load(model_file(dim=16)[0], "cpu"), dataset)
-    assert (refusal.value.template, refusal.value.cause) == ("t1", Cause.MAGNITUDE)
+    assert (refusal.value.template, refusal.value.cause) == ("t1", Cause.NO_ROWS)
     assert refusal.value.settings == (Setting("keep_misses", True),)
 
 
