@@ -1,8 +1,7 @@
 """Aggregates a whole dataset with an `Engine` or a `Client`, in bounded memory, and saves the vectors."""
 
 import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -54,9 +53,9 @@ def aggregate_dataset(
     vectors = np.empty((len(dataset), dataset.dim), np.float32) if out is None else out
     weights = np.zeros(len(dataset.matrix), np.float32)
     for attempt in restarts():
-        pooling = _Pooling(aggregator, keep_misses)
+        pooling = _Pooling(aggregator, keep_misses, by_media, bool(model and dataset.dim == 2 * model.dim))
         pool = pooling.by_media if by_media else pooling.flat
-        with attempt, _explained(by_media, is_double_width=bool(model and dataset.dim == 2 * model.dim)):
+        with attempt:
             for span, chunk in dataset.chunks():
                 vectors[span], weights[chunk.row_indices] = pool(_read_faces(chunk, keep_misses))
                 if progress:
@@ -85,30 +84,6 @@ def write_vectors(path: Path, dataset: Dataset, vectors: Floats, weights: Floats
                     member.write(ids[span].astype(f"<U{width}").tobytes())
 
 
-@contextmanager
-def named_by_id(dataset: Dataset) -> Iterator[None]:
-    """Renames a template that the block refuses, from its index in `dataset` to its id."""
-    try:
-        yield
-    except TemplateError as error:
-        raise error.named(str(dataset.template_ids[int(error.template)])) from None
-
-
-@contextmanager
-def _explained(by_media: bool, is_double_width: bool) -> Iterator[None]:
-    """Adds the likely reason to a refusal of a template's dimension or row norm."""
-    try:
-        yield
-    except TemplateError as error:
-        if error.cause == Cause.DIMENSION and is_double_width:
-            detail = f"{error.detail}; a row may be a face's embedding and then its mirror image's"
-            raise TemplateError(error.template, error.cause, detail, Setting("Reading.flip")) from None
-        if error.cause == Cause.ROW_NORM and by_media:
-            detail = f"{error.detail}. With media pooling each medium is checked alone, and one may be unusual"
-            raise TemplateError(error.template, error.cause, detail, *error.settings) from None
-        raise
-
-
 def _read_faces(chunk: Dataset, keep_misses: bool) -> Dataset:
     """Reads a chunk into a matrix of its own, and returns its faces. Only `keep_misses` allows a template with none."""
     rows = chunk.rows()
@@ -126,6 +101,8 @@ class _Pooling:
 
     aggregator: Aggregator
     keep_misses: bool
+    pools_media: bool
+    is_double_width: bool  # whether the rows are twice as wide as the model's
     fingerprint: int | None = None  # of the vectors so far
 
     def flat(self, chunk: Dataset) -> tuple[Floats, Floats]:
@@ -136,11 +113,13 @@ class _Pooling:
         if not len(part):
             return vectors, weights
         strict = not self.keep_misses
-        with named_by_id(part):
+        try:
             result = self.aggregator.aggregate(part.rows(), role=part.roles, lengths=part.lengths, strict=strict)
             for error in result.errors.values():
                 if error.cause not in _NO_FACE:
                     raise error
+        except TemplateError as error:
+            raise self._explained(error, str(part.template_ids[int(error.template)])) from None
         if len(result.errors) < len(part):
             if self.fingerprint not in (None, result.fingerprint):
                 raise ModelChangedError
@@ -172,3 +151,13 @@ class _Pooling:
         outer[is_probe] = 1
         weights[media.row_indices] *= outer[media.template_of_row]
         return vectors, weights
+
+    def _explained(self, error: TemplateError, template_id: str) -> TemplateError:
+        """Returns a refusal under the template's id, with the likely reason for a wrong dimension or row norm."""
+        if error.cause == Cause.DIMENSION and self.is_double_width:
+            detail = f"{error.detail}; a row may be a face's embedding and then its mirror image's"
+            return TemplateError(template_id, error.cause, detail, Setting("Reading.flip"))
+        if error.cause == Cause.ROW_NORM and self.pools_media:
+            detail = f"{error.detail}. With media pooling each medium is checked alone, and one may be unusual"
+            return TemplateError(template_id, error.cause, detail, *error.settings)
+        return error.named(template_id)
