@@ -1,11 +1,9 @@
 """The templates of a data file, whatever its format."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,9 +32,7 @@ class Dataset:
     template_ids: Ids  # [T]
     roles: NDArray[np.int32]  # [T]; all NO_ROLE where the file has none and none were needed
     subject_ids: Ids | None = None  # [T]; "" where a template's subject is unknown
-    media: Integers | None = (
-        None  # [rows]: each row's photo or video, as a number; no two templates of a file share one
-    )
+    media: Integers | None = None  # [rows]: a number for each photo or video; no two templates of a file share one
     scores: NDArray[np.float32] | None = None  # [rows]: the detector's confidence
     images: Column | None = None  # [rows]: image paths
     fingerprint: int | None = None  # the checkpoint's, if the rows are its finished vectors
@@ -45,7 +41,7 @@ class Dataset:
     has_unhashed_rows: bool = False  # whether that column has empty cells, whose rows may be any extractor's
 
     @classmethod
-    def grouped(cls, matrix: Matrix, templates: NDArray[np.integer], ids: Ids, *labels: Any, **more: Any) -> Dataset:
+    def grouped(cls, matrix: Matrix, templates: NDArray[np.integer], ids: Ids, *labels: Any, **more: Any) -> Self:
         """Returns the dataset in which row i belongs to `ids[templates[i]]`. The other arguments are its fields."""
         lengths = np.bincount(templates, minlength=len(ids))
         return cls(matrix, np.argsort(templates, kind="stable"), lengths, ids, *labels, **more)
@@ -101,7 +97,7 @@ class Dataset:
         """Returns the distinct known subject ids, sorted."""
         return [] if self.subject_ids is None else sorted(set(self.subject_ids.tolist()) - {""})
 
-    def shared_subjects(self, other: Dataset) -> int:
+    def shared_subjects(self, other: Self) -> int:
         """Returns how many subject ids are in both datasets."""
         return len(set(map(canonical, self.subjects())).intersection(map(canonical, other.subjects())))
 
@@ -125,7 +121,7 @@ class Dataset:
             )
         return np.flatnonzero(self.roles == ROLES.index(role))
 
-    def select(self, indices: Integers) -> Dataset:
+    def select(self, indices: Integers) -> Self:
         """Returns the templates at `indices`, over the same matrix."""
         lengths = self.lengths[indices]
         shifts = self.offsets[indices] - (np.cumsum(lengths) - lengths)
@@ -142,7 +138,7 @@ class Dataset:
         """Returns the indices in `matrix` of one template's rows."""
         return self.row_indices[self.offsets[index] : self.offsets[index + 1]]
 
-    def with_rows(self, indices: Integers, rows: Sequence[Integers]) -> Dataset:
+    def with_rows(self, indices: Integers, rows: Sequence[Integers]) -> Self:
         """Returns the templates at `indices`, each with its entry of `rows` in place of its own row indices."""
         lengths = np.array([len(one) for one in rows])
         return replace(self.select(indices), row_indices=np.concatenate(rows), lengths=lengths)
@@ -151,7 +147,7 @@ class Dataset:
         """Returns the medium of each of these matrix rows. Without media ids, every row is a photo of its own."""
         return rows if self.media is None else self.media[rows]
 
-    def with_faces(self) -> Dataset:
+    def with_faces(self) -> Self:
         """Returns the dataset without the rows that mark a missing face: those that are all NaN or all zero.
 
         A template with no magnitude above 1e-6 loses all its rows. Every template stays, some with no rows.
@@ -169,7 +165,7 @@ class Dataset:
             rows = rows.astype(np.float32)
         return np.asarray(rows[np.isfinite(rows).all(1) & ~zero_rows(rows)], np.float64)
 
-    def without_empty(self) -> Dataset:
+    def without_empty(self) -> Self:
         """Returns the templates that have rows."""
         return self if self.lengths.all() else self.select(np.flatnonzero(self.lengths))
 
@@ -181,7 +177,7 @@ class Dataset:
         rows.flags.writeable = rows.flags.owndata
         return rows
 
-    def chunks(self, max_values: int = _CHUNK_VALUES) -> Iterator[tuple[slice, Dataset]]:
+    def chunks(self, max_values: int = _CHUNK_VALUES) -> Iterator[tuple[slice, Self]]:
         """Yields consecutive runs of templates with at most `max_values` numbers. A larger template comes alone."""
         for first, stop in chunk_bounds(self.offsets, max_values // self.dim):
             yield slice(first, stop), self.select(np.arange(first, stop))

@@ -1,11 +1,9 @@
 """The types that all tables share: the columns to look for, an open file, and the columns that were read."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -86,7 +84,7 @@ class Column:
     codes: NDArray[np.int32]
 
     @classmethod
-    def of(cls, cells: Iterable[str]) -> Column:
+    def of(cls, cells: Iterable[str]) -> Self:
         """Encodes the cells."""
         code_of: dict[str, int] = {}
         codes = [code_of.setdefault(cell, len(code_of)) for cell in cells]
@@ -112,7 +110,7 @@ class Table:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def without(self, names: Collection[str]) -> Table:
+    def without(self, names: Collection[str]) -> Self:
         """Returns the table without these columns."""
         return replace(self, columns={name: one for name, one in self.columns.items() if name not in names})
 

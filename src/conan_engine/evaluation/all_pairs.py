@@ -61,15 +61,7 @@ class AllPairs:
                     galleries[name] = AllPairs(dataset, tile, ids)
         self._galleries: dict[str, AllPairs] = galleries if len(galleries) > 1 else {}
 
-    def score(
-        self,
-        vectors: NDArray[Any],
-        fars: Sequence[float] = FARS,
-        *,
-        fpirs: Sequence[float] = FPIRS,
-        draws: int = 0,
-        seed: int = 0,
-    ) -> Metrics:
+    def score(self, vectors: NDArray[Any], fars: Sequence[float] = FARS, *, draws: int = 0, seed: int = 0) -> Metrics:
         """Returns the metrics of `vectors` [T, any width], in the dataset's order, with `draws` bootstrap resamples.
 
         A probe's rank is 1 plus the number of other subjects' templates that score at least as high as its best mate.
@@ -117,12 +109,9 @@ class AllPairs:
             int(is_miss.sum()),
             # Only probes are resampled, as another gallery would be another task.
             dict(zip(RANKS, bootstrap.shares(ranks[mated, None] <= RANKS, subjects[mated]), strict=True)),
-            {fpir: tpir.complement() for fpir, tpir in searches.tar_at(fpirs).items()},
+            {fpir: tpir.complement() for fpir, tpir in searches.tar_at(FPIRS).items()},
             np.searchsorted(np.sort(ranks[mated]), cmc_ranks, "right") / mated.sum(),
-            {
-                name: one.score(vectors, fars, fpirs=fpirs, draws=draws, seed=seed)
-                for name, one in self._galleries.items()
-            },
+            {name: one.score(vectors, fars, draws=draws, seed=seed) for name, one in self._galleries.items()},
             len(self._gallery),
             open_set=np.stack([curve_fpirs, 1 - tpirs]),
             by_length=by_length,

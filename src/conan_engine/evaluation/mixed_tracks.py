@@ -1,11 +1,9 @@
 """Measures how a pooling method copes with a second person in a track or in a gallery template."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -78,13 +76,13 @@ class MixedMetrics:
         limits = ((self.open_set.get("admitted"), _TOO_MANY_ADMITTED), (self.taken.get("bystander"), _TOO_MANY_TAKEN))
         return any(estimate and (estimate.value or 0) > limit for estimate, limit in limits)
 
-    def __sub__(self, other: MixedMetrics) -> MixedMetrics:
+    def __sub__(self, other: Self) -> Self:
         """Returns the differences. Their intervals are paired if both were scored with one seed."""
         parts = ((ours, getattr(other, name)) for name, ours in vars(self).items())
-        return MixedMetrics(*({key: ours[key] - theirs[key] for key in ours} for ours, theirs in parts))
+        return type(self)(*({key: ours[key] - theirs[key] for key in ours} for ours, theirs in parts))
 
     @classmethod
-    def mean(cls, runs: Sequence[MixedMetrics]) -> MixedMetrics:
+    def mean(cls, runs: Sequence[Self]) -> Self:
         """Averages several models' figures on the same tracks."""
         return cls(**{name: mean_by_key([getattr(run, name) for run in runs]) for name in vars(runs[0])})
 

@@ -1,13 +1,11 @@
 """The protocol that scores the pairs in a list."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,7 +55,7 @@ class PairList:
             self.notes.append(f"The labels of {conflicts:,} pairs contradict {basis}. The labels were used.")
 
     @classmethod
-    def read(cls, path: PathLike, dataset: Dataset, columns: Mapping[str, str] | None = None) -> PairList:
+    def read(cls, path: PathLike, dataset: Dataset, columns: Mapping[str, str] | None = None) -> Self:
         """Reads a table of template_1, template_2 and label (1 if mated). `columns` has the file's own names.
 
         The header is optional, and so is the label if the dataset has subjects.

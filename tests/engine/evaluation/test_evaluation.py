@@ -2,6 +2,7 @@
 
 import tracemalloc
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -64,6 +65,7 @@ def test_rank_k_equals_scikit_learns_over_the_mated_probes(tile):
 
 
 @given(seed=st.integers(0, 1000), tied=st.booleans(), subjects=st.sampled_from([20, 40]))
+@patch("conan_engine.evaluation.all_pairs.FPIRS", [0.3, 0.1])
 def test_ranks_and_fnir_equal_their_definitions(seed, tied, subjects):
     rng = np.random.default_rng(seed)
     probes, gallery = rng.integers(subjects, size=120), np.arange(30) % 20
@@ -73,7 +75,7 @@ def test_ranks_and_fnir_equal_their_definitions(seed, tied, subjects):
     mate, other = (np.where(among, scores, -2).max(1) for among in (is_mate, ~is_mate))
     mated = probes < 20
     non_mated = other if mated.all() else other[~mated]
-    found = AllPairs(labelled(probes, gallery), 16).score(vectors, fpirs=[0.3, 0.1])
+    found = AllPairs(labelled(probes, gallery), 16).score(vectors)
     for fpir, estimate in found.fnir.items():
         thresholds = [t for t in (*mate, 2) if np.mean(non_mated >= t) <= fpir]
         assert estimate.value == pytest.approx(min(np.mean(((mate < t) | (mate <= other))[mated]) for t in thresholds))
@@ -82,13 +84,14 @@ def test_ranks_and_fnir_equal_their_definitions(seed, tied, subjects):
 
 
 @given(seed=st.integers(0, 1000), tied=st.booleans(), noise=st.sampled_from([0.002, 0.8]))
+@patch("conan_engine.evaluation.all_pairs.FPIRS", [0.3, 0.1])
 def test_a_threshold_as_printed_gives_the_stated_rates(seed, tied, noise):
     rng = np.random.default_rng(seed)
     probes, gallery = rng.integers(40, size=120), np.arange(20)
     subjects = np.concatenate([probes, gallery])
     vectors = near(rng, subjects * (noise > 0.1), noise, dim=16)  # with little noise, all scores crowd below 1
     vectors = np.sign(vectors) / 4 if tied else unit_vectors(vectors, subjects)[0]
-    found = AllPairs(labelled(probes, gallery), 64).score(vectors, [1, 0.1, 0.01, 0.001], fpirs=[0.3, 0.1])
+    found = AllPairs(labelled(probes, gallery), 64).score(vectors, [1, 0.1, 0.01, 0.001])
     units, is_mate = unit_vectors(vectors, subjects)[0].astype(np.float64), probes[:, None] == gallery
     scores = (units[:120] @ units[120:].T).astype(np.float32)
     mate, other = (np.where(among, scores, -2).max(1) for among in (is_mate, ~is_mate))
