@@ -36,7 +36,7 @@ def test_figures_are_means_over_seeds_with_conans_paired_lead(folder):
     report, (data, test) = json.loads(run.stdout), (load_dataset(folder / f"{n}.npy") for n in ("train", "test"))
     variants, tars, mixed = baselines.choose(list(report["methods"]), test), {}, {}
     for variant, pool in run_methods(variants, data, test, Settings(**QUICK), seeds=2):
-        tars.setdefault(variant.name, []).append(AllPairs(test).score(pool(test)).tar_at_far[1e-2])
+        tars.setdefault(variant.name, []).append(AllPairs(test).score(pool(test)).tar[1e-2].value)
         mixed.setdefault(variant.name, []).append(MixedTracks(test).score(pool).tar["bystander"].value)
     assert {name: len(each) for name, each in tars.items()} == {"mean": 1, "whitened": 1, "mcn+probe": 2, "conan": 2}
     for name, figures in report["methods"].items():

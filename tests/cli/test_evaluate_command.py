@@ -69,7 +69,7 @@ def test_both_methods_with_no_library_that_the_files_dont_need(data_file, model_
     ]
     assert "gallery of 20" in lines[5] and "mixed" not in " ".join(lines).lower()
     shown = lines[1].split()
-    assert shown[3:] == [f"{100 * expected['mean_pooling'].tar_at_far[1e-2]:.1f}*", "-", "-", "-", "-"]
+    assert shown[3:] == [f"{100 * expected['mean_pooling'].tar[1e-2].value:.1f}*", "-", "-", "-", "-"]
 
 
 @pytest.mark.server

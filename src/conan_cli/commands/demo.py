@@ -83,7 +83,7 @@ def _run_demo(folder: Path, seed: int) -> dict[str, Any]:
         "templates": len(test),
         "fingerprint": str(fingerprint),
         "far": _FAR,
-        **{name: {"tar": metrics.tar_at_far[_FAR], "rank_1": metrics.rank_1} for name, metrics in scores.items()},
+        **{name: {"tar": metrics.tar[_FAR].value, "rank_1": metrics.rank[1].value} for name, metrics in scores.items()},
         "call_seconds": seconds,
         "onnx_distance": float(np.linalg.norm(vectors - from_onnx, axis=1).max()),
     }

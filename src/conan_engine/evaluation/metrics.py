@@ -99,14 +99,6 @@ class Metrics:
     false_accepts: list[FalseAccept] = field(default_factory=list)  # the worst first; a mean has none
 
     @property
-    def tar_at_far(self) -> dict[float, float | None]:
-        return {far: estimate.value for far, estimate in self.tar.items()}
-
-    @property
-    def rank_1(self) -> float:
-        return float(self.cmc[0])
-
-    @property
     def verification(self) -> dict[str, Estimate]:
         return {f"TAR@{rate_label(far)}": estimate for far, estimate in self.tar.items()}
 

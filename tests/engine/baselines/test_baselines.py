@@ -102,7 +102,7 @@ def test_the_proxy_loss_draws_proxies_to_the_corners_of_a_regular_simplex(small)
 def test_every_trained_method_beats_mean_pooling_on_new_subjects(tmp_path, device):
     data, test = (generated(tmp_path, seed, people=60, dim=32, seed=seed) for seed in (0, 1))
     found = run(baselines.choose(None, test), data, test, Settings(hidden=[32], epochs=4, device=device))
-    tars = {variant.name: AllPairs(test).score(pool(test)).tar_at_far[1e-1] for variant, pool in found}
+    tars = {variant.name: AllPairs(test).score(pool(test)).tar[1e-1].value for variant, pool in found}
     assert list(tars) == [name for name in baselines.METHODS if "ijb" not in name]
     mean = tars.pop("mean")
     assert min(tars.values()) > mean + 0.1, (mean, tars)

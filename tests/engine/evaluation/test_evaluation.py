@@ -31,6 +31,10 @@ def listed(dataset):
     return PairList(dataset, pairs, np.equal(*dataset.people[pairs]))
 
 
+def tars(metrics):
+    return {far: estimate.value for far, estimate in metrics.tar.items()}
+
+
 def near(rng, subjects, noise, dim=8):
     vectors = rng.normal(size=(subjects.max() + 1, dim))[subjects] + noise * rng.normal(size=(len(subjects), dim))
     return (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float32)
@@ -48,7 +52,7 @@ def test_tar_equals_scikit_learns(seed, tied, tile):
     fars = [0.5, 0.1, 0.01, 0.001, *fpr[fpr > 0][:5]]
     dataset = labelled(probes, gallery)
     for protocol in (AllPairs(dataset, tile), listed(dataset)):
-        found = protocol.score(vectors, fars).tar_at_far
+        found = tars(protocol.score(vectors, fars))
         assert found == {far: pytest.approx(tpr[fpr <= far].max()) for far in fars}
 
 
@@ -122,7 +126,7 @@ def test_the_breakdowns_equal_their_definitions(tile):
         accepted = scores[group][is_mate[group]] >= found.tar[1e-2].threshold
         assert found.by_length["TAR@1e-2"][label].value == accepted.mean()
     assert found.open_set[:, 0] == pytest.approx([0.1, found.fnir[0.1].value])
-    assert found.open_set[:, -1] == pytest.approx([1, 1 - found.rank_1], abs=0.05)
+    assert found.open_set[:, -1] == pytest.approx([1, 1 - found.rank[1].value], abs=0.05)
     for worst in (found.false_accepts, listed(dataset).score(vectors).false_accepts):
         highest, first, second = map(np.array, zip(*worst, strict=True))
         assert highest == pytest.approx(scores[first, second - 60]) and (np.diff(highest) <= 0).all()
@@ -140,7 +144,7 @@ def test_a_mean_has_no_threshold():
 def test_equal_vectors_earn_nothing_and_rare_rates_are_not_guessed():
     vectors = np.tile(near(np.random.default_rng(0), np.array([0]), 0, dim=515), (22, 1))
     metrics = AllPairs(labelled(range(11), range(11))).score(vectors)
-    assert metrics.rank_1 == 0 and [tar.percent() for tar in metrics.tar.values()] == [
+    assert metrics.rank[1].value == 0 and [tar.percent() for tar in metrics.tar.values()] == [
         "0.0*",
         "0.0*",
         "-",
@@ -156,7 +160,7 @@ def test_a_template_with_no_vector_is_a_miss_at_any_threshold(nothing):
     vectors[[0, 5]] = nothing
     for protocol in (listed(dataset), AllPairs(dataset)):
         metrics = protocol.score(vectors, [0.1, 1.0], draws=10)
-        assert (metrics.misses, metrics.tar_at_far) == (2, {0.1: 0.5, 1.0: 0.5})
+        assert (metrics.misses, tars(metrics)) == (2, {0.1: 0.5, 1.0: 0.5})
     assert metrics.rank[20].value == metrics.cmc[-1] == 0.5
     vectors[2, 0] = np.nan
     with pytest.raises(InputError, match="the vector of template 'c' holds NaN"):
@@ -224,7 +228,7 @@ def test_the_score_matrix_is_never_held():
     metrics = pairs.score(vectors)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert metrics.rank_1 == 1 and peak < 3000 * 3000 * 4 / 10
+    assert metrics.rank[1].value == 1 and peak < 3000 * 3000 * 4 / 10
 
 
 @pytest.mark.parametrize(
@@ -246,7 +250,8 @@ def test_mean_pooling_is_the_direction_of_the_mean():
 def test_mean_pooling_on_real_faces_gives_the_known_figures():
     dataset = load_dataset(LFW_FAR / "test.npy")
     metrics = AllPairs(dataset).score(mean_pooling(dataset), [1e-1, 1e-2, 1e-3])
-    assert [round(100 * share, 1) for share in (*metrics.tar_at_far.values(), metrics.rank_1)] == [43.9, 7.8, 0.7, 9.8]
+    shares = *tars(metrics).values(), metrics.rank[1].value
+    assert [round(100 * share, 1) for share in shares] == [43.9, 7.8, 0.7, 9.8]
 
 
 def test_a_damaged_row_isnt_taken_for_a_missing_face():
@@ -284,7 +289,7 @@ def read_pairs(folder, content, has_subjects=False):
 def test_pair_lists_as_people_save_them(tmp_path, content, has_subjects):
     pairs = read_pairs(tmp_path, content, has_subjects)
     assert (pairs.counts, pairs.notes) == ({"mated_pairs": 2, "non_mated_pairs": 1}, [])
-    assert pairs.score(np.array([[1, 0], [0, 0], [1, 0], [-1, 1]]), [1.0]).tar_at_far == {1.0: 0.5}
+    assert tars(pairs.score(np.array([[1, 0], [0, 0], [1, 0], [-1, 1]]), [1.0])) == {1.0: 0.5}
 
 
 @pytest.mark.parametrize(

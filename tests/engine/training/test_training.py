@@ -130,7 +130,7 @@ def test_it_beats_mean_pooling_on_new_subjects_at_any_scale(tmp_path, people, di
     data, test = (replace(dataset, matrix=dataset.matrix * norm) for dataset in (data, test))
     engine = engine_of(train(data, preset="compact", epochs=8, device=device), tmp_path, device)
     vectors, weights, _ = aggregate_dataset(engine, test)
-    conan, mean = (AllPairs(test).score(found).tar_at_far[1e-2] for found in (vectors, mean_pooling(test)))
+    conan, mean = (AllPairs(test).score(found).tar[1e-2].value for found in (vectors, mean_pooling(test)))
     assert conan > 0.75 and conan > mean + 0.4
     assert false_weight(weights, test, tmp_path / "1.csv") < 0.2
     for factor in (0.1, 10):

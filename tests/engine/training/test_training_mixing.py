@@ -105,7 +105,7 @@ def test_on_real_faces_it_matches_well_and_ignores_bystanders_and_false_detectio
     data, val = (load_dataset(LFW_FAR / f"{split}.npy") for split in ("train", "val"))
     engine = engine_of(train(data, preset="compact", epochs=12), tmp_path)
     vectors, weights, _ = aggregate_dataset(engine, val)
-    assert AllPairs(val).score(vectors).tar_at_far[1e-2] >= 0.68
+    assert AllPairs(val).score(vectors).tar[1e-2].value >= 0.68
     assert false_weight(weights, val, LFW_FAR / "val.csv") < 0.1
     found = figures(engine, val)
     assert found.taken["bystander"].value <= 0.08

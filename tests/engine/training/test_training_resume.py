@@ -82,7 +82,7 @@ def test_fine_tuning_adapts_to_other_probes(tmp_path):
     data, test, val = (replace(d, matrix=d.matrix + np.outer(d.roles[d.template_of_row] == 0, cast)) for d in others)
     start = train(usual, hidden=[64], epochs=6, device="cpu")
     before, after = (
-        AllPairs(test).score(aggregate_dataset(engine_of(model, tmp_path), test)[0]).tar_at_far[1e-2]
+        AllPairs(test).score(aggregate_dataset(engine_of(model, tmp_path), test)[0]).tar[1e-2].value
         for model in (start, train(data, val, start=start, epochs=6, device="cpu"))
     )
     assert after > before + 0.05

@@ -40,7 +40,7 @@ def test_it_beats_mean_pooling_and_keeps_a_bystander_out(tmp_path):
     def conan(templates):
         return aggregate_dataset(engine, templates)[0]
 
-    found, mean = (AllPairs(test).score(method(test)).tar_at_far[1e-2] for method in (conan, mean_pooling))
+    found, mean = (AllPairs(test).score(method(test)).tar[1e-2].value for method in (conan, mean_pooling))
     assert found > mean + 0.4
     assert MixedTracks(test).score(conan).taken["bystander"].value < 0.08
 
