@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -37,7 +38,9 @@ def serve_command(repository, *options):
 def megabytes(process):
     """The private memory of a process and its descendants, and the memory of the files in /dev/shm that they map."""
     family = [process, *process.children(recursive=True)]
-    mapped = {one.path for member in family for one in member.memory_maps() if one.path.startswith("/dev/shm/")}
+    # Not psutil's `memory_maps`, which counts every page, and so takes much of a core from the server.
+    maps = "".join(Path(f"/proc/{member.pid}/maps").read_text() for member in family)
+    mapped = set(re.findall(r"/dev/shm/.*", maps))
     private = sum(member.memory_info().rss - member.memory_info().shared for member in family)
     return private / 1e6, sum(Path(path).stat().st_blocks * 512 for path in mapped if Path(path).exists()) / 1e6
 
