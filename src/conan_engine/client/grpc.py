@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import grpc
+import numpy as np
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
+from conan_engine.client.call import REQUEST_BYTES
 from conan_engine.client.fork import ForkSafeChannel
 from conan_engine.client.settings import Target, Tls
 from conan_engine.client.transport import (
@@ -56,6 +58,7 @@ class GrpcTransport:
     """A `Transport` on a gRPC channel: a blocking one for threads, or else one of `grpc.aio`."""
 
     def __init__(self, target: Target, *, blocking: bool) -> None:
+        _keep_freed_pages()
         self._target, self._blocking = target, blocking
         metadata = ((_TOKEN_HEADER, target.token),) if target.token else None
         paths = {one: f"/inference.GRPCInferenceService/{one}" for one in _METHODS}
@@ -92,6 +95,15 @@ class GrpcTransport:
         if code == "DEADLINE_EXCEEDED":
             raise timeout_error(self._target, timeout)
         raise request_error(self._target, text, _ERROR_OF_STATUS.get(code, ServerError))
+
+
+def _keep_freed_pages() -> None:
+    """Has glibc reuse the memory of one request for the next, which saves two thousand page faults for each.
+
+    glibc gives free memory back to the system once it has twice as much as the largest block that was ever freed. A
+    request and gRPC's copy of it are just over that, unless a larger block has been freed, as this untouched one is.
+    """
+    np.empty(4 * REQUEST_BYTES, np.uint8)
 
 
 def _connect(target: Target, credentials: Any, library: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import cProfile
 import os
+import platform
 import subprocess
 import sys
 import tracemalloc
@@ -216,6 +217,23 @@ print(conan_engine.Client({fleet.url(protocol)!r}).aggregate([numpy.ones((2, 512
         environment = {**os.environ, "http_proxy": proxy, "grpc_proxy": proxy, "no_proxy": "", "NO_PROXY": ""}
         done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment)
     assert (done.stdout, done.stderr) == ("(1, 512)\n", "")
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it counts on glibc's allocator")
+def test_large_grpc_requests_reuse_their_memory(fleet):
+    """In a new process, as whatever this one has freed would hide the fault. A request has 1,024 pages."""
+    script = f"""
+import concurrent.futures, resource, numpy, conan_engine
+client = conan_engine.Client({fleet.url("grpc")!r}, shared_memory=False)
+rows = numpy.ones((128, 16, 512), numpy.float32)
+def faults(calls):
+    for _ in range(calls):
+        client.aggregate(rows, role="probe")
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+warm, after = concurrent.futures.ThreadPoolExecutor(1).map(faults, [5, 20])
+print((after - warm) // 20)
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", script])) < 256
 
 
 @given(
