@@ -39,6 +39,7 @@ _HEAP_SETTINGS = {
     # Or the pages of each request would be returned to the system, and faulted in again for the next.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # transparent huge pages, with which a burst takes far fewer faults
 }
 
 

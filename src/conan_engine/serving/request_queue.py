@@ -33,8 +33,11 @@ _DRAIN_SECONDS = 0.25
 """How long Triton's thread waits for the worker to finish, so that batches can bypass the queue again."""
 _LATE = 2 / 3
 """A request is late once it has waited for this share of its client's timeout."""
-_CANCELLATION_SECONDS = 0.05
-"""Asking whether a request was cancelled is a round trip to Triton's process, so a younger one isn't asked about."""
+_CANCELLATION_SECONDS, _CANCELLATION_BYTES = 0.05, 1 << 20
+"""Asking whether a request was cancelled is a round trip to Triton's process, so it is saved for an old or a large one.
+
+A large one may have waited in Triton for longer than it has here.
+"""
 
 
 class AbandonedError(OverloadedError):
@@ -179,7 +182,7 @@ class RequestQueue:
                     break
                 one = self._queue.popleft()
                 age = now - one.since
-                if age > one.caller.timeout or self._is_cancelled(one.caller, age):
+                if age > one.caller.timeout or self._is_cancelled(one, age):
                     abandoned.append(one)
                 elif (batch or self._queue) and self._is_late(one.caller, age):
                     passed_over.append(one)
@@ -193,11 +196,12 @@ class RequestQueue:
                 self.waited += now - one.since
         return batch, abandoned
 
-    def _is_cancelled(self, caller: Caller, age: float) -> bool:
-        if age > _CANCELLATION_SECONDS and caller.is_cancelled():
+    def _is_cancelled(self, one: _Waiting, age: float) -> bool:
+        is_old = age > _CANCELLATION_SECONDS
+        is_cancelled = (is_old or one.request.rows.nbytes >= _CANCELLATION_BYTES) and one.caller.is_cancelled()
+        if is_cancelled and is_old:
             self._cancellation_ages.append(age)
-            return True
-        return False
+        return is_cancelled
 
     def _is_late(self, caller: Caller, age: float) -> bool:
         """Returns whether a request nears its timeout, or the age at which others were cancelled.

@@ -179,3 +179,11 @@ def test_a_late_request_waits_for_those_that_are_in_time(clock):
     queue.submit([request(1)] * 4, caller_of)
     queue.close()
     assert replies == [(0, Request), (1, AbandonedError), (3, Request), (2, Request)]
+
+
+def test_a_large_request_that_was_cancelled_before_its_handover_is_not_computed(clock):
+    replies = []
+    queue = RequestQueue(list, Sizes(100, 1, 1), math.inf, lambda: None)
+    queue.submit([request(MIB), request(1)], lambda _: Caller(replies.append, lambda: True, math.inf))
+    queue.close()
+    assert list(map(type, replies)) == [AbandonedError, Request]  # the small one costs less than asking about it
