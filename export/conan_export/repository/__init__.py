@@ -91,7 +91,6 @@ def write_repository(
             triton.describe_rows(config, checkpoint.config)
         layout.apply(config)
         triton.bound_batches(config)
-        triton.honour_timeouts(config)
         if graph:
             triton.write_warmup(config, folder, checkpoint.config, max_rows)
         triton.write_config(config, folder)

@@ -36,8 +36,6 @@ ModelConfig = Any
 _MAX_WARMUP_ROWS = 64
 _MAX_JOINED_ROWS = 65_536
 _MAX_HANDED_OVER = 32
-_NO_TIMEOUT_MICROSECONDS = 10**14
-"""Three years. A request can only shorten the queue's timeout, so there must be one."""
 _RANGES = {
     "version": (1, 2**63 - 1),
     "max_batch": (1, 65_536),
@@ -184,14 +182,6 @@ def bound_batches(config: ModelConfig) -> None:
     if config.HasField("dynamic_batching") and config.max_batch_size:
         preferred = batching.preferred_batch_size or [limit]
         batching.preferred_batch_size[:] = sorted({min(size, config.max_batch_size) for size in preferred})
-
-
-def honour_timeouts(config: ModelConfig) -> None:
-    """Has Triton drop a request whose stated timeout passes in its queue. Over HTTP, nothing else tells it to."""
-    if config.HasField("dynamic_batching"):
-        policy = config.dynamic_batching.default_queue_policy
-        if not policy.default_timeout_microseconds:
-            policy.default_timeout_microseconds, policy.allow_timeout_override = _NO_TIMEOUT_MICROSECONDS, True
 
 
 def describe_rows(config: ModelConfig, model: Config) -> None:

@@ -130,7 +130,6 @@ def _recogniser_config(model: ModelConfig, recogniser: "ModelFile") -> ModelConf
     for tensor in config.input:
         tensor.allow_ragged_batch = True
     triton.bound_batches(config)
-    triton.honour_timeouts(config)
     settings = {"channels": recogniser.channels, "pixel_mean": recogniser.mean, "pixel_std": recogniser.std}
     settings |= {key: parameter(model, key) for key in (RECOGNISER_HASH, "max_crops", "max_queue")}
     triton.set_parameters(config, settings)

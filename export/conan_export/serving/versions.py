@@ -22,7 +22,6 @@ from conan_export.repository.config import (
     NATIVE_FILES,
     bound_batches,
     describe_rows,
-    honour_timeouts,
     read_config,
     version_folders,
     with_companions,
@@ -195,8 +194,7 @@ def _files(folder: Path, keep: int | None) -> Iterator[Path]:
 def _update_config(folder: Path, keep: int | None) -> None:
     """Writes a copy's number and version policy into its config, and describes the newest checkpoint's rows."""
     config = read_config(folder)
-    bound_batches(config)  # version 0.1 exported neither of these
-    honour_timeouts(config)
+    bound_batches(config)  # which version 0.1 didn't export
     if keep:
         config.version_policy.latest.num_versions = keep
     config.parameters[_COPY_PARAMETER].string_value = folder.parent.name

@@ -23,7 +23,6 @@ def pair(tmp_path_factory):
     add_model(repository, "narrow", checkpoint, code="faulty.py", layout=Layout(max_batch=1, max_queue=3))
     add_model(repository, "counted", checkpoint, code="faulty.py", layout=Layout(instances=2))
     add_model(repository, "abandoned", checkpoint, code="faulty.py", layout=Layout(max_batch=1))
-    add_model(repository, "expired", checkpoint, code="faulty.py")
     add_model(repository, "repeated", checkpoint)
     with run_server(repository, timeouts=Timeouts(hang=600)) as server:
         yield Fleet(server, repository, checkpoint)
@@ -118,29 +117,6 @@ def test_requests_that_nobody_awaits_are_not_computed(pair, protocol):
         call.result()
     eventually(lambda: counted("refusals_total", cause="ABANDONED") > abandoned and not counted("queued_requests"))
     eventually(lambda: counted("rows_total") > computed)
-
-
-def test_triton_drops_an_expired_request_without_handing_it_to_the_model(pair):
-    """The model's clock starts at the handover, so the model itself would answer all of these."""
-    held = faces(np.random.default_rng(0), 3, 128)
-    held[0, 0] = HELD
-    ones = np.ones((32, 1), np.int32)  # a whole batch of Triton's
-    arrays = {"embeddings": np.stack([held[1:2]] * 32), "lengths": ones, "role": ones}
-
-    def pending():
-        return metric(pair.server.metrics_url, "nv_inference_pending_request_count", model="expired")
-
-    with pair.client("http", "expired") as client, ThreadPoolExecutor(8) as pool:
-        with holding(pair, "expired") as await_busy:
-            calls = [pool.submit(client.aggregate, [held], role="probe")]
-            await_busy()
-            calls += [pool.submit(pair.send, "http", "expired", arrays) for _ in range(4)]
-            eventually(lambda: pending() == 4)  # more than Triton makes into batches in advance
-            hasty = pool.submit(pair.send, "http", "expired", arrays, timeout=200_000)
-            eventually(lambda: pending() == 5 or hasty.done())
-            time.sleep(0.3)
-        assert [call.exception() for call in calls] == [None] * 5
-        assert "Request timeout expired" in str(hasty.exception())
 
 
 @pytest.mark.server
