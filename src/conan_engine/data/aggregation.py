@@ -90,7 +90,7 @@ def _read_faces(chunk: Dataset, keep_misses: bool) -> Dataset:
     media = None if chunk.media is None else chunk.media[chunk.row_indices]
     faces = replace(chunk, matrix=rows, row_indices=np.arange(len(rows)), media=media).with_faces()
     if not (keep_misses or faces.lengths.all()):
-        fault = "none is usable, as no row shows a face"
+        fault = "those that show no face were left out"
         raise TemplateError(faces.first_id(faces.lengths == 0), Cause.NO_ROWS, fault, Setting("keep_misses", True))
     return faces
 

@@ -11,12 +11,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from conan_engine.arguments import ROLES
+from conan_engine.data.arrays import Arrays, Matrix
 from conan_engine.data.dataset import NO_ROLE, Dataset
 from conan_engine.data.formats import ARRAY_FORMATS
 from conan_engine.data.ids import ESCAPED_COLUMN, canonical, first_spellings, id_array
 from conan_engine.data.scratch import blocks_of, stacked
 from conan_engine.data.table import Column, ColumnSpec
-from conan_engine.data.table_files import open_arrays, pick_matrix, read_table, require_matrix
+from conan_engine.data.table_files import (
+    open_arrays,
+    pick_matrix,
+    read_table,
+    require_matrix,
+    table_of_arrays,
+    tables_beside,
+)
 from conan_engine.errors import InputError, needs_extra
 
 HDF5_SUFFIXES = (".hdf5", ".h5")
@@ -130,18 +138,26 @@ def _file_entry(root: Path, file: Path, key: str | None, subject_folders: bool) 
     arrays = open_arrays(file)
     if "fingerprint" in arrays:
         raise InputError(f"{file}: it holds finished vectors, not a template: move it out of the folder")
-    if (table := file.with_suffix(".csv")).is_file() and _is_data_table(table):
-        fault = f"with its table {table.name} it is a data file of its own, not one template"
-        raise InputError(f"{file}: {fault}: give it in place of the folder, or move both out of the folder")
+    rows = pick_matrix(file, arrays, key)
+    for labels in (file, *tables_beside(file)):
+        if _names_templates(labels, arrays if labels == file else None, rows):
+            fault = f"with the template ids in {labels.name} it is a data file of its own, not one template"
+            raise InputError(f"{file}: {fault}: give it in place of the folder, or move it out of the folder")
     role = roles[0] if len(roles) == 1 else NO_ROLE
-    return _Entry(file, str(file), name.as_posix(), subject, role, pick_matrix(file, arrays, key))
+    return _Entry(file, str(file), name.as_posix(), subject, role, rows)
 
 
-def _is_data_table(path: Path) -> bool:
-    """Returns whether a table names several templates or is `embed`'s. Others, such as a track's boxes, are ignored."""
+def _names_templates(path: Path, arrays: Arrays | None, rows: Matrix) -> bool:
+    """Returns whether a table, or a file of `arrays`, names several templates or was written by `embed`.
+
+    Other tables, such as one of a track's boxes, don't.
+    """
+    if arrays is not None and (len(arrays) == 1 or rows.ndim != 2):
+        return False
     with suppress(InputError):
-        columns = read_table(path, ColumnSpec(["template_id"])).columns
-        return len(columns["template_id"].values) > 1 or ESCAPED_COLUMN in columns
+        spec = ColumnSpec(["template_id"])
+        table = read_table(path, spec) if arrays is None else table_of_arrays(path, arrays, spec, len(rows))
+        return len(set(table.columns["template_id"].values) - {""}) > 1 or ESCAPED_COLUMN in table.columns
     return False
 
 

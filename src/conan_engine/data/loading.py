@@ -18,14 +18,21 @@ from conan_engine.data.folders import HDF5_SUFFIXES, files_in, read_folder
 from conan_engine.data.formats import TABLE_FORMATS
 from conan_engine.data.scratch import blocks_of, stacked
 from conan_engine.data.table import HASH_ONLY, ColumnSpec, Table, plain_name
-from conan_engine.data.table_files import naming, open_arrays, pick_matrix, read_table, require_matrix, table_of_arrays
+from conan_engine.data.table_files import (
+    naming,
+    open_arrays,
+    pick_matrix,
+    read_table,
+    require_matrix,
+    table_of_arrays,
+    tables_beside,
+)
 from conan_engine.errors import InputError, MissingSubjectError, Setting
 from conan_engine.files import PathLike
 
 _ROW_COLUMNS = ("template_id", "subject_id", "role", "media_id", "score", "path")
 _COLUMNS = (*_ROW_COLUMNS, "template_1", "template_2", "label")
 _FLIPS = ("sum", "mean", "first")
-_SUFFIXES_BESIDE = (".csv", ".tsv", ".parquet")
 _STRONG_CORRELATION = 0.5
 
 
@@ -128,7 +135,7 @@ def load_dataset(
 
 def input_files(path: Path, table: Path | None, reading: Reading) -> list[Path]:
     """Returns every file that `load_dataset` may read."""
-    tables = [table] if table else _tables_beside(path)
+    tables = [table] if table else tables_beside(path)
     files = files_in(path) + tables + [file for file, _ in _lists(table, reading)]
     scores = reading.scores or (table and labels.ijb_scores(table))
     return [*files, Path(scores)] if scores else files
@@ -140,13 +147,8 @@ def _lists(table: Path | None, reading: Reading) -> labels.Lists:
     return lists or (labels.ijb_lists(table) if table else [])
 
 
-def _tables_beside(path: Path) -> list[Path]:
-    stem = path.resolve() if path.is_dir() else path.with_suffix("")
-    return [table for suffix in _SUFFIXES_BESIDE if (table := Path(f"{stem}{suffix}")).exists() and table != path]
-
-
 def _table_beside(path: Path) -> Path | None:
-    found = _tables_beside(path)
+    found = tables_beside(path)
     if len(found) > 1:
         raise InputError(f"{path}: say whether its table is {' or '.join(map(str, found))}", Setting("table"))
     return found[0] if found else None

@@ -22,6 +22,7 @@ _Indexes = dict[int, list[Integers]]
 """For the position of each column that may be pandas' index, its values batch by batch."""
 
 _UNNAMED = re.compile(r"(Unnamed: \d+(\.\d+)?)?")
+_SUFFIXES_BESIDE = (".csv", ".tsv", ".parquet")
 _RESET_INDEX = ("index", "level_0")
 
 
@@ -85,6 +86,12 @@ def open_table(path: Path, spec: ColumnSpec) -> Iterator[TableReader]:
             raise InputError("no such file")
         with TABLE_FORMATS.get(path.suffix.lower(), TABLE_FORMATS[".txt"])(path, spec) as reader:
             yield reader
+
+
+def tables_beside(path: Path) -> list[Path]:
+    """Returns the tables that have the name of a file or a folder, but for their suffix."""
+    stem = path.resolve() if path.is_dir() else path.with_suffix("")
+    return [table for suffix in _SUFFIXES_BESIDE if (table := Path(f"{stem}{suffix}")).exists() and table != path]
 
 
 def read_table(path: Path, spec: ColumnSpec, aligned_with: tuple[object, int] | None = None) -> Table:

@@ -153,7 +153,7 @@ def test_a_file_gives_what_its_templates_give(shuffled, model_file, stored):
 def test_a_refused_template_is_named_by_its_id(shuffled, model_file, blank):
     shuffled.matrix[shuffled.templates == 1] = blank
     dataset = load_dataset(write(shuffled.folder, shuffled.table, shuffled.matrix))
-    with pytest.raises(TemplateError, match=r"^template 't1' has no rows: none is usable") as refusal:
+    with pytest.raises(TemplateError, match=r"^template 't1' has no rows: those that show no face") as refusal:
         aggregate_dataset(Engine.load(model_file(dim=16)[0], "cpu"), dataset)
     assert (refusal.value.template, refusal.value.cause) == ("t1", Cause.NO_ROWS)
     assert refusal.value.settings == (Setting("keep_misses", True),)

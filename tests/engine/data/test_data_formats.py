@@ -244,13 +244,29 @@ def test_a_folder_gives_no_template_twice_and_no_output_as_one(tmp_path):
 def test_a_data_file_in_a_folder_is_no_template(tmp_path):
     write_folder(tmp_path / "X", {"probe/a.npy": MATRIX[:2], "probe/b.npy": MATRIX[:2]})
     table = tmp_path / "X/probe/b.csv"
-    for notes in (b"frame,left\n1,20\n2,21\n", b"template_id,frame\nb,1\nb,2\n", b"", b"\xff"):
+    for notes in (
+        b"frame,left\n1,20\n2,21\n",
+        b"template_id,frame\nb,1\nb,2\n",
+        b"template_id,frame\nb,1\n,2\n",
+        b"",
+        b"\xff",
+    ):
         table.write_bytes(notes)
         assert load_dataset("X").template_ids.tolist() == ["probe/a", "probe/b"]
     for labels in ("template_id,role\nc,probe\nd,probe\n", "template_id,escaped_ids\nc,yes\nc,yes\n"):
         table.write_text(labels)
-        with pytest.raises(InputError, match=r"b\.npy: with its table b\.csv it is a data file of its own"):
+        with pytest.raises(InputError, match=r"b\.npy: with the template ids in b\.csv it is a data file"):
             load_dataset("X")
+    table.rename(table.with_suffix(".tsv")).write_text("template_id\trole\nc\tprobe\nd\tprobe\n")
+    with pytest.raises(InputError, match=r"ids in b\.tsv"):
+        load_dataset("X")
+    table.with_suffix(".tsv").unlink()
+    for ids in ("c", ["c", "c"]):
+        np.savez(tmp_path / "X/probe/c.npz", rows=MATRIX[:2], template_id=ids)
+        assert len(load_dataset("X")) == 3
+    np.savez(tmp_path / "X/probe/c.npz", rows=MATRIX[:2], template_id=["c", "d"])
+    with pytest.raises(InputError, match=r"ids in c\.npz"):
+        load_dataset("X")
 
 
 def write_hdf5(path, arrays):
