@@ -75,7 +75,10 @@ def find_sources(path: Path) -> Sources:
 
 
 def people_without_photos(path: Path, found: Sources) -> list[str]:
-    """Returns the people whose top folder has no photo. One with videos is left out, as it may be nobody's."""
+    """Returns the people whose top folder has no photo.
+
+    A folder with videos is left out, as it may hold a camera's footage and not one person.
+    """
     folders = [one.name for one in path.iterdir() if one.is_dir() and is_users_folder(one.name)]
     with_videos = {video.name.partition("/")[0] for video in found.videos}
     people = {canonical(name).strip() for name in folders if name not in with_videos}

@@ -87,7 +87,7 @@ def start_workers(journal: Path, key: str, dim: int) -> Iterator[Workers]:
     threads = usable_cores() + 1  # the extra one runs while another waits for the GIL or a file
     pool = ThreadPoolExecutor(threads, "embed")
     journal.touch(0o600)  # it holds biometric data
-    is_needed = True
+    keep_journal = True
     try:
         with closing(sqlite3.connect(journal, timeout=0)) as database:
             database.executescript(
@@ -96,14 +96,15 @@ def start_workers(journal: Path, key: str, dim: int) -> Iterator[Workers]:
             )
             try:
                 yield Workers(pool, 2 * threads, database, key, dim)
-                is_needed = False
+                keep_journal = False
             finally:
                 database.commit()
-                is_needed = is_needed and database.execute("SELECT 1 FROM results WHERE length(rows)").fetchone()
+                has_rows = database.execute("SELECT 1 FROM results WHERE length(rows)").fetchone() is not None
+                keep_journal = keep_journal and has_rows
     except sqlite3.Error as error:
         is_busy = error.sqlite_errorcode == sqlite3.SQLITE_BUSY
         raise InputError(f"{journal}: {'another run is writing the same output' if is_busy else error}") from None
     finally:
         pool.shutdown(cancel_futures=True)
-        if not is_needed:
+        if not keep_journal:
             journal.unlink(missing_ok=True)

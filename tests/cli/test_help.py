@@ -20,6 +20,7 @@ def shown(*command):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_option_is_shown_in_full_with_its_panel(name):
     text = shown(name)
+    assert "\\[" not in text  # older Typers escape brackets as if for Rich
     for option in COMMANDS[name].params:
         assert {flag for flag in option.opts + option.secondary_opts if flag[0] == "-"} <= set(re.split(r"[\s,]", text))
         assert (option.rich_help_panel or "Options") in text

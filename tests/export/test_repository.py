@@ -222,3 +222,12 @@ def test_a_native_model_answers_bad_lengths_and_roles_with_a_status(fleet, proto
     answer = fleet.infer(protocol, "native", rows, [8, 2**31 - 1, -5, 8], [0, 0, 0, 9])
     assert answer.as_numpy("status")[:, 0].tolist() == [0, Cause.LENGTH, Cause.LENGTH, Cause.ROLE]
     np.testing.assert_allclose(np.linalg.norm(answer.as_numpy("vectors"), axis=1), [1, 0, 0, 0], atol=1e-5)
+
+
+def test_a_limit_that_disagrees_with_the_profile_is_refused(model_file, tmp_path):
+    from conan_export.profile import Profile
+
+    with pytest.raises(InputError, match="max_rows is 20, but the profile's is 64"):
+        write_repository(
+            model_file(**SMALL)[1], tmp_path / "R", backend="tensorrt", max_rows=20, profile=Profile(max_rows=64)
+        )

@@ -46,8 +46,8 @@ def write_repository(
     """Writes a repository that holds the model. With a name or a version in `layout`, the repository may exist already.
 
     `auto`, `cpu` and `cuda` run on Triton's python backend, and `auto` is decided where the model is served. `onnx` and
-    `tensorrt` run on Triton's own backends. `max_rows` limits a template. For `tensorrt`, it and the layout's
-    `max_batch` override the `profile`. With a `recogniser`, the repository also takes crops, as do later versions.
+    `tensorrt` run on Triton's own backends. `max_rows` limits a template; for `tensorrt` the `profile` does.
+    With a `recogniser`, the repository also takes crops. Later versions of the model keep that recogniser.
     """
     check_backend(backend, precision)
     capable = checkpoint_backends(precision)
@@ -56,8 +56,7 @@ def write_repository(
     layout = layout or Layout()
     options: dict[str, Any] = {"precision": precision, "check_row_norm": check_row_norm}
     if backend == "tensorrt":
-        limits = {"max_batch": layout.max_batch, "max_rows": max_rows}
-        profile = replace(profile or Profile(), **{name: size for name, size in limits.items() if size is not None})
+        profile = _profile_for(profile, max_batch=layout.max_batch, max_rows=max_rows)
         options |= {"profile": profile, "plugin": plugin, "timing_cache": timing_cache, "for_triton": True}
         max_rows = profile.max_rows
     elif profile or plugin or timing_cache:
@@ -100,3 +99,13 @@ def write_repository(
             shutil.copyfile(existing / triton.CONFIG_FILE, folder / triton.CONFIG_FILE)
         triton.read_config(folder)  # which shows that it parses
     return replace(result, path=Path(path))
+
+
+def _profile_for(profile: Profile | None, **limits: int | None) -> Profile:
+    """Returns `profile`, which must agree with the limits that are given, or else a profile with those limits."""
+    given = {name: limit for name, limit in limits.items() if limit is not None}
+    profile = profile or Profile(**given)
+    for name, limit in given.items():
+        if limit != getattr(profile, name):
+            raise InputError(f"{name} is {limit:,}, but the profile's is {getattr(profile, name):,}")
+    return profile

@@ -27,7 +27,7 @@ from conan_export.serving.placement import check_placement, warn_of_unused_gpu
 from conan_export.serving.process import run_folder
 from conan_export.serving.security import Security
 from conan_export.serving.server import Server, Timeouts, Versions, public_paths_in_errors, run_server
-from conan_export.serving.supervisor import in_background, supervise
+from conan_export.serving.supervisor import Supervisor, in_background
 from conan_export.serving.versions import StagedRepository, read_model, served_versions
 
 if TYPE_CHECKING:
@@ -97,7 +97,7 @@ def serve(
             starting = run(folder.parent, endpoints, shared_memory=shared_memory, poll=bool(staged))
             server = stack.enter_context(starting)
         server.versions = _verify(server, folder)
-        stack.enter_context(in_background(partial(supervise, server)))
+        stack.enter_context(in_background(Supervisor(server).run))
 
         def trial(candidate: Path, cancel: threading.Event) -> Versions:
             _require_backend(read_config(candidate).backend)

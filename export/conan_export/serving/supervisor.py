@@ -33,69 +33,75 @@ def in_background(work: Callable[[threading.Event], None], *, join: bool = True)
             thread.join()
 
 
-def supervise(server: Server, stopping: threading.Event) -> None:
-    """Restarts the server after each fault, until `stopping` is set or it fails even without clients."""
-    reason = "the supervisor failed"
-    try:
-        fault = _restart_after_faults(server, stopping)
-        reason = f"{len(_RESTART_DELAYS)} restarts didn't restore the server: {fault}"
-    finally:
-        if not stopping.is_set():
-            server.give_up(reason)
+class Supervisor:
+    """Watches one server. Its `run` is meant for `in_background`."""
 
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._delays = iter(_RESTART_DELAYS)
+        self._has_blamed_clients = False  # since the last passed check
 
-def _restart_after_faults(server: Server, stopping: threading.Event) -> str | None:
-    """Restarts Triton, with growing delays. Returns the last fault if it is the server's own, and persists."""
-    passed = threading.Event()
-    restarts, fault = 0, None  # since the last passed check
-    while fault := fault or _await_fault(server, stopping, passed):
-        server.stop(drain=False)
-        if passed.is_set():
-            passed.clear()
-            restarts = 0
-        step = restarts % len(_RESTART_DELAYS)
-        if restarts and not step and not stopping.is_set():
-            if (own_fault := _find_own_fault(server, stopping)) or stopping.is_set():
-                return own_fault
-            if restarts == len(_RESTART_DELAYS):
-                _logger.warning("Triton works on a private port, so clients cause its faults: restarts will go on")
-        if stopping.wait(_RESTART_DELAYS[step]):
-            break
-        _logger.warning("restarting Triton: %s", fault)
-        restarts += 1
+    def run(self, stopping: threading.Event) -> None:
+        """Restarts the server after each fault, until `stopping` is set or it fails even without clients."""
+        reason = "the supervisor failed"
         try:
-            server.restart(stopping)
+            while fault := _await_fault(self._server, stopping, self._reset_backoff):
+                if last_fault := self._restart(fault, stopping):
+                    reason = f"{len(_RESTART_DELAYS)} restarts didn't restore the server: {last_fault}"
+                    return
+        finally:
+            if not stopping.is_set():
+                self._server.give_up(reason)
+
+    def _reset_backoff(self) -> None:
+        self._delays, self._has_blamed_clients = iter(_RESTART_DELAYS), False
+
+    def _restart(self, fault: str, stopping: threading.Event) -> str | None:
+        """Restarts Triton, with growing delays. Returns the last fault if it is the server's own, and persists."""
+        self._server.stop(drain=False)
+        while not stopping.is_set():
+            for delay in self._delays:
+                if stopping.wait(delay):
+                    return None
+                _logger.warning("restarting Triton: %s", fault)
+                try:
+                    self._server.restart(stopping)
+                except (ConanError, OSError) as error:
+                    fault = str(error)
+                else:
+                    _logger.info("Triton is back")
+                    return None
+            if (own_fault := self._find_own_fault(stopping)) or stopping.is_set():
+                return own_fault
+            if not self._has_blamed_clients:
+                _logger.warning("Triton works on a private port, so clients cause its faults: restarts will go on")
+            self._delays, self._has_blamed_clients = iter(_RESTART_DELAYS), True
+        return None
+
+    def _find_own_fault(self, stopping: threading.Event) -> str | None:
+        """Runs the server without clients until it passes a check. Returns its fault if one comes first."""
+        passed = threading.Event()
+        try:
+            with self._server.on_private_port(stopping) as private:
+                return _await_fault(private, stopping, passed.set, until=passed.is_set)
         except (ConanError, OSError) as error:
-            fault = str(error)
-        else:
-            _logger.info("Triton is back")
-            fault = None
-    return None
-
-
-def _find_own_fault(server: Server, stopping: threading.Event) -> str | None:
-    """Runs the server without clients until it passes a check. Returns its fault if one comes first."""
-    try:
-        with server.on_private_port(stopping) as private:
-            return _await_fault(private, stopping, threading.Event(), until_passed=True)
-    except (ConanError, OSError) as error:
-        return str(error)
+            return str(error)
 
 
 def _await_fault(
-    server: Server, stopping: threading.Event, passed: threading.Event, until_passed: bool = False
+    server: Server, stopping: threading.Event, on_pass: Callable[[], None], until: Callable[[], bool] = lambda: False
 ) -> str | None:
-    """Returns the next fault, or None once `stopping` is set. A passed check sets `passed`, and can end the wait."""
+    """Returns the next fault, or None if `stopping` is set or `until` holds first. A passed check calls `on_pass`."""
     faults: list[str | None] = []
     # A health check can take seconds, in which a crash must not go unseen, so the checks have their own thread.
-    with in_background(lambda done: faults.append(_await_failed_checks(server, done, passed)), join=False):
-        while not (stopping.wait(_CRASH_POLL_SECONDS) or (until_passed and passed.is_set())):
+    with in_background(lambda done: faults.append(_await_failed_checks(server, done, on_pass)), join=False):
+        while not (stopping.wait(_CRASH_POLL_SECONDS) or until()):
             if fault := server.process.find_crash() or next(iter(faults), None):
                 return fault
     return None
 
 
-def _await_failed_checks(server: Server, done: threading.Event, passed: threading.Event) -> str | None:
+def _await_failed_checks(server: Server, done: threading.Event, on_pass: Callable[[], None]) -> str | None:
     """Checks the server until it has hung or failed too often, and returns how. Returns None once `done` is set."""
     health = server.health_check(_CHECK_TIMEOUT_SECONDS)
     stalled_seconds, failures = 0.0, 0
@@ -116,5 +122,5 @@ def _await_failed_checks(server: Server, done: threading.Event, passed: threadin
                 )
         else:
             stalled_seconds, failures = 0.0, 0
-            passed.set()
+            on_pass()
     return None

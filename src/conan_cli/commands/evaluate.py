@@ -59,11 +59,12 @@ def evaluate(
     from conan_engine.evaluation.vectors import mean_pooling, media_pooling, vectors_for, vectors_of
 
     poolings: dict[str, Aggregate] = {}
-    if has_model or dataset.lengths.max() > 1:  # otherwise the data has vectors, which are scored as they are
+    is_finished = not has_model and dataset.lengths.max() <= 1  # the data has vectors, which are scored as they are
+    if not is_finished:
         poolings["mean_pooling"] = mean_pooling
         if dataset.media is not None or dataset.scores is not None:
             poolings["media_pooling"] = media_pooling
-    methods = {name: pool(dataset) for name, pool in poolings.items()} or {str(data): vectors_of(dataset)}
+    methods = {str(data): vectors_of(dataset)} if is_finished else {name: f(dataset) for name, f in poolings.items()}
     for path in vectors or []:
         methods[str(path)] = vectors_for(dataset, DataOptions().load(path, need_roles=False, media=False), path)
     fingerprint, weights = dataset.fingerprint, None

@@ -18,7 +18,9 @@ from conan_engine.errors import InputError, Setting, needs_extra
 if TYPE_CHECKING:
     from conan_engine import Client, Engine
     from conan_engine.arguments import Floats
+    from conan_engine.config import Config
     from conan_engine.data import Dataset
+    from conan_engine.protocol import Limits
 
 model_option = panel("With a model file")
 server_option = panel("With a server")
@@ -100,6 +102,11 @@ class AggregatorOptions(ModelOrServer):
         return Client(
             str(self.url), model=self.name, fingerprint=self.fingerprint, timeout=self.timeout, **self.keywords()
         )
+
+    def expected_rows(self) -> "Config | Limits":
+        """Returns what the model file or the served model says of the rows that it takes."""
+        with self.open() as opened:
+            return opened.config if hasattr(opened, "config") else opened.limits
 
     def current_fingerprint(self) -> int:
         """Returns the fingerprint of the model file, or of the version that the server would use."""

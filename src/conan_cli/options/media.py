@@ -59,9 +59,7 @@ def face_models(detection: Detection, aggregator: AggregatorOptions, hashes: dic
 
     if not aggregator.is_given():
         raise MissingModelError("photos and video need either --model or --url")
-    models = detection.load()
-    with aggregator.open() as opened:
-        expected = opened.config if hasattr(opened, "config") else opened.limits
+    models, expected = detection.load(), aggregator.expected_rows()
     if (dim := models.recogniser.dim) != expected.dim:
         raise InputError(f"the recogniser gives rows of D = {dim}, but the model takes D = {expected.dim}")
     if aggregator.check_extractor:

@@ -98,10 +98,10 @@ class GrpcTransport:
 
 
 def _keep_freed_pages() -> None:
-    """Has glibc reuse the memory of one request for the next, which saves two thousand page faults for each.
+    """Frees a large block, which raises glibc's dynamic mmap and trim thresholds.
 
-    glibc gives free memory back to the system once it has twice as much as the largest block that was ever freed. A
-    request and gRPC's copy of it are just over that, unless a larger block has been freed, as this untouched one is.
+    The trim threshold is twice the largest block freed so far, which a request and gRPC's copy of it would just exceed.
+    Their memory would then go back to the system, and the next request would take two thousand page faults.
     """
     np.empty(4 * REQUEST_BYTES, np.uint8)
 

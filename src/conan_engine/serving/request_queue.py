@@ -34,9 +34,9 @@ _DRAIN_SECONDS = 0.25
 _LATE = 2 / 3
 """A request is late once it has waited for this share of its client's timeout."""
 _CANCELLATION_SECONDS, _CANCELLATION_BYTES = 0.05, 1 << 20
-"""Asking whether a request was cancelled is a round trip to Triton's process, so it is saved for an old or a large one.
+"""Asking whether a request was cancelled is a round trip to Triton's process, so most requests aren't asked about.
 
-A large one may have waited in Triton for longer than it has here.
+An old one is, and so is a large one, which may have waited in Triton for longer than it has here.
 """
 
 

@@ -115,7 +115,7 @@ def test_serve_fails_in_one_line_where_a_gpu_is_required(model_file, tmp_path, m
 @pytest.mark.server
 def test_the_placement_is_checked_at_every_start(model_file, monkeypatch):
     skip_draining(monkeypatch)
-    monkeypatch.setattr(launch, "supervise", lambda *_: None)
+    monkeypatch.setattr(launch.Supervisor, "run", lambda *_: None)
     with serve(model_file(**SMALL)[0], backend="cpu") as server:
         server.stop(drain=False)
         monkeypatch.setattr(launch, "check_placement", lambda config, _: placement.check_placement(config, True))

@@ -138,6 +138,7 @@ def test_a_retrying_client_loses_nothing_when_any_process_or_one_of_two_servers_
             assert other.restarts == 0
 
 
+@pytest.mark.timeout(300)
 def test_a_frozen_model_is_found_and_a_slow_load_is_no_hang_and_a_broken_one_is_given_up(fragile, caplog, monkeypatch):
     monkeypatch.setattr(supervisor, "_RESTART_DELAYS", (0, 0))
     with serve(fragile, timeouts=Timeouts(hang=2)) as server:
@@ -151,6 +152,7 @@ def test_a_frozen_model_is_found_and_a_slow_load_is_no_hang_and_a_broken_one_is_
             server.wait()
 
 
+@pytest.mark.timeout(300)
 def test_no_request_ends_the_server_but_its_own_wrong_answers_do(fragile, caplog, monkeypatch):
     monkeypatch.setattr(supervisor, "_RESTART_DELAYS", (0,))
     with serve(fragile) as server:
