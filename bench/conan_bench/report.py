@@ -127,7 +127,7 @@ def _search_lines(search: Search) -> list[str]:
         lowest = min(search.steps, key=lambda step: step.rate or 0)
         lines = [f"No rate down to {lowest.label} stayed within a p99 of {search.p99_ms:g} ms."]
     if search.is_generator_limited:
-        lines.append("The generator was short of CPU in the steps that failed, so the target may sustain more.")
+        lines.append("The generator was short of CPU in the steps that failed, so a higher rate may be possible.")
     return lines
 
 

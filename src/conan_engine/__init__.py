@@ -20,6 +20,7 @@ from conan_engine.errors import (
     ServerError,
     TemplateError,
     UnavailableError,
+    UnknownModelError,
     UnreachableError,
 )
 
@@ -45,6 +46,7 @@ __all__ = [
     "ServerError",
     "TemplateError",
     "UnavailableError",
+    "UnknownModelError",
     "UnreachableError",
     "statistics",
 ]

@@ -72,7 +72,7 @@ def test_the_tests_import_no_script_from_bench():
 
 
 def test_the_public_names():
-    errors = "Access Checkpoint Conan Deadline Input Overloaded Server Template Unavailable Unreachable"
+    errors = "Access Checkpoint Conan Deadline Input Overloaded Server Template Unavailable UnknownModel Unreachable"
     others = ["AsyncClient", "Cause", "Client", "Engine", "Result", "statistics"]
     assert sorted(conan_engine.__all__) == sorted([*(f"{name}Error" for name in errors.split()), *others])
     assert all(getattr(conan_engine, name).__name__ == name for name in conan_engine.__all__)

@@ -46,7 +46,7 @@ _MEANINGS: tuple[Any, ...] = (
     ),
     (f"{_NOT_READY}|{FOREIGN_SEAL}", errors.UnreachableError, "can't answer just now"),
     (
-        r"Stream removed|RST_STREAM|Socket closed",
+        r"Stream removed|RST_STREAM|Socket closed|BadStatusLine|Bad status line",
         errors.UnreachableError,
         "hung up, as it also does on the wrong protocol or without TLS",
     ),

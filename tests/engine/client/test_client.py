@@ -185,8 +185,9 @@ def test_stale_limits_are_read_again(fleet, protocol):
 
 def test_the_wrong_protocol_for_a_port(fleet):
     for url in (f"http://{fleet.url('grpc')}", fleet.url("http").removeprefix("http://")):
-        with Client(url, timeout=2, retry_for=0) as client, pytest.raises(ServerError):
+        with Client(url, timeout=2, retry_for=0) as client, pytest.raises(ServerError) as failure:
             client.aggregate([], role="probe")
+        assert "wrong protocol" in str(failure.value) or not url.startswith("http")  # gRPC's own text varies
 
 
 def test_a_closed_client(fleet, protocol):
