@@ -64,7 +64,7 @@ def test_a_refusal_names_the_id_and_keeps_the_old_output(fleet, data, where):
 def test_a_template_with_no_face_can_be_kept(fleet, data):
     np.load(data, mmap_mode="r+")[TEMPLATE_OF_ROW == 1] = np.nan
     line = "aggregate", data, *source(fleet, "local"), "-o", data.with_name("out.npz")
-    assert "no row shows a face (see --keep-misses)" in command(*line).stderr
+    assert "those that show no face were left out (see --keep-misses)" in command(*line).stderr
     command(*line, "--keep-misses")
     saved = np.load(data.with_name("out.npz"))
     np.testing.assert_allclose(np.linalg.norm(saved["vectors"], axis=1), [1, 0, 1], atol=1e-6)
