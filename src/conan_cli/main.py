@@ -2,11 +2,25 @@
 
 import logging
 import sys
-from importlib import import_module
 from typing import Annotated
 
 import typer
 
+from conan_cli.commands.aggregate import aggregate
+from conan_cli.commands.bench import bench
+from conan_cli.commands.compare import compare
+from conan_cli.commands.demo import demo
+from conan_cli.commands.doctor import doctor
+from conan_cli.commands.embed import embed
+from conan_cli.commands.evaluate import evaluate
+from conan_cli.commands.export import export
+from conan_cli.commands.import_weights import import_weights
+from conan_cli.commands.info import info
+from conan_cli.commands.init import init
+from conan_cli.commands.match import match
+from conan_cli.commands.probe import probe
+from conan_cli.commands.serve import serve
+from conan_cli.commands.train import train
 from conan_cli.output.errors import describe
 from conan_cli.output.help import PanelledCommand
 from conan_engine import __version__
@@ -19,12 +33,11 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,  # its tracebacks can print local variables, and so embeddings
 )
-_MODEL_COMMANDS = "demo", "embed", "init", "train", "import_weights", "evaluate", "compare", "export"
-_COMMANDS = *_MODEL_COMMANDS, "serve", "probe", "aggregate", "match", "bench", "info", "doctor"
-for name in _COMMANDS:  # each module has a function of the same name
-    command = getattr(import_module(f"conan_cli.commands.{name}"), name)
-    typed_as = "import" if name == "import_weights" else name
-    app.command(typed_as, cls=PanelledCommand, short_help=command.__doc__)(command)
+_MODEL_COMMANDS = demo, embed, init, train, import_weights, evaluate, compare, export
+_COMMANDS = *_MODEL_COMMANDS, serve, probe, aggregate, match, bench, info, doctor
+for command in _COMMANDS:
+    name = "import" if command is import_weights else None
+    app.command(name, cls=PanelledCommand, short_help=command.__doc__)(command)
 
 
 @app.callback(invoke_without_command=True)

@@ -1,1 +1,1 @@
-"""One module for each command. A new one has a function of the module's name, and is listed in `conan_cli.main`."""
+"""One module for each command. A new command is a function here, and a line in `conan_cli.main`."""

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -97,8 +97,9 @@ class GrpcTransport:
         raise request_error(self._target, text, _ERROR_OF_STATUS.get(code, ServerError))
 
 
+@cache
 def _keep_freed_pages() -> None:
-    """Frees a large block, which raises glibc's dynamic mmap and trim thresholds.
+    """Frees a large block, once, which raises glibc's dynamic mmap and trim thresholds.
 
     The trim threshold is twice the largest block freed so far, which a request and gRPC's copy of it would just exceed.
     Their memory would then go back to the system, and the next request would take two thousand page faults.

@@ -16,7 +16,7 @@ from conan_engine.data.dataset import NO_ROLE, Dataset
 from conan_engine.data.formats import ARRAY_FORMATS
 from conan_engine.data.ids import ESCAPED_COLUMN, canonical, first_spellings, id_array
 from conan_engine.data.scratch import blocks_of, stacked
-from conan_engine.data.table import Column, ColumnSpec
+from conan_engine.data.table import Column, ColumnSpec, Table
 from conan_engine.data.table_files import (
     open_arrays,
     pick_matrix,
@@ -139,26 +139,26 @@ def _file_entry(root: Path, file: Path, key: str | None, subject_folders: bool) 
     if "fingerprint" in arrays:
         raise InputError(f"{file}: it holds finished vectors, not a template: move it out of the folder")
     rows = pick_matrix(file, arrays, key)
-    for labels in (file, *tables_beside(file)):
-        if _names_templates(labels, arrays if labels == file else None, rows):
+    for labels, table in _id_tables(file, arrays, rows):
+        if len(set(table.columns["template_id"].values) - {""}) > 1 or ESCAPED_COLUMN in table.columns:
             fault = f"with the template ids in {labels.name} it is a data file of its own, not one template"
             raise InputError(f"{file}: {fault}: give it in place of the folder, or move it out of the folder")
     role = roles[0] if len(roles) == 1 else NO_ROLE
     return _Entry(file, str(file), name.as_posix(), subject, role, rows)
 
 
-def _names_templates(path: Path, arrays: Arrays | None, rows: Matrix) -> bool:
-    """Returns whether a table, or a file of `arrays`, names several templates or was written by `embed`.
+def _id_tables(file: Path, arrays: Arrays, rows: Matrix) -> Iterator[tuple[Path, Table]]:
+    """Yields each table that has template ids, with its path: the file's other arrays, and the tables beside it.
 
-    Other tables, such as one of a track's boxes, don't.
+    One without them, such as a table of a track's boxes, is passed over.
     """
-    if arrays is not None and (len(arrays) == 1 or rows.ndim != 2):
-        return False
-    with suppress(InputError):
-        spec = ColumnSpec(["template_id"])
-        table = read_table(path, spec) if arrays is None else table_of_arrays(path, arrays, spec, len(rows))
-        return len(set(table.columns["template_id"].values) - {""}) > 1 or ESCAPED_COLUMN in table.columns
-    return False
+    spec = ColumnSpec(["template_id"])
+    if len(arrays) > 1 and rows.ndim == 2:
+        with suppress(InputError):
+            yield file, table_of_arrays(file, arrays, spec, len(rows))
+    for path in tables_beside(file):
+        with suppress(InputError):
+            yield path, read_table(path, spec)
 
 
 def _hdf5_entries(path: Path) -> Iterator[_Entry]:
