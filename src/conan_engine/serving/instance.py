@@ -76,7 +76,7 @@ class Instance:
 
     def _response(self, request: Request, answer: Answer) -> Any:
         self._metrics.record(request, answer)
-        release_pages(request.lengths, request.roles, *([] if request.is_mapped else [request.rows]))
+        _release(request)
         return write_response(answer)
 
     def _caller(self, source: Any, request: Request) -> Caller:
@@ -88,4 +88,14 @@ class Instance:
         def reply(answer: Answer) -> None:
             sender.send(self._response(request, answer), flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
-        return Caller(reply, sender.is_cancelled, source.timeout() / 1e6 or math.inf)
+        def drop_rows() -> None:
+            nonlocal request
+            _release(request)
+            request = Request.malformed("")
+
+        return Caller(reply, sender.is_cancelled, source.timeout() / 1e6 or math.inf, drop_rows)
+
+
+def _release(request: Request) -> None:
+    """Returns a request's memory to the system if it is large, and is Triton's own."""
+    release_pages(request.lengths, request.roles, *([] if request.is_mapped else [request.rows]))

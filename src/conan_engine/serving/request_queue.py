@@ -7,6 +7,8 @@ more than a short batch is waiting there, all of it moves here at once, where ea
 Once requests wait about as long as their clients do, first come first served would compute each just as its client
 gives up, and answer none. So the queue passes over those that are late, and serves the oldest that can still be in
 time. It doesn't refuse the late ones, as their clients would only send them again sooner, which costs the server more.
+A large request that can't be in time even when it arrives is shed: it waits to be refused, without its rows. Faulting
+in memory for all the rows of a burst would take so long that yet more requests gathered in Triton.
 """
 
 import logging
@@ -33,7 +35,8 @@ _DRAIN_SECONDS = 0.25
 """How long Triton's thread waits for the worker to finish, so that batches can bypass the queue again."""
 _LATE = 2 / 3
 """A request is late once it has waited for this share of its client's timeout."""
-_CANCELLATION_SECONDS, _CANCELLATION_BYTES = 0.05, 1 << 20
+_LARGE_BYTES = 1 << 20
+_CANCELLATION_SECONDS = 0.05
 """Asking whether a request was cancelled is a round trip to Triton's process, so most requests aren't asked about.
 
 An old one is, and so is a large one, which may have waited in Triton for longer than it has here.
@@ -50,6 +53,7 @@ class Caller(NamedTuple):
     reply: Callable[[Answer], None]
     is_cancelled: Callable[[], bool]  # Triton knows this only over gRPC
     timeout: float  # seconds; infinite unless the request states it
+    drop_rows: Callable[[], None]  # frees the request's rows, after which `reply` takes only an error
 
 
 class Sizes(NamedTuple):
@@ -64,6 +68,15 @@ class _Waiting(NamedTuple):
     request: Request
     caller: Caller
     since: float
+    is_shed: bool = False
+
+
+class _Timing(NamedTuple):
+    """How long a batch took."""
+
+    seconds: float
+    size: int  # bytes
+    templates: int
 
 
 class RequestQueue:
@@ -81,6 +94,7 @@ class RequestQueue:
         self._bytes = self._templates = 0
         self._batch_bytes = MIN_BATCH_BYTES
         self._cancellation_ages: deque[float] = deque(maxlen=15)
+        self._timings: deque[_Timing] = deque(maxlen=8)  # of large batches
         self._last_inputs = PACKED, False
         self._bypassed = 0  # requests, in full batches in a row
         self._working = self._closed = False
@@ -106,8 +120,7 @@ class RequestQueue:
                 ):
                     answers.append(OverloadedError("Exceeds maximum queue size"))  # in Triton's own words
                 else:
-                    self._queue.append(_Waiting(request, caller_of(index), time.monotonic()))
-                    self._bytes, self._templates = size, templates
+                    self._append(_Waiting(request, caller_of(index), time.monotonic()))
                     answers.append(None)
             self._working = True
             self._changed.notify_all()
@@ -119,6 +132,24 @@ class RequestQueue:
             self._closed = True
             self._changed.notify_all()
         self._thread.join()
+
+    def _append(self, one: _Waiting) -> None:
+        """Queues a request, which is shed if the work ahead of it will outlast its timeout."""
+        if one.request.rows.nbytes >= _LARGE_BYTES and self._least_wait(one.since) > one.caller.timeout:
+            one.caller.drop_rows()
+            one = one._replace(request=Request.malformed(""), is_shed=True)
+        self._queue.append(one)
+        self._bytes += one.request.rows.nbytes
+        self._templates += len(one.request.lengths)
+
+    def _least_wait(self, now: float) -> float:
+        """Returns a low estimate of the seconds that the queue will take, whether rows or templates cost the most.
+
+        Requests that state no timeout are left out, as they may be cancelled at any time.
+        """
+        ahead = [one.request for one in self._queue if now - one.since < one.caller.timeout < math.inf]
+        size, templates = sum(one.rows.nbytes for one in ahead), sum(len(one.lengths) for one in ahead)
+        return min((one.seconds * min(size / one.size, templates / one.templates) for one in self._timings), default=0)
 
     def _may_bypass(self, requests: list[Request]) -> bool:
         """Returns whether a batch may be computed at once, on Triton's thread, which saves a round trip for each reply.
@@ -184,8 +215,10 @@ class RequestQueue:
                 age = now - one.since
                 if age > one.caller.timeout or self._is_cancelled(one, age):
                     abandoned.append(one)
-                elif (batch or self._queue) and self._is_late(one.caller, age):
+                elif (batch or self._queue) and (one.is_shed or self._is_late(one.caller, age)):
                     passed_over.append(one)
+                elif one.is_shed:
+                    abandoned.append(one)
                 else:
                     batch.append(one)
                     templates, size = more_templates, more_size
@@ -198,7 +231,7 @@ class RequestQueue:
 
     def _is_cancelled(self, one: _Waiting, age: float) -> bool:
         is_old = age > _CANCELLATION_SECONDS
-        is_cancelled = (is_old or one.request.rows.nbytes >= _CANCELLATION_BYTES) and one.caller.is_cancelled()
+        is_cancelled = (is_old or one.request.rows.nbytes >= _LARGE_BYTES) and one.caller.is_cancelled()
         if is_cancelled and is_old:
             self._cancellation_ages.append(age)
         return is_cancelled
@@ -223,9 +256,16 @@ class RequestQueue:
         except Exception as error:
             logging.getLogger(__name__).exception("a batch failed")
             answers = [error.with_traceback(None)] * len(batch)
-        bytes_per_second = sum(one.rows.nbytes for one in requests) / max(time.monotonic() - began, 1e-6)
-        self._batch_bytes = min(max(int(bytes_per_second * _BATCH_SECONDS), MIN_BATCH_BYTES), MAX_BATCH_BYTES)
+        self._record(requests, max(time.monotonic() - began, 1e-6))
         _reply(batch, answers)
+
+    def _record(self, requests: list[Request], seconds: float) -> None:
+        """Notes how long a batch took, and sets the size of the next."""
+        size, templates = sum(one.rows.nbytes for one in requests), sum(len(one.lengths) for one in requests)
+        self._batch_bytes = min(max(int(size / seconds * _BATCH_SECONDS), MIN_BATCH_BYTES), MAX_BATCH_BYTES)
+        if size >= _LARGE_BYTES and templates:
+            with self._changed:
+                self._timings.append(_Timing(seconds, size, templates))
 
 
 def _reply(waiting: list[_Waiting], answers: Sequence[Answer]) -> None:

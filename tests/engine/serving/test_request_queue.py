@@ -23,8 +23,8 @@ def request(size, templates=1, signature=PACKED):
     return Request(signature, np.broadcast_to(np.uint8(0), size), np.ones(templates, np.int32), None)
 
 
-def caller(reply):
-    return Caller(reply, lambda: False, math.inf)
+def caller(reply, timeout=math.inf, is_cancelled=bool, drop_rows=bool):
+    return Caller(reply, is_cancelled, timeout, drop_rows)
 
 
 @pytest.fixture(scope="module")
@@ -128,7 +128,7 @@ def simulate(clock, clients, cost, seconds):
                 answered[index] += clock.seconds <= deadline and not isinstance(answer, Exception)
                 del sent[index]
 
-        return Caller(reply, lambda: not is_stated and clock.seconds > deadline, timeout if is_stated else math.inf)
+        return caller(reply, timeout if is_stated else math.inf, lambda: not is_stated and clock.seconds > deadline)
 
     def send_all():
         idle = [index for index in range(len(clients)) if sent.get(index, -1) < clock.seconds]
@@ -174,7 +174,7 @@ def test_a_late_request_waits_for_those_that_are_in_time(clock):
     timeouts = [1, 0.5, 1, 60]
 
     def caller_of(index):
-        return Caller(lambda answer: replies.append((index, type(answer))), lambda: False, timeouts[index])
+        return caller(lambda answer: replies.append((index, type(answer))), timeouts[index])
 
     queue.submit([request(1)] * 4, caller_of)
     queue.close()
@@ -184,6 +184,53 @@ def test_a_late_request_waits_for_those_that_are_in_time(clock):
 def test_a_large_request_that_was_cancelled_before_its_handover_is_not_computed(clock):
     replies = []
     queue = RequestQueue(list, Sizes(100, 1, 1), math.inf, lambda: None)
-    queue.submit([request(MIB), request(1)], lambda _: Caller(replies.append, lambda: True, math.inf))
+    queue.submit([request(MIB), request(1)], lambda _: caller(replies.append, is_cancelled=lambda: True))
     queue.close()
     assert list(map(type, replies)) == [AbandonedError, Request]  # the small one costs less than asking about it
+
+
+def burst(clock, requests, timeouts, cost):
+    """Submits requests at once, after one of 4 MiB and 128 templates. Returns those shed, and those answered."""
+    shed, answered, warmed = [], [], []
+
+    def answer(requests):
+        clock.seconds += sum(map(cost, requests))
+        return requests
+
+    def caller_of(index):
+        def reply(answer):
+            answered.extend([] if isinstance(answer, AbandonedError) else [index])
+
+        return caller(reply, timeouts[index], drop_rows=lambda: shed.append(index))
+
+    queue = RequestQueue(answer, Sizes(1000, 128, 1), math.inf, lambda: None)
+    queue.submit([request(4 * MIB, 128, PADDED)], lambda _: caller(warmed.append))
+    eventually(lambda: warmed)
+    queue.submit(requests, caller_of)
+    queue.close()
+    assert (len(queue), queue._bytes, queue._templates) == (0, 0, 0)
+    return shed, answered
+
+
+def test_a_burst_holds_only_the_rows_that_can_be_computed_in_time(clock):
+    shed, answered = burst(clock, [request(4 * MIB, 128)] * 30, [0.95] * 29 + [60], lambda _: 0.1)
+    assert shed == list(range(10, 29)) and set(answered).isdisjoint(shed) and 29 in answered
+
+
+def test_requests_that_may_be_cancelled_cause_no_shedding(clock):
+    shed, _ = burst(clock, [request(4 * MIB, 128)] * 30, [math.inf] * 29 + [0.5], lambda _: 0.1)
+    assert not shed
+
+
+@given(
+    shapes=st.lists(st.tuples(st.integers(1, 8), st.integers(1, 128)), min_size=2, max_size=40),
+    per_mib=st.floats(0, 0.01),
+    per_template=st.floats(0, 0.001),
+)
+def test_a_request_that_would_be_in_time_is_never_shed(clock, shapes, per_mib, per_template):
+    def cost(one):
+        return per_mib * one.rows.nbytes / MIB + per_template * len(one.lengths)
+
+    requests = [request(size * MIB, templates) for size, templates in shapes]
+    shed, _ = burst(clock, requests, np.cumsum([cost(one) for one in requests]) + 1e-3, cost)
+    assert not shed
