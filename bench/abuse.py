@@ -23,6 +23,7 @@ from conan_engine.protocol import self_test_rows
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from helpers.soak import megabytes, serve_command
+from helpers.traffic import triton_inputs
 
 THREADS, TIMEOUT, SECONDS = 48, 0.5, 10
 LENGTH, REQUEST_BYTES, OVERSIZED_BYTES = 16, 4 << 20, 3 << 29
@@ -50,10 +51,8 @@ def watching(process):
 
 
 def padded_inputs(rows):
-    arrays = {"embeddings": rows, "lengths": np.full((len(rows), 1), rows.shape[1], np.int32)}
-    arrays["role"] = np.zeros_like(arrays["lengths"])
-    kinds = {name: triton.np_to_triton_dtype(array.dtype) for name, array in arrays.items()}
-    return [triton.InferInput(name, one.shape, kinds[name]).set_data_from_numpy(one) for name, one in arrays.items()]
+    lengths = np.full((len(rows), 1), rows.shape[1], np.int32)
+    return triton_inputs(embeddings=rows, lengths=lengths, role=np.zeros_like(lengths))
 
 
 @contextmanager

@@ -12,9 +12,11 @@ import numpy as np
 import tritonclient.grpc as triton
 
 from conan_engine import Cause, Client, ConanError, DeadlineError, TemplateError, UnreachableError
+from conan_engine.arguments import ROLES
 from conan_engine.protocol import self_test_rows
 
 BOUND = 1e-5
+STREAMED = 1000
 MIXED = [(1, 1, 64)] * 30 + [(8, 1, 64)] * 12 + [(3, 100, 600)] * 4 + [(1, 3000, 5000), (700, 1, 3)]
 """The calls of a pool: how many templates each has, and their fewest and most rows."""
 
@@ -77,14 +79,14 @@ class Traffic:
 
     @contextmanager
     def disturbed(self, *urls):
-        """A thread whose calls give up early, fit no signature, or are too long. The first URL is gRPC's."""
+        """A thread whose calls give up early, fit no signature, are too long, or are streamed. gRPC's URL is first."""
         over = threading.Event()
 
         def work():
             rng = np.random.default_rng(0)
             with Client(urls[0]) as client:
                 dim, max_rows = client.limits.dim, client.limits.max_rows
-            kinds = [partial(_oversized, urls[0], dim, max_rows)]
+            kinds = [partial(_oversized, urls[0], dim, max_rows), partial(self._streamed, urls[0])]
             kinds += [partial(_malformed, urls[0], dim, rng), partial(self._impatient, urls, rng)] * 25
             for kind in cycle(kinds):
                 self._count(kind)
@@ -105,6 +107,29 @@ class Traffic:
                 return self._good(client, self.calls[-rng.integers(1, 7)])
             except (DeadlineError, UnreachableError):  # the time may also run out while it connects
                 return "refused IMPATIENT"
+
+    def _streamed(self, url):
+        """Sends one template many times over a gRPC stream, with many in flight. That can corrupt Triton's heap."""
+        call, answers, free = self.calls[0], [], threading.Semaphore(64)
+        (rows,), role = call.templates, ROLES.index(call.roles[0])
+        inputs = triton_inputs(embeddings=rows[None], lengths=np.int32([[len(rows)]]), role=np.int32([[role]]))
+
+        def on_response(result, error):
+            answers.append(error or result)
+            free.release()
+
+        with triton.InferenceServerClient(url) as client:
+            client.start_stream(on_response)
+            for _ in range(STREAMED):
+                free.acquire(timeout=60)
+                client.async_stream_infer("conan", inputs)
+        for answer in answers:
+            if isinstance(answer, Exception):
+                raise answer
+            expected = call.expected[answer.as_numpy("fingerprint").item()].vectors
+            if np.linalg.norm(answer.as_numpy("vectors") - expected) > BOUND:
+                return "wrong"
+        return "right" if len(answers) == STREAMED else "unanswered"
 
     def _count(self, call):
         try:
@@ -147,15 +172,18 @@ def _bad(client, call, rng):
     return f"accepted {cause.name}"
 
 
-def _refusal(url, **arrays):
-    """Sends these inputs through NVIDIA's client, and returns the message if they are refused as invalid."""
-    inputs = [
+def triton_inputs(**arrays):
+    return [
         triton.InferInput(name, array.shape, triton.np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
         for name, array in arrays.items()
     ]
+
+
+def _refusal(url, **arrays):
+    """Sends these inputs through NVIDIA's client, and returns the message if they are refused as invalid."""
     with triton.InferenceServerClient(url) as client:
         try:
-            client.infer("conan", inputs)
+            client.infer("conan", triton_inputs(**arrays))
         except triton.InferenceServerException as error:
             return error.message() if error.status() == "StatusCode.INVALID_ARGUMENT" else ""
     return ""

@@ -39,7 +39,9 @@ _HEAP_SETTINGS = {
     # Or the pages of each request would be returned to the system, and faulted in again for the next.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # transparent huge pages, with which a burst takes far fewer faults
+    # With transparent huge pages, a burst takes far fewer faults. And Triton may write to the state of a streamed
+    # request just after it has freed it, which does no harm while that memory is in the freeing thread's cache.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=128",
 }
 
 
