@@ -334,3 +334,5 @@ def test_the_server_has_one_heap_unless_the_user_chose(tmp_path, monkeypatch):
     assert installation.environment["MALLOC_ARENA_MAX"] == "1"
     monkeypatch.setenv("MALLOC_ARENA_MAX", "4")
     assert installation.environment["MALLOC_ARENA_MAX"] == "4"
+    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.hugetlb=0")
+    assert installation.environment["GLIBC_TUNABLES"].endswith("tcache_count=128:glibc.malloc.hugetlb=0")

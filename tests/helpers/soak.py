@@ -46,7 +46,7 @@ def megabytes(process):
 
 
 def is_flat(thirds):
-    """Whether the last third of a run took no more memory than the two before.
+    """Whether the last third of a run took at most `SLACK_MB` more memory than the larger of the two before.
 
     The first third is for buffers to reach their working size. The second may dip below it, as Triton's heap gives
     memory back only when 128 MiB of it are free.

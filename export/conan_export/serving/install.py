@@ -39,10 +39,13 @@ _HEAP_SETTINGS = {
     # Or the pages of each request would be returned to the system, and faulted in again for the next.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
-    # With transparent huge pages, a burst takes far fewer faults. And Triton may write to the state of a streamed
-    # request just after it has freed it, which does no harm while that memory is in the freeing thread's cache.
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=128",
 }
+_GLIBC_TUNABLES = (
+    "glibc.malloc.hugetlb=1",  # transparent huge pages, with which a burst takes far fewer faults
+    # Triton may write to the state of a streamed request just after it has freed it. That does no harm while the memory
+    # is in the freeing thread's cache, which by default holds only seven blocks of a size.
+    "glibc.malloc.tcache_count=128",
+)
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,10 @@ class Installation:
     @property
     def environment(self) -> dict[str, str]:
         """Triton's environment. Its python backend embeds the first Python on PATH, as a shared library."""
-        paths = {"PATH": [str(Path(sys.executable).parent), os.environ.get("PATH")]}
+        paths = {
+            "PATH": [str(Path(sys.executable).parent), os.environ.get("PATH")],
+            "GLIBC_TUNABLES": [*_GLIBC_TUNABLES, os.environ.get("GLIBC_TUNABLES")],  # of which the last wins
+        }
         if self.from_wheel:  # last, so that it shadows none of the user's own, such as a GPU driver's
             paths["LD_LIBRARY_PATH"] = [os.environ.get("LD_LIBRARY_PATH"), sysconfig.get_config_var("LIBDIR")]
             paths[_PATH_VARIABLE] = [json.dumps([str(Path(entry).absolute()) for entry in sys.path])]

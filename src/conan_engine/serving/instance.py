@@ -14,6 +14,7 @@ from conan_engine.errors import ConanError
 from conan_engine.serving.messages import read_request, release_pages, write_response
 from conan_engine.serving.metrics import Metrics
 from conan_engine.serving.model import (
+    DROPPED,
     HANG_SECONDS,
     HANG_VARIABLE,
     Answer,
@@ -91,7 +92,7 @@ class Instance:
         def drop_rows() -> None:
             nonlocal request
             _release(request)
-            request = Request.malformed("")
+            request = DROPPED
 
         return Caller(reply, sender.is_cancelled, source.timeout() / 1e6 or math.inf, drop_rows)
 

@@ -55,6 +55,10 @@ class Request(NamedTuple):
         return self._replace(rows=rows)
 
 
+DROPPED = Request.malformed("its rows were dropped")
+"""Stands in for a request that is only waiting to be refused."""
+
+
 class ServedModel:
     """An engine behind the padded and the packed signature. With a `seal`, it also takes a recogniser's rows."""
 

@@ -7,7 +7,7 @@ more than a short batch is waiting there, all of it moves here at once, where ea
 Once requests wait about as long as their clients do, first come first served would compute each just as its client
 gives up, and answer none. So the queue passes over those that are late, and serves the oldest that can still be in
 time. It doesn't refuse the late ones, as their clients would only send them again sooner, which costs the server more.
-A large request that can't be in time even when it arrives is shed: it waits to be refused, without its rows. Faulting
+A large request that arrives behind more work than its timeout is shed: it waits to be refused, without rows. Faulting
 in memory for all the rows of a burst would take so long that yet more requests gathered in Triton.
 """
 
@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from conan_engine.errors import OverloadedError
 from conan_engine.protocol import PACKED, PADDED
-from conan_engine.serving.model import Answer, Request
+from conan_engine.serving.model import DROPPED, Answer, Request
 
 Compute = Callable[[list[Request]], list[Answer]]
 
@@ -36,6 +36,7 @@ _DRAIN_SECONDS = 0.25
 _LATE = 2 / 3
 """A request is late once it has waited for this share of its client's timeout."""
 _LARGE_BYTES = 1 << 20
+"""From this size on, a request may be shed, and a batch is timed for that purpose."""
 _CANCELLATION_SECONDS = 0.05
 """Asking whether a request was cancelled is a round trip to Triton's process, so most requests aren't asked about.
 
@@ -44,7 +45,7 @@ An old one is, and so is a large one, which may have waited in Triton for longer
 
 
 class AbandonedError(OverloadedError):
-    """A request's client stopped waiting for it before its turn came."""
+    """A request's client stopped waiting for it before its turn came, or would have done so."""
 
 
 class Caller(NamedTuple):
@@ -68,7 +69,6 @@ class _Waiting(NamedTuple):
     request: Request
     caller: Caller
     since: float
-    is_shed: bool = False
 
 
 class _Timing(NamedTuple):
@@ -91,6 +91,7 @@ class RequestQueue:
         self._answer, self._sizes = answer, sizes
         self._stall_seconds, self._batch_began = stall_seconds, math.inf
         self._queue: deque[_Waiting] = deque()
+        self._shed: list[_Waiting] = []
         self._bytes = self._templates = 0
         self._batch_bytes = MIN_BATCH_BYTES
         self._cancellation_ages: deque[float] = deque(maxlen=15)
@@ -120,7 +121,7 @@ class RequestQueue:
                 ):
                     answers.append(OverloadedError("Exceeds maximum queue size"))  # in Triton's own words
                 else:
-                    self._append(_Waiting(request, caller_of(index), time.monotonic()))
+                    self._admit(request, caller_of(index))
                     answers.append(None)
             self._working = True
             self._changed.notify_all()
@@ -133,21 +134,28 @@ class RequestQueue:
             self._changed.notify_all()
         self._thread.join()
 
-    def _append(self, one: _Waiting) -> None:
-        """Queues a request, which is shed if the work ahead of it will outlast its timeout."""
-        if one.request.rows.nbytes >= _LARGE_BYTES and self._least_wait(one.since) > one.caller.timeout:
-            one.caller.drop_rows()
-            one = one._replace(request=Request.malformed(""), is_shed=True)
-        self._queue.append(one)
-        self._bytes += one.request.rows.nbytes
-        self._templates += len(one.request.lengths)
+    def _admit(self, request: Request, caller: Caller) -> None:
+        """Queues a request, or sheds it if it is large and the work ahead of it will outlast its timeout."""
+        now = time.monotonic()
+        may_shed = request.rows.nbytes >= _LARGE_BYTES and len(self._shed) < self._sizes.max_requests
+        if may_shed and self._least_wait(caller.timeout, now) > caller.timeout:
+            caller.drop_rows()
+            self._shed.append(_Waiting(DROPPED, caller, now))
+        else:
+            self._queue.append(_Waiting(request, caller, now))
+            self._bytes += request.rows.nbytes
+            self._templates += len(request.lengths)
 
-    def _least_wait(self, now: float) -> float:
-        """Returns a low estimate of the seconds that the queue will take, whether rows or templates cost the most.
+    def _least_wait(self, timeout: float, now: float) -> float:
+        """Returns a low estimate of the seconds that the queued requests with at least this timeout will take.
 
-        Requests that state no timeout are left out, as they may be cancelled at any time.
+        It holds whether rows or templates cost the most. The other requests may be given up before their turn.
         """
-        ahead = [one.request for one in self._queue if now - one.since < one.caller.timeout < math.inf]
+        ahead = [
+            request
+            for request, caller, since in self._queue
+            if timeout <= caller.timeout < math.inf and now - since < caller.timeout
+        ]
         size, templates = sum(one.rows.nbytes for one in ahead), sum(len(one.lengths) for one in ahead)
         return min((one.seconds * min(size / one.size, templates / one.templates) for one in self._timings), default=0)
 
@@ -189,14 +197,14 @@ class RequestQueue:
             self._run(*self._take())
 
     def _await_requests(self) -> bool:
-        """Waits until a request is queued. Returns False if none is, and the queue is closed."""
+        """Waits until a request is queued or shed. Returns False if none is, and the queue is closed."""
         with self._changed:
             self._batch_began = math.inf
             self._working = bool(self._queue)
             self._changed.notify_all()
-            self._changed.wait_for(lambda: self._queue or self._closed)
+            self._changed.wait_for(lambda: self._queue or self._shed or self._closed)
             self._batch_began = time.monotonic()
-            return bool(self._queue)
+            return bool(self._queue or self._shed)
 
     def _take(self) -> tuple[list[_Waiting], list[_Waiting]]:
         """Removes the next batch from the queue, and the requests before it that nobody awaits any more."""
@@ -215,10 +223,8 @@ class RequestQueue:
                 age = now - one.since
                 if age > one.caller.timeout or self._is_cancelled(one, age):
                     abandoned.append(one)
-                elif (batch or self._queue) and (one.is_shed or self._is_late(one.caller, age)):
+                elif (batch or self._queue) and self._is_late(one.caller, age):
                     passed_over.append(one)
-                elif one.is_shed:
-                    abandoned.append(one)
                 else:
                     batch.append(one)
                     templates, size = more_templates, more_size
@@ -227,6 +233,9 @@ class RequestQueue:
                 self._bytes -= one.request.rows.nbytes
                 self._templates -= len(one.request.lengths)
                 self.waited += now - one.since
+            shed, self._shed = self._shed, []
+            for one in shed:  # refused once it times out, or as soon as there is no work left
+                (self._shed if batch and now - one.since <= one.caller.timeout else abandoned).append(one)
         return batch, abandoned
 
     def _is_cancelled(self, one: _Waiting, age: float) -> bool:

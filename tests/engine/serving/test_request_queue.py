@@ -191,25 +191,24 @@ def test_a_large_request_that_was_cancelled_before_its_handover_is_not_computed(
 
 def burst(clock, requests, timeouts, cost):
     """Submits requests at once, after one of 4 MiB and 128 templates. Returns those shed, and those answered."""
-    shed, answered, warmed = [], [], []
+    shed, answers, warmed = [], {}, []
 
     def answer(requests):
         clock.seconds += sum(map(cost, requests))
         return requests
 
     def caller_of(index):
-        def reply(answer):
-            answered.extend([] if isinstance(answer, AbandonedError) else [index])
+        return caller(
+            lambda answer: answers.update({index: answer}), timeouts[index], drop_rows=lambda: shed.append(index)
+        )
 
-        return caller(reply, timeouts[index], drop_rows=lambda: shed.append(index))
-
-    queue = RequestQueue(answer, Sizes(1000, 128, 1), math.inf, lambda: None)
+    queue = RequestQueue(answer, Sizes(200, 128, 1), math.inf, lambda: None)
     queue.submit([request(4 * MIB, 128, PADDED)], lambda _: caller(warmed.append))
     eventually(lambda: warmed)
     queue.submit(requests, caller_of)
     queue.close()
-    assert (len(queue), queue._bytes, queue._templates) == (0, 0, 0)
-    return shed, answered
+    assert (len(answers), queue._bytes, queue._templates) == (len(requests), 0, 0)
+    return shed, [index for index, answer in answers.items() if not isinstance(answer, AbandonedError)]
 
 
 def test_a_burst_holds_only_the_rows_that_can_be_computed_in_time(clock):
@@ -217,9 +216,17 @@ def test_a_burst_holds_only_the_rows_that_can_be_computed_in_time(clock):
     assert shed == list(range(10, 29)) and set(answered).isdisjoint(shed) and 29 in answered
 
 
-def test_requests_that_may_be_cancelled_cause_no_shedding(clock):
-    shed, _ = burst(clock, [request(4 * MIB, 128)] * 30, [math.inf] * 29 + [0.5], lambda _: 0.1)
+@pytest.mark.parametrize("timeout", [math.inf, 0.2])
+def test_requests_that_may_be_given_up_sooner_shed_no_other(clock, timeout):
+    shed, _ = burst(
+        clock, [*[request(MIB // 2, 16)] * 100, request(4 * MIB, 128)], [timeout] * 100 + [1], lambda _: 0.1
+    )
     assert not shed
+
+
+def test_shed_requests_leave_room_for_others_and_are_all_refused(clock):
+    shed, answered = burst(clock, [*[request(4 * MIB, 128)] * 205, request(1)], [0.95] * 205 + [60], lambda _: 0.1)
+    assert len(shed) == 195 and 205 in answered
 
 
 @given(
@@ -232,5 +239,5 @@ def test_a_request_that_would_be_in_time_is_never_shed(clock, shapes, per_mib, p
         return per_mib * one.rows.nbytes / MIB + per_template * len(one.lengths)
 
     requests = [request(size * MIB, templates) for size, templates in shapes]
-    shed, _ = burst(clock, requests, np.cumsum([cost(one) for one in requests]) + 1e-3, cost)
+    shed, _ = burst(clock, requests, [sum(map(cost, requests)) + 1e-3] * len(requests), cost)
     assert not shed
