@@ -45,15 +45,6 @@ def megabytes(process):
     return private / 1e6, sum(Path(path).stat().st_blocks * 512 for path in mapped if Path(path).exists()) / 1e6
 
 
-def is_flat(thirds):
-    """Whether the last third of a run took at most `SLACK_MB` more memory than the larger of the two before.
-
-    The first third is for buffers to reach their working size. The second may dip below it, as Triton's heap gives
-    memory back only when 128 MiB of it are free.
-    """
-    return thirds[2] - max(thirds[:2]) <= SLACK_MB
-
-
 def soak(model, seconds, clients, pause, backend="cpu"):
     traffic = Traffic(make_calls([Engine.load(model, "cpu")]), pause=pause, bad_share=0.1)
     with tempfile.TemporaryDirectory() as scratch:
@@ -68,9 +59,11 @@ def soak(model, seconds, clients, pause, backend="cpu"):
                     time.sleep(seconds / SAMPLES)
                     samples.append(megabytes(process))
             restarted = set(process.children(recursive=True)) != before
+    # The first third is for buffers to reach their working size.
     memory, shared = np.array([np.median(third, axis=0) for third in np.array_split(samples, 3)]).T.round(1).tolist()
+    is_flat = max(memory[2] - memory[1], shared[2] - shared[1]) <= SLACK_MB
     return {
-        "passed": is_flat(memory) and is_flat(shared) and not traffic.faults and not restarted,
+        "passed": is_flat and not traffic.faults and not restarted,
         "calls": dict(sorted(traffic.outcomes.items())),
         "restarted": restarted,
         "memory_mb_by_third": memory,

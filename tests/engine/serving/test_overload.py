@@ -12,7 +12,7 @@ from conan_engine import DeadlineError, OverloadedError, ServerError, TemplateEr
 from conan_export.repository import Layout
 from conan_export.serving.server import Timeouts, run_server
 from helpers.servers import CRASH, HELD, PROTOCOLS, SMALL, Fleet, add_model, eventually, holding, metric
-from helpers.soak import is_flat, megabytes, soak
+from helpers.soak import megabytes, soak
 from helpers.support import assert_matches_oracle, faces, random_checkpoint
 
 
@@ -117,14 +117,6 @@ def test_requests_that_nobody_awaits_are_not_computed(pair, protocol):
         call.result()
     eventually(lambda: counted("refusals_total", cause="ABANDONED") > abandoned and not counted("queued_requests"))
     eventually(lambda: counted("rows_total") > computed)
-
-
-@pytest.mark.parametrize(
-    ("thirds", "expected"),
-    [([480, 500, 510], True), ([479, 388, 470], True), ([400, 440, 480], False), ([479, 388, 520], False)],
-)
-def test_the_soak_tells_growth_from_a_dip(thirds, expected):
-    assert is_flat(thirds) == expected
 
 
 @pytest.mark.server
