@@ -143,5 +143,5 @@ def test_repeating_a_workload_takes_no_more_memory(pair):
 
     with pair.client("grpc", "repeated") as grpc, pair.client("http", "repeated") as http:
         clients = [grpc, http]
-        warm, after = run(100), run(300)
+        warm, after = run(400), run(300)  # glibc's thread caches take a few hundred rounds to fill
     assert after[0] - warm[0] < 4 and after[1] - warm[1] < 4, (warm, after)
