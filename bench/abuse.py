@@ -68,6 +68,13 @@ def nvidia_client(url, rows, timeout):
         yield partial(client.infer, "conan", padded_inputs(rows), client_timeout=timeout)
 
 
+CLIENTS = {
+    "Client, gRPC": (our_client, "grpc"),
+    "Client, HTTP": (our_client, "http"),
+    "NVIDIA's client, gRPC": (nvidia_client, "grpc"),
+}
+
+
 def closed_loop(connect, threads, timeout, seconds):
     """Returns the outcomes of threads that each have a client, and call again as soon as a call ends."""
     end = time.monotonic() + seconds
@@ -117,19 +124,16 @@ def oversized(process, url, dim):
 
 
 def main(model: Path, precision: str = "fp32"):
-    report = {}
-    with serve_command(model, "--precision", precision) as (process, ready), Client(ready["grpc"]) as client:
-        limits = client.limits
-        template = self_test_rows(LENGTH, limits.dim, limits.row_norm)
-        rows = np.stack([template] * (REQUEST_BYTES // template.nbytes))
-        for name, connect in {
-            "Client, gRPC": partial(our_client, ready["grpc"], rows),
-            "Client, HTTP": partial(our_client, ready["http"], rows),
-            "NVIDIA's client, gRPC": partial(nvidia_client, ready["grpc"], rows),
-        }.items():
-            report[name] = impatient(process, connect, partial(client.aggregate, [template], role="probe"))
-        report["oversized"] = oversized(process, ready["grpc"], limits.dim)
-    print(*(f"{name:<24}{json.dumps(row)}" for name, row in report.items()), sep="\n")
+    """Each load meets a new server, which is the hardest case, as that has yet to fault in its memory."""
+    for name, (connect, protocol) in CLIENTS.items():
+        with serve_command(model, "--precision", precision) as (process, ready), Client(ready["grpc"]) as client:
+            template = self_test_rows(LENGTH, client.limits.dim, client.limits.row_norm)
+            rows = np.stack([template] * (REQUEST_BYTES // template.nbytes))
+            small_call = partial(client.aggregate, [template], role="probe")
+            report = impatient(process, partial(connect, ready[protocol], rows), small_call)
+        print(f"{name:<24}{json.dumps(report)}")
+    with serve_command(model, "--precision", precision) as (process, ready):
+        print(f"{'oversized':<24}{json.dumps(oversized(process, ready['grpc'], template.shape[1]))}")
 
 
 if __name__ == "__main__":
