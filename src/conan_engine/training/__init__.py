@@ -2,7 +2,7 @@
 
 `settings` holds the options, `data` checks and measures the data, `sampling` draws its batches, and `mixing` adds
 other people's rows to them. `trainer` runs Adam on the `loss` of any `method.Method`, which pools a
-`batch.PackedBatch`. `conan` is CoNAN as such a method, with its `attention` and its `agreement` term. `unlabelled`
+`batch.PackedBatch`. `conan` is CoNAN as such a method, with its `attention` and its `agreement` terms. `unlabelled`
 trains it from tracks alone.
 
 Other methods go in `conan_engine.baselines`, and a new option is a field of `Settings`.

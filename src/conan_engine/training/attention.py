@@ -8,31 +8,29 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from conan_engine.config import PARTS, Config
 from conan_engine.model import CoNAN
 from conan_engine.training.batch import PackedBatch
 from conan_engine.training.method import RowPCA
 
-_QUERY_GAIN = 4.0
-# By role, for the even and the odd heads: the query's multiple of `RowPCA.sharpness`, and the token's logit.
-_SHARPNESS_SLOPES = ((0.0, 2.0), (0.0, 0.0))
-_TOKEN_LOGITS = ((-1.0, 5.6), (2.0, 5.0))
+# By role and head: the query's multiple of `RowPCA.sharpness`, and the token's logit.
+_SHARPNESS_SLOPES = ((0.0, 2.0, -1.0, 1.0), (0.0, 0.0, 0.0, 0.0))
+_TOKEN_LOGITS = ((-1.0, 5.6, -1.0, 2.0), (2.0, 5.0, 0.0, 1.0))
 
 
 @torch.no_grad()
 def initialise_attention(network: CoNAN, pca: RowPCA) -> None:
     """Sets a new network's tokens and attention, so that the heads give what `agreement` compares.
 
-    In a probe, the even heads pool all frames, and the odd heads pool any frames that look like gallery photos. A head
-    that finds no such frame attends to the token, which stands for the mean row. Every head returns its pool's
-    coordinates on the principal axes that `value_axes` gives it.
+    In a probe, the four heads pool all frames, any that look like gallery photos, the farthest ones, and the sharper
+    ones. A head that finds no such frame attends to the token, which stands for the mean row. Every head returns its
+    pool's coordinates on the leading principal axes. Its last value is on the spare axis, and so is the token's weight.
     """
     dim, heads, attention = pca.dim, network.config.heads, network.attention
     # The tokens differ from the mean row along an axis that rows hardly use. There, a query can set its token's logit.
     offsets = torch.stack([pca.spare_axis, -pca.spare_axis])
     network.tokens.copy_(pca.centre + offsets)
-    parity = torch.arange(heads) % 2
-    slopes = torch.tensor(_SHARPNESS_SLOPES)[:, parity]
-    token_logits = torch.tensor(_TOKEN_LOGITS)[:, parity]
+    slopes, token_logits = (torch.tensor(one)[:, torch.arange(heads) % 4] for one in (_SHARPNESS_SLOPES, _TOKEN_LOGITS))
     queries = slopes[:, :, None] * pca.sharpness
     queries += (token_logits - torch.einsum("rhd,rd->rh", queries, offsets))[:, :, None] * offsets[:, None]
 
@@ -44,14 +42,17 @@ def initialise_attention(network: CoNAN, pca: RowPCA) -> None:
     to_query[:, :roles] = offsets[:roles] / 2
     query_bias[:, :roles] = (1 - offsets[:roles] @ pca.centre) / 2
     to_key[:, :roles] = queries[:roles].transpose(0, 1) * width**0.5
-    to_value.copy_(pca.total.axes.T[value_axes(dim, heads)])
+    to_value.copy_(torch.vstack([pca.total.axes.T[: width - 1], pca.spare_axis]))
     nn.init.eye_(attention.out_proj.weight)
     nn.init.zeros_(attention.out_proj.bias)
 
 
-def value_axes(dim: int, heads: int) -> Tensor:
-    """Returns which principal axis each value of each head is, [H, D / H]. Heads 2k and 2k + 1 have the same ones."""
-    return torch.arange(dim).view(heads, -1)[torch.arange(heads) // 2]
+def cues(pca: RowPCA, config: Config) -> Tensor:
+    """Returns [H + 2, parts * D], which reads each head's weight on the token, the role and the mean sharpness."""
+    blocks = {part: torch.zeros(config.heads + 2, config.dim) for part in PARTS}
+    blocks["attention"][:-2] = 2 * torch.eye(config.dim).view(config.heads, -1, config.dim)[:, -1]
+    blocks["token"][-2], blocks["mean"][-1] = pca.spare_axis, pca.sharpness
+    return torch.hstack([blocks[part] for part in config.summary])
 
 
 def key_projection(network: CoNAN, query_steps: Tensor) -> Tensor:
@@ -59,7 +60,7 @@ def key_projection(network: CoNAN, query_steps: Tensor) -> Tensor:
     dim, heads = network.config.dim, network.config.heads
     to_key = network.attention.in_proj_weight.view(3, heads, -1, dim)[1]
     inverse = torch.linalg.pinv(_token_queries(network).transpose(0, 1), rtol=0.01)
-    return to_key + torch.einsum("hcr,rhd->hcd", inverse, _QUERY_GAIN * query_steps)
+    return to_key + torch.einsum("hcr,rhd->hcd", inverse, query_steps)
 
 
 def summarise(network: CoNAN, to_key: Tensor, batch: PackedBatch) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from conan_engine.arguments import ROLES, row_mask
+from conan_engine.config import Config
 from conan_engine.data import Dataset
 from conan_engine.engine import statistics
 from conan_kernels import STATISTICS
@@ -55,6 +56,11 @@ class PackedBatch:
         """Returns each template's weighted sum: [R, D] and [R] -> [B, D]."""
         every_row = torch.arange(len(rows), device=rows.device)
         return F.embedding_bag(every_row, rows, self._starts, mode="sum", per_sample_weights=weights)
+
+    def pool_by_context(self, contexts: Tensor, config: Config) -> Tensor:
+        """Returns each template's sum under the weights that CoNAN takes from its context: [B, D] -> [B, D]."""
+        weights = self.softmax(self.dot(self.unit_rows, F.normalize(contexts, dim=1)) / config.temperature)
+        return self.pool(self.unit_rows if config.pool_unit_rows else self.rows, weights)
 
     def weighted_mean(self, weights: Tensor) -> Tensor:
         """Returns each template's mean row under non-negative weights: [R] -> [B, D]."""

@@ -14,8 +14,8 @@ from torch.nn import functional as F
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.config import Config
 from conan_engine.model import CoNAN
-from conan_engine.training.agreement import Agreement, agreement_rank
-from conan_engine.training.attention import initialise_attention, key_projection, summarise
+from conan_engine.training.agreement import Agreement, AgreementSize, Layers
+from conan_engine.training.attention import cues, initialise_attention, key_projection, summarise
 from conan_engine.training.batch import PackedBatch
 from conan_engine.training.method import Method, RowPCA, dropout, mlp_lr_scale
 from conan_engine.training.rescaling import for_scaled_rows
@@ -24,27 +24,41 @@ from conan_engine.training.settings import Settings
 _SUMMARY_GAIN = 0.15  # small inputs keep the MLP simple, which suits new subjects better
 _CONTEXT_GAIN = 2.0
 _FIRST_BIAS_STD = 0.3
-_LR_SCALES = {"network": 2, "gate": 10, "query_steps": 15, "constant_step": 15, "agreement": 100}
+_CUE_WEIGHT_STD = 0.3
+_QUERY_GAIN = 4.0
+_DIRECTION_STDS = (0.0, 0.01, 0.01)  # the gated ones can't start at zero, as their gates do
+_LR_SCALES = {  # by the start of a parameter's name
+    "network": 1,
+    "gates": 3,
+    "cue_weights": 10,
+    "agreement.contrast_weights": 10,
+    "directions": 15,
+    "query_steps": 15,
+    "query_gains": 100,
+    "agreement": 100,
+}
 
 
 class PackedCoNAN(Method):
     """CoNAN, initialised from the checkpoint `start`, or else with weights from the agreement term alone.
 
-    The context is `gate * constant + mlp(summary) + agreement(summary)`. Only its direction counts, so the scalar gate,
-    which reads the last hidden layer, decides for each template how much the other two terms matter.
+    The context is the sum of a constant, the MLP's output, the agreement term, and a few `directions`, such as that of
+    a frame's quality. The `gates` read the last hidden layer, and set how much of each direction a template gets.
+    The first layer reads the attention's `cues` beside the summary, and learns faster from those.
     """
 
     summary_centre: Tensor
-    anchor: Tensor  # the constant's initial value
+    anchor: Tensor  # the constant
     context_scaling: Tensor  # [D, D]: the preconditioner, on the context's scale
+    query_axes: Tensor  # [2, D]: along these, a query's slope on sharpness and its token's logit have their own gains
+    cues: Tensor
 
     def __init__(self, pca: RowPCA, settings: Settings, config: Config, start: Checkpoint | None = None) -> None:
         super().__init__(pca, settings)
         self._config, self._dropout, self._row_scale = config, settings.dropout, pca.scale
         self._summary_gain = _SUMMARY_GAIN * config.dim**0.5
-        rank = 0 if start else agreement_rank(config)  # a checkpoint has the term among its ordinary units
-        self.agreement = Agreement(pca, config, self._summary_gain) if rank else None
-        self.network = CoNAN(replace(config, hidden=tuple(width - 2 * rank for width in config.hidden)))
+        size = AgreementSize() if start else AgreementSize.of(config)  # a checkpoint has it among its ordinary units
+        self.network = CoNAN(replace(config, hidden=size.free_widths(config.hidden)))
         del self.network.probe
         self.network.requires_grad_(False).mlp.requires_grad_()
         initialise_attention(self.network, pca)
@@ -55,41 +69,51 @@ class PackedCoNAN(Method):
         for tensor in self.network.layers[-1].parameters():
             nn.init.zeros_(tensor)
         self.query_steps = nn.Parameter(torch.zeros(2, config.heads, config.dim))
-        self.constant_step = nn.Parameter(torch.zeros(config.dim))
-        self.gate = nn.Parameter(torch.zeros(1, self.network.layers[-1].in_features))
+        self.query_gains = nn.Parameter(torch.zeros(2, config.heads, 2))
+        self.register_buffer("query_axes", torch.stack([pca.sharpness, pca.spare_axis]))
+        first, last = self.network.layers[0], self.network.layers[-1]
+        self.directions = nn.Parameter(
+            torch.tensor(_DIRECTION_STDS)[:, None] * torch.randn(len(_DIRECTION_STDS), config.dim)
+        )
+        self.gates = nn.Parameter(torch.zeros(len(self.directions), last.in_features))
+        self.register_buffer("cues", cues(pca, config) / self._summary_gain)
+        cue_weight_std = _CUE_WEIGHT_STD if size.axes else 0
+        self.cue_weights = nn.Parameter(cue_weight_std * torch.randn(first.out_features, len(self.cues)))
 
         with torch.no_grad():
-            self.register_buffer("summary_centre", self._summary(pca.sample).mean(0))
+            summary = self._summary(pca.sample)
+        self.register_buffer("summary_centre", summary.mean(0))
+        sample = (summary - self.summary_centre) * self._summary_gain
+        self.agreement = Agreement(pca, config, self._summary_gain, sample) if size.axes else None
         self.register_buffer("anchor", pca.spare_axis.clone())  # it gives all rows nearly the same weight
         self.register_buffer("context_scaling", self.preconditioner * _CONTEXT_GAIN * config.temperature)
         if start is not None:
             self._load(for_scaled_rows(start, 1 / pca.scale), pca.sample)
 
     def lr_scale(self, name: str) -> float:
-        return _LR_SCALES[name.partition(".")[0]] * mlp_lr_scale(self.get_parameter(name))
+        scale = next(scale for start, scale in _LR_SCALES.items() if name.startswith(start))
+        return scale * mlp_lr_scale(self.get_parameter(name)) if name.startswith(("network", "gates")) else scale
 
     def pool(self, batch: PackedBatch) -> Tensor:
-        config = self._config
-        context = F.normalize(self._context((self._summary(batch) - self.summary_centre) * self._summary_gain), dim=1)
-        weights = batch.softmax(batch.dot(batch.unit_rows, context) / config.temperature)
-        return batch.pool(batch.unit_rows if config.pool_unit_rows else batch.rows, weights)
+        summary = (self._summary(batch) - self.summary_centre) * self._summary_gain
+        return batch.pool_by_context(self._context(summary), self._config)
 
     def _context(self, summary: Tensor) -> Tensor:
         """Returns the context [B, D] of a standardised summary."""
-        *hidden, last = self.network.layers
-        values = summary
-        for layer in hidden:
-            values = dropout(F.leaky_relu(layer(values), self._config.negative_slope), self._dropout, self.training)
-        context: Tensor = (1 + values @ self.gate.T) * self._constant + last(values) @ self.context_scaling
-        return context + self.agreement(summary) if self.agreement else context
-
-    @property
-    def _constant(self) -> Tensor:
-        return self.anchor + self.constant_step @ self.context_scaling
+        term, of_contrasts = self.agreement(summary) if self.agreement else (0, 0)
+        first, *others = self.network.layers
+        inputs, outputs = summary, first(summary) + summary @ self.cues.T @ self.cue_weights.T
+        for index, layer in enumerate(others):
+            inputs = dropout(F.leaky_relu(outputs, self._config.negative_slope), self._dropout, self.training)
+            outputs = layer(inputs) + (0 if index else of_contrasts)
+        steps = outputs + self.directions[0] + inputs @ self.gates.T @ self.directions
+        context: Tensor = self.anchor + steps @ self.context_scaling + term
+        return context
 
     @property
     def _to_key(self) -> Tensor:
-        return key_projection(self.network, self.query_steps @ self.preconditioner)
+        steps = _QUERY_GAIN * self.query_steps @ self.preconditioner + self.query_gains @ self.query_axes
+        return key_projection(self.network, steps)
 
     def _summary(self, batch: PackedBatch) -> Tensor:
         return summarise(self.network, self._to_key, batch)
@@ -100,10 +124,10 @@ class PackedCoNAN(Method):
         exact, config = deepcopy(self).to("cpu", torch.float64), self._config
         state = {name.removeprefix("network."): tensor for name, tensor in exact.state_dict().items()}
         state["attention.in_proj_weight"][config.dim : 2 * config.dim] = exact._to_key.flatten(0, 1)
-        *hidden, last = exact.network.layers
-        weight = exact.context_scaling @ last.weight + exact._constant[:, None] * exact.gate
-        bias = exact.context_scaling @ last.bias + exact._constant
-        layers: list[tuple[Tensor, Tensor]] = [*((layer.weight, layer.bias) for layer in hidden), (weight, bias)]
+        layers: Layers = [(layer.weight, layer.bias) for layer in exact.network.layers]
+        layers[0] = layers[0][0] + exact.cue_weights @ exact.cues, layers[0][1]
+        weight, bias = layers[-1][0] + exact.directions.T @ exact.gates, layers[-1][1] + exact.directions[0]
+        layers[-1] = exact.context_scaling @ weight, exact.context_scaling @ bias + exact.anchor
         for number, (weight, bias) in enumerate(exact.agreement.fold(layers) if exact.agreement else layers):
             state |= {f"mlp.{number}.weight": weight.detach(), f"mlp.{number}.bias": bias.detach()}
         state["mlp.0.weight"] *= self._summary_gain

@@ -14,7 +14,7 @@ from conan_engine.model import CoNAN
 from conan_engine.training.attention import attention_values, summarise
 from conan_engine.training.batch import PackedBatch
 
-_SIZE_FLOOR = 0.1
+_SIZE_FLOOR = 0.03
 
 
 def for_scaled_rows(checkpoint: Checkpoint, scale: float) -> Checkpoint:
@@ -34,7 +34,6 @@ def for_scaled_rows(checkpoint: Checkpoint, scale: float) -> Checkpoint:
     return replace(checkpoint, tensors=checkpoint.tensors | scaled)
 
 
-@torch.no_grad()
 def equalised(checkpoint: Checkpoint, sample: Dataset) -> Checkpoint:
     """Returns an equivalent checkpoint that loses less accuracy in int8, by the activations on `sample`.
 
@@ -45,32 +44,39 @@ def equalised(checkpoint: Checkpoint, sample: Dataset) -> Checkpoint:
     network, batch = CoNAN.from_checkpoint(checkpoint), PackedBatch(sample, 1, torch.device("cpu"))
     config, attention = network.config, network.attention
     to_key = attention.in_proj_weight.view(3, config.heads, -1, config.dim)[1]
-    activations = summarise(network, to_key, batch)
+    activations = [summarise(network, to_key, batch).requires_grad_()]
+    for layer in network.layers[:-1]:
+        activations.append(F.leaky_relu(layer(activations[-1]), config.negative_slope))
+    pooled = batch.pool_by_context(network.layers[-1](activations[-1]), config)
+    vectors = F.normalize(torch.where(batch.is_probe[:, None], network.probe(pooled), pooled))
+    noise = torch.randn(vectors.shape, generator=torch.Generator().manual_seed(0))
+    gradients = torch.autograd.grad(vectors, activations, noise)
 
-    if "attention" in config.summary:
-        outgoing = network.layers[0].weight[:, : config.dim] @ attention.out_proj.weight
-        factors = _factors(attention_values(network, to_key, batch), outgoing)
-        attention.in_proj_weight[-config.dim :] *= factors[:, None]
-        attention.in_proj_bias[-config.dim :] *= factors
-        attention.out_proj.weight.div_(factors)
-
-    for layer, following in pairwise(network.layers):
-        activations = F.leaky_relu(layer(activations), config.negative_slope)
-        factors = _factors(activations, following.weight)
-        layer.weight.mul_(factors[:, None])
-        layer.bias.mul_(factors)
-        following.weight.div_(factors)
-        activations *= factors
+    with torch.no_grad():
+        if "attention" in config.summary:
+            of_values = gradients[0][:, : config.dim] @ attention.out_proj.weight
+            factors = _factors(attention_values(network, to_key, batch), of_values)
+            attention.in_proj_weight[-config.dim :] *= factors[:, None]
+            attention.in_proj_bias[-config.dim :] *= factors
+            attention.out_proj.weight.div_(factors)
+        for index, (layer, following) in enumerate(pairwise(network.layers), 1):
+            factors = _factors(activations[index], gradients[index])
+            layer.weight.mul_(factors[:, None])
+            layer.bias.mul_(factors)
+            following.weight.div_(factors)
     return network.to_checkpoint()
 
 
-def _factors(activations: Tensor, outgoing: Tensor) -> Tensor:
-    """Returns the factors [K] that make each column of `activations` [B, K] as large as its weights' [outputs, K].
+def _factors(activations: Tensor, gradients: Tensor) -> Tensor:
+    """Returns the factors [K] for `activations` [B, K], given the vectors' `gradients` [B, K] with respect to them.
 
-    The sizes have a floor, since a unit that the sample hardly activates may be fully active for other templates.
+    The rounding error grows with a template's largest activation, for which the 4-norm stands in, and its effect with
+    the gradients' norm. These powers minimise the product. The sizes have a floor, since a unit that the sample hardly
+    activates may be fully active for other templates.
     """
-    sizes, weights = (
-        F.normalize(values.norm(dim=0), p=1, dim=0) * values.shape[1] for values in (activations, outgoing)
+    sizes, effects = (
+        (F.normalize(norms, p=1, dim=0) * len(norms)).clamp(min=_SIZE_FLOOR)
+        for norms in (activations.norm(p=4, dim=0), gradients.norm(dim=0))
     )
-    factors: Tensor = (weights.clamp(min=_SIZE_FLOOR) / sizes.clamp(min=_SIZE_FLOOR)).sqrt()
+    factors: Tensor = (effects / sizes**2) ** (1 / 3)
     return factors

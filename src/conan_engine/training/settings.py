@@ -32,7 +32,7 @@ class Settings:
     dropout: Annotated[float, "The dropout probability after each hidden layer of CoNAN's MLP."] = 0.0
     loss_temperature: Annotated[float, "The temperature of the contrastive loss."] = 0.05
     across_roles: bool = True  # the loss compares probes with gallery templates only
-    pooled_loss: Annotated[float, "The weight of a second loss, taken before the probe layer."] = 1.3
+    pooled_loss: Annotated[float, "The weight of a second loss, taken before the probe layer."] = 0.1
     memory: Annotated[int, "The size of the cross-batch memory, in templates."] = 0
     whitening: Annotated[float, "The strength of the whitening that initialises the probe layer."] = 0.5
     least_kept: Annotated[float, "Templates are cut to a random fraction of their rows, at least this one."] = 0.3

@@ -29,7 +29,7 @@ from conan_engine.training.settings import Progress, Settings
 _CHUNK_VALUES = 1 << 22
 _EMA_STEP = 0.04
 _VALIDATION_TEMPLATES, _MAX_VALIDATION_MIXES = 1500, 4
-_RESUME_FORMAT = "conan-engine-training/2"
+_RESUME_FORMAT = "conan-engine-training/3"
 _MAY_CHANGE_ON_RESUME = ("epochs", "patience", "device", "check_extractor")
 
 M = TypeVar("M", bound=Method)

@@ -29,8 +29,9 @@ _RIDGE = 0.4
 _PHOTO_NORM_MARGIN = 2
 _TEACHER_EPOCHS = 12
 _TEACHER_LOSS = 40.0
+_TEACHER_POOLED_LOSS = 2.0  # with no intruders, it can be high
 # Two parts of a track score far higher than real mates do, which calls for a higher loss temperature.
-_TEACHER_TEMPERATURE_FACTOR = 3
+_TEACHER_TEMPERATURE_FACTOR = 4
 
 
 def track_notes(dataset: Dataset) -> list[str]:
@@ -82,7 +83,6 @@ def student_trainer(
     data: TrainingData, settings: Settings, config: Config, on_progress: Callable[[Progress], object]
 ) -> Trainer[PackedCoNAN]:
     """Trains the teacher, and returns the trainer of a CoNAN that learns from it and has its probe layer."""
-    settings = replace(settings, close_ups=0)  # a track's own frames would pass for close-ups far too easily
     teacher = _teacher_trainer(data, settings, config)
     probe = teacher.fit(on_progress).probe
     if config.row_norm:  # some extractors give a sharp photo a longer row than any frame of a track
@@ -92,6 +92,9 @@ def student_trainer(
         student = PackedCoNAN(data.pca, settings, config)
         student.probe = probe  # frozen, as the teacher is
         student.uses_pooled_loss = False
+        if student.agreement:  # these layers would learn what far frames look like, and fail on gallery photos
+            for layer in (student.network.layers[0], student.network.layers[-1]):
+                layer.weight.requires_grad_(False)
         return student
 
     def imitation_loss(vectors: Tensor, mixed: MixedBatch) -> Tensor:
@@ -99,7 +102,8 @@ def student_trainer(
         distances: Tensor = 1 - torch.linalg.vecdot(vectors, teacher.vectors(mixed.originals).to(vectors.device))
         return _TEACHER_LOSS * distances.mean()
 
-    return Trainer(build, data, settings, imitation_loss)
+    # The tracks have already lost their sharpest frames to the gallery, so they are cut only half as much.
+    return Trainer(build, data, replace(settings, least_kept=(1 + settings.least_kept) / 2), imitation_loss)
 
 
 def _teacher_trainer(data: TrainingData, settings: Settings, config: Config) -> Trainer[PackedCoNAN]:
@@ -107,9 +111,14 @@ def _teacher_trainer(data: TrainingData, settings: Settings, config: Config) -> 
 
     Its run is short and isn't saved. A resumed run repeats it, so it can't depend on the settings that may change then.
     """
-    temperature = _TEACHER_TEMPERATURE_FACTOR * settings.loss_temperature
     settings = replace(
-        settings, intruders=0, loss_temperature=temperature, epochs=_TEACHER_EPOCHS, patience=Settings.patience
+        settings,
+        intruders=0,
+        close_ups=0,
+        loss_temperature=_TEACHER_TEMPERATURE_FACTOR * settings.loss_temperature,
+        pooled_loss=_TEACHER_POOLED_LOSS,
+        epochs=_TEACHER_EPOCHS,
+        patience=Settings.patience,
     )
     config = replace(config, hidden=(), summary=("token",))
     return Trainer(lambda: PackedCoNAN(data.pca, settings, config), data, settings)
