@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from conan_engine.client.call import Call, CropsCall, fingerprint_call
 from conan_engine.client.settings import Target
 from conan_engine.client.shared_memory import SharedMemory
-from conan_engine.client.transport import Request, Transport
+from conan_engine.client.transport import Request, Transport, timeout_error
 from conan_engine.errors import (
     Cause,
     DeadlineError,
@@ -27,6 +27,9 @@ from conan_engine.errors import (
 )
 from conan_engine.protocol import RECOGNISER, SEALED, Limits, Tensors
 from conan_engine.templates import Templates
+
+_LARGE_BYTES = 1 << 19
+"""From this size on, a request isn't sent to a server that may still hold an abandoned one."""
 
 
 class Replica:
@@ -43,6 +46,7 @@ class Replica:
         self._connected: Transport | None = None
         self._version = ""  # that of the pinned fingerprint, or else the newest
         self._is_newest = True
+        self._is_backed_up = False  # a request timed out over HTTP, and none was answered since
 
     @cached_property
     def _transport(self) -> Transport:
@@ -72,12 +76,9 @@ class Replica:
             raise ModelChangedError
         self.last_used = time.monotonic()
         try:
-            transport, shared = self._transport, self._shared_memory
-            if type(call) is CropsCall:
-                answer = await self._infer_crops(call.request(part), timeout)
-            else:
-                shared_answer = await shared.infer(transport, call, part, self._version, timeout) if shared else None
-                answer = shared_answer or await transport.infer(call.request(part), self._version, timeout)
+            must_probe = self._is_backed_up and call.size(part) >= _LARGE_BYTES
+            answer = await (self._send_after_probe if must_probe else self._send)(call, part, timeout)
+            self._is_backed_up = False
         except (ServerError, TemplateError) as error:
             if cached and may_be_stale(error) and await self.fetch_limits(timeout) != call.limits:
                 raise ModelChangedError from None
@@ -98,6 +99,27 @@ class Replica:
     async def share_gpu(self, templates: Templates, timeout: float) -> bool:
         """Returns whether templates that are on a GPU can reach this server through CUDA shared memory."""
         return await self._shared_memory.open_gpu(self._transport, templates, timeout) if self._shared_memory else False
+
+    async def _send(self, call: Call[Any], part: Any, timeout: float) -> Tensors:
+        if type(call) is CropsCall:
+            return await self._infer_crops(call.request(part), timeout)
+        transport, shared = self._transport, self._shared_memory
+        shared_answer = await shared.infer(transport, call, part, self._version, timeout) if shared else None
+        return shared_answer or await transport.infer(call.request(part), self._version, timeout)
+
+    async def _send_after_probe(self, call: Call[Any], part: Any, timeout: float) -> Tensors:
+        """Sends a request once a tiny one has been answered, both within `timeout`.
+
+        HTTP can't cancel a request, so Triton holds one that timed out until its turn comes. The tiny one queues behind
+        it. Without that wait, each timeout would add another large request to the server's memory.
+        """
+        probe, end = fingerprint_call(call.limits), time.monotonic() + timeout
+        with suppress(DeadlineError):
+            with suppress(TemplateError):
+                await self._transport.infer(probe.request(probe.parts[0]), self._version, timeout)
+            if (left := end - time.monotonic()) > 0:
+                return await self._send(call, part, left)
+        raise timeout_error(self._target, timeout)
 
     async def _infer_crops(self, request: Request, timeout: float) -> Tensors:
         """Calls the ensemble. That ends in the newest version, so for an older one this takes its two steps in turn."""
@@ -127,7 +149,9 @@ class Replica:
         if isinstance(error, OverloadedError):
             return
         self.cooldown_until = time.monotonic() + max(1, 5 * seconds)
-        if not isinstance(error, DeadlineError):  # it may restart with other settings; a slow one needs no more work
+        if isinstance(error, DeadlineError):
+            self._is_backed_up = self._target.protocol == "http"
+        else:  # it may restart with other settings; a slow one needs no more work
             self.limits = None
             if self._shared_memory:
                 self._shared_memory.forget_refusal()

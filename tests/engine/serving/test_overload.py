@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -9,6 +10,7 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from conan_engine import DeadlineError, OverloadedError, ServerError, TemplateError
+from conan_engine.client.http import HttpTransport
 from conan_export.repository import Layout
 from conan_export.serving.server import Timeouts, run_server
 from helpers.servers import CRASH, HELD, PROTOCOLS, SMALL, Fleet, add_model, eventually, holding, metric
@@ -23,6 +25,7 @@ def pair(tmp_path_factory):
     add_model(repository, "narrow", checkpoint, code="faulty.py", layout=Layout(max_batch=1, max_queue=3))
     add_model(repository, "counted", checkpoint, code="faulty.py", layout=Layout(instances=2))
     add_model(repository, "abandoned", checkpoint, code="faulty.py", layout=Layout(max_batch=1))
+    add_model(repository, "backlog", checkpoint, code="faulty.py")
     add_model(repository, "repeated", checkpoint)
     with run_server(repository, timeouts=Timeouts(hang=600)) as server:
         yield Fleet(server, repository, checkpoint)
@@ -117,6 +120,37 @@ def test_requests_that_nobody_awaits_are_not_computed(pair, protocol):
         call.result()
     eventually(lambda: counted("refusals_total", cause="ABANDONED") > abandoned and not counted("queued_requests"))
     eventually(lambda: counted("rows_total") > computed)
+
+
+def test_after_a_timeout_over_http_no_more_large_requests_are_sent_until_the_server_answers(pair, monkeypatch):
+    rng, sizes, infer = np.random.default_rng(0), [], HttpTransport.infer
+    held, rows = faces(rng, 3, 128), faces(rng, 2048, 128)
+    held[0, 0] = HELD
+
+    async def noting_size(transport, request, *arguments):
+        sizes.append(sum(map(len, request.rows)) // len(rows))
+        return await infer(transport, request, *arguments)
+
+    monkeypatch.setattr(HttpTransport, "infer", noting_size)
+    options = {"timeout": 0.3, "retry_for": 0, "shared_memory": False}
+    with pair.client("grpc", "backlog") as other, pair.client("http", "backlog", **options) as client:
+        with ThreadPoolExecutor(1) as pool, holding(pair, "backlog") as await_busy:
+            pool.submit(other.aggregate, [held], role="probe")
+            await_busy()
+            for _ in range(3):
+                with pytest.raises(DeadlineError, match=r"within 0\.3 s"):
+                    client.aggregate([rows], role="probe")
+        assert sizes == [1, 0, 0]
+
+        def is_answered():
+            with suppress(ServerError):
+                assert_matches_oracle(client.aggregate([rows], role="probe"), pair.checkpoints, [rows], "probe")
+                return True
+
+        eventually(is_answered)
+        sizes.clear()
+        is_answered()
+        assert sizes == [1]
 
 
 @pytest.mark.server
