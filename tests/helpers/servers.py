@@ -9,7 +9,6 @@ import tempfile
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,7 +16,6 @@ from types import SimpleNamespace
 import numpy as np
 import psutil
 import pytest
-import tritonclient.utils
 import urllib3
 
 from conan_engine import Client
@@ -29,6 +27,7 @@ from conan_export.serving.process import TritonProcess
 from conan_export.serving.server import Server
 from helpers.cases import STRICT
 from helpers.support import random_checkpoint
+from helpers.traffic import nvidia, triton_inputs
 
 SMALL = {"dim": 128, "hidden": [64, 64]}
 PROTOCOLS = ("grpc", "http")
@@ -37,10 +36,6 @@ GATHERED = 12
 """The models named `gathering…` run nothing until this many templates are waiting."""
 SLOW, CRASH, MISSHAPEN, RESTLESS, REPLACED, NEWER, HANG, HELD, POISON, COSTLY, OLDER = range(101, 112)
 """The faults of triton_models/faulty.py. SLOW, HANG and HELD make `.busy` in the model's folder; HELD awaits `.go`."""
-
-
-def nvidia(protocol):
-    return import_module(f"tritonclient.{protocol}")
 
 
 @dataclass
@@ -66,13 +61,8 @@ class Fleet:
 
     def send(self, protocol, model, arrays, **options):
         """One request with any inputs, through NVIDIA's own client."""
-        inputs = []
-        for name, array in arrays.items():
-            kind = tritonclient.utils.np_to_triton_dtype(array.dtype)
-            inputs.append(nvidia(protocol).InferInput(name, array.shape, kind))
-            inputs[-1].set_data_from_numpy(array)
         with self.raw(protocol) as client:
-            return client.infer(model, inputs, **options)
+            return client.infer(model, triton_inputs(protocol, **arrays), **options)
 
     def requests(self, model):
         """How many requests the model has answered. Triton counts each just after it has sent the response."""

@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from itertools import cycle
 
 import numpy as np
@@ -172,9 +173,14 @@ def _bad(client, call, rng):
     return f"accepted {cause.name}"
 
 
-def triton_inputs(**arrays):
+def nvidia(protocol):
+    return import_module(f"tritonclient.{protocol}")
+
+
+def triton_inputs(protocol="grpc", **arrays):
+    library = nvidia(protocol)
     return [
-        triton.InferInput(name, array.shape, triton.np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
+        library.InferInput(name, array.shape, triton.np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
         for name, array in arrays.items()
     ]
 

@@ -156,7 +156,7 @@ class RequestQueue:
             for request, caller, since in self._queue
             if timeout <= caller.timeout < math.inf and now - since < caller.timeout
         ]
-        size, templates = sum(one.rows.nbytes for one in ahead), sum(len(one.lengths) for one in ahead)
+        size, templates = _totals(ahead)
         return min((one.seconds * min(size / one.size, templates / one.templates) for one in self._timings), default=0)
 
     def _may_bypass(self, requests: list[Request]) -> bool:
@@ -270,11 +270,16 @@ class RequestQueue:
 
     def _record(self, requests: list[Request], seconds: float) -> None:
         """Notes how long a batch took, and sets the size of the next."""
-        size, templates = sum(one.rows.nbytes for one in requests), sum(len(one.lengths) for one in requests)
+        size, templates = _totals(requests)
         self._batch_bytes = min(max(int(size / seconds * _BATCH_SECONDS), MIN_BATCH_BYTES), MAX_BATCH_BYTES)
         if size >= _LARGE_BYTES and templates:
             with self._changed:
                 self._timings.append(_Timing(seconds, size, templates))
+
+
+def _totals(requests: list[Request]) -> tuple[int, int]:
+    """Returns the bytes of these requests' rows, and the number of their templates."""
+    return sum(one.rows.nbytes for one in requests), sum(len(one.lengths) for one in requests)
 
 
 def _reply(waiting: list[_Waiting], answers: Sequence[Answer]) -> None:

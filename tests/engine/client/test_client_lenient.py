@@ -8,7 +8,7 @@ import urllib3
 
 from conan_engine import Cause, TemplateError
 from helpers import cases
-from helpers.servers import OLDER, eventually, metric, nvidia
+from helpers.servers import OLDER, eventually, metric
 from helpers.support import faces
 
 ROWS = faces(np.random.default_rng(0), 4, 128)
@@ -38,12 +38,7 @@ def test_refusals_cost_no_further_request_and_are_counted(fleet, protocol):
 def test_a_raw_client_can_ask_for_statuses(fleet, protocol):
     arrays = {"embeddings": np.stack([ROWS] * 4), "lengths": np.int32([[5], [3], [4], [4]])}
     arrays["role"], arrays["embeddings"][3, 0, 0] = np.int32([[0], [1], [7], [0]]), np.nan
-    kinds = {"embeddings": "FP32", "lengths": "INT32", "role": "INT32"}
-    inputs = [nvidia(protocol).InferInput(name, arrays[name].shape, kinds[name]) for name in arrays]
-    for one, array in zip(inputs, arrays.values(), strict=True):
-        one.set_data_from_numpy(array)
-    with fleet.raw(protocol) as client:
-        answer = client.infer("d128", inputs, parameters={"strict": False})
+    answer = fleet.send(protocol, "d128", arrays, parameters={"strict": False})
     assert answer.as_numpy("status").ravel().tolist() == [Cause.LENGTH, 0, Cause.ROLE, Cause.MAGNITUDE]
     vectors, weights = np.zeros((4, 128)), np.zeros((4, 4))
     [(vectors[1], weights[1, :3])] = cases.oracle_answers(fleet.checkpoints["d128"], [ROWS[:3]], ["gallery"])

@@ -7,9 +7,10 @@ from tritonclient.utils import InferenceServerException
 
 from conan_engine import Cause
 from helpers import cases
-from helpers.servers import eventually, nvidia
+from helpers.servers import eventually
 from helpers.soak import megabytes
 from helpers.support import faces
+from helpers.traffic import nvidia
 
 ROWS = faces(np.random.default_rng(0), 6, 128)
 

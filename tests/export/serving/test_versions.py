@@ -23,14 +23,13 @@ from helpers.servers import (
     SMALL,
     eventually,
     metric,
-    nvidia,
     served_fingerprint,
     skip_draining,
     stubs_of,
     triton_of,
 )
 from helpers.support import command, faces
-from helpers.traffic import Traffic, make_calls
+from helpers.traffic import Traffic, make_calls, nvidia, triton_inputs
 
 pytestmark = pytest.mark.server
 
@@ -59,10 +58,7 @@ def naming(server, version, engine):
 
     def call(protocol):
         library, url = nvidia(protocol), getattr(server, f"{protocol}_url").removeprefix("http://")
-        inputs = [
-            library.InferInput(name, one.shape, "FP32" if one.ndim == 3 else "INT32").set_data_from_numpy(one)
-            for name, one in arrays.items()
-        ]
+        inputs = triton_inputs(protocol, **arrays)
         with library.InferenceServerClient(url) as client:
             while not over.wait(0.005):
                 answer = client.infer("conan", inputs, model_version=str(version))
