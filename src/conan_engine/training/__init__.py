@@ -52,6 +52,8 @@ def train(
             "fine-tuning needs subject ids: a model that is trained on tracks alone starts afresh, from no checkpoint"
         )
     with needs_extra("train"):
+        import torch
+
         from conan_engine.training.conan import PackedCoNAN
         from conan_engine.training.data import TrainingData
         from conan_engine.training.rescaling import equalised
@@ -76,14 +78,17 @@ def train(
         resume_file = ResumeFile(state, save_every, settings, inputs)
     if start and is_untrained(start.config, start.fingerprint):
         start = None  # its size is kept, but it has no weights worth keeping
-    if unlabelled:
-        if resume_file and resume_file.path.exists():
-            resume_file.load()  # refuses another run's file before the teacher is trained
-        trainer = student_trainer(training_data, settings, config, lambda one: report(replace(one, is_teacher=True)))
-    else:
-        trainer = Trainer(lambda: PackedCoNAN(training_data.pca, settings, config, start), training_data, settings)
-    checkpoint = trainer.fit(report, resume_file).to_checkpoint()
-    return equalised(checkpoint, training_data.sampler.batch(0, settings).templates)
+    with torch.inference_mode(False):  # which also turns gradients on, whatever the caller's mode
+        if unlabelled:
+            if resume_file and resume_file.path.exists():
+                resume_file.load()  # refuses another run's file before the teacher is trained
+            trainer = student_trainer(
+                training_data, settings, config, lambda one: report(replace(one, is_teacher=True))
+            )
+        else:
+            trainer = Trainer(lambda: PackedCoNAN(training_data.pca, settings, config, start), training_data, settings)
+        checkpoint = trainer.fit(report, resume_file).to_checkpoint()
+        return equalised(checkpoint, training_data.sampler.batch(0, settings).templates)
 
 
 @contextmanager

@@ -23,12 +23,12 @@ from conan_engine.training.method import RowPCA
 Layers = list[tuple[Tensor, Tensor]]
 """The weight and the bias of each layer of an MLP."""
 
-_AXES_PER_UNIT = 0.3  # which leaves a tenth of the first layer, beside the term and one more contrast
+_AXES_PER_UNIT = 0.3  # an axis takes two units for the term and one for a second contrast, so a tenth stays free
 _MAX_AXES, _MAX_CONTRASTS = 192, 6
 _STATISTICS = ("mean", "median")
-# The initial gains of the first two sums, by head and by statistic. Further sums start at random.
+# The initial gains of the first two sums: by head, and of the median or else the mean. Further sums start at random.
 _HEAD_GAINS = ((1.0, -0.2, 0.0, 0.0), (1.0, -1.0, 0.0, 0.0))
-_STATISTIC_GAINS = (0.0, 0.3)
+_STATISTIC_GAIN = 0.3
 _LOGIT_GAIN = 20.0
 _CONTRAST_GAIN = 60.0
 _CONTRAST_WEIGHT_STD = 0.2
@@ -39,41 +39,45 @@ _block_diagonal: Callable[..., Tensor] = torch.block_diag  # which has no annota
 class AgreementSize(NamedTuple):
     """The number of principal axes and of contrasts. The first contrast is that of the agreement term's own sum."""
 
-    axes: int = 0
+    rank: int = 0
     contrasts: int = 0
 
     @classmethod
     def of(cls, config: Config) -> Self:
         """Returns the largest size that leaves every hidden layer some units. Contrasts need two hidden layers."""
-        if not {"attention", *_STATISTICS}.intersection(config.summary):
+        if not {"attention", *_STATISTICS}.intersection(config.summary) or abs(config.negative_slope) == 1:
             return cls()
-        axes = min(int(_AXES_PER_UNIT * min(config.hidden, default=0)), _MAX_AXES, config.dim - 1)
-        if not axes or len(config.hidden) < 2:
-            return cls(axes)
-        return cls(axes, min((config.hidden[0] - axes - 1) // (axes + 2), _MAX_CONTRASTS))
+        rank = min(int(_AXES_PER_UNIT * min(config.hidden, default=0)), _MAX_AXES, config.dim - 1)
+        if not rank or len(config.hidden) < 2:
+            return cls(rank)
+        return cls(rank, min((config.hidden[0] - rank - 1) // (rank + 2), _MAX_CONTRASTS))
 
     def free_widths(self, hidden: tuple[int, ...]) -> tuple[int, ...]:
         """Returns the number of units that `Agreement.fold` leaves in each hidden layer."""
-        of_contrasts = self.axes * max(self.contrasts - 1, 0) + 2 * self.contrasts
-        return tuple(width - 2 * self.axes - (0 if index else of_contrasts) for index, width in enumerate(hidden))
+        widths = [width - 2 * self.rank for width in hidden]
+        if self.contrasts:
+            widths[0] -= self.rank * (self.contrasts - 1) + 2 * self.contrasts
+        return tuple(widths)
 
 
 class Agreement(nn.Module):
     """Reads summaries [B, parts * D] that are centred and multiplied by `summary_gain`, such as those of `sample`."""
 
-    axes: Tensor  # [D, axes]
+    axes: Tensor  # [D, rank]
     contrast_centre: Tensor
 
     def __init__(self, pca: RowPCA, config: Config, summary_gain: float, sample: Tensor) -> None:
         super().__init__()
         self._config, self._summary_gain, self._size = config, summary_gain, AgreementSize.of(config)
-        axes, contrasts = self._size
-        self.register_buffer("axes", pca.total.axes[:, :axes].clone())
+        rank, contrasts = self._size
+        self.register_buffer("axes", pca.total.axes[:, :rank].clone())
         gains = torch.randn(max(contrasts, 1), config.heads + len(_STATISTICS)) / 2
-        for row, of_heads in zip(gains, _HEAD_GAINS, strict=False):
-            row.copy_(torch.tensor([*(of_heads * config.heads)[: config.heads], *_STATISTIC_GAINS]))
+        statistic_gains = (0, _STATISTIC_GAIN) if "median" in config.summary else (_STATISTIC_GAIN, 0)
+        for row, head_gains in zip(gains, _HEAD_GAINS, strict=False):
+            row.copy_(torch.tensor([*(head_gains * config.heads)[: config.heads], *statistic_gains]))
         self.gains = nn.Parameter(gains)
-        self.log_axis_gains = nn.Parameter(torch.zeros(2, axes))  # in the agreement term, and in the contrasts
+        self.log_term_gains = nn.Parameter(torch.zeros(rank))
+        self.log_contrast_gains = nn.Parameter(torch.zeros(rank))
         second_width = self._size.free_widths(config.hidden)[1] if contrasts else 1
         self.contrast_weights = nn.Parameter(torch.randn(second_width, contrasts) * _CONTRAST_WEIGHT_STD)
         self.register_buffer("contrast_centre", self._contrasts(self._sums(sample)).detach().mean(0))
@@ -84,12 +88,12 @@ class Agreement(nn.Module):
         return sums[:, 0] @ self._decoder().T, (self._contrasts(sums) - self.contrast_centre) @ self.contrast_weights.T
 
     def _sums(self, summary: Tensor) -> Tensor:
-        """Returns the weighted sums of the pools, [B, sums, axes]. A head has at most D / H - 1 of the axes."""
+        """Returns the weighted sums of the pools, [B, sums, rank]. A head has at most D / H - 1 of the axes."""
         config = self._config
         parts = dict(zip(config.summary, torch.split(summary, config.dim, 1), strict=True))
         absent = summary.new_zeros(len(summary), config.dim)
         heads = parts.get("attention", absent).reshape(len(summary), config.heads, -1)[:, :, :-1]
-        pools = [F.pad(heads, (0, self._size.axes - heads.shape[2]))]  # a negative amount cuts
+        pools = [F.pad(heads, (0, self._size.rank - heads.shape[2]))]  # a negative amount cuts
         pools += [(parts.get(name, absent) @ self.axes)[:, None] for name in _STATISTICS]
         return self.gains @ torch.cat(pools, 1) / self._summary_gain
 
@@ -98,11 +102,11 @@ class Agreement(nn.Module):
 
     def _norm_weights(self) -> Tensor:
         """Returns each axis's weight in a contrast."""
-        return self.log_axis_gains[1].exp() * _CONTRAST_GAIN / self._size.axes
+        return self.log_contrast_gains.exp() * _CONTRAST_GAIN / self._size.rank
 
     def _decoder(self) -> Tensor:
-        """Returns [D, axes], which takes the first sum to the context."""
-        return self.axes * self.log_axis_gains[0].exp() * _LOGIT_GAIN * self._config.temperature
+        """Returns [D, rank], which takes the first sum to the context."""
+        return self.axes * self.log_term_gains.exp() * _LOGIT_GAIN * self._config.temperature
 
     def fold(self, layers: Layers) -> Layers:
         """Returns a plain MLP that computes what the MLP of `layers` does with this module's two additions.
@@ -111,10 +115,10 @@ class Agreement(nn.Module):
         the hidden layers as a pair of units.
         """
         (first, first_bias), *others, (last, last_bias) = layers
-        encoders = self._sums(torch.eye(first.shape[1], dtype=first.dtype)).permute(1, 2, 0)  # [sums, axes, inputs]
-        identity = torch.eye(self._size.axes, dtype=first.dtype)
+        encoders = self._sums(torch.eye(first.shape[1], dtype=first.dtype)).permute(1, 2, 0)  # [sums, rank, inputs]
+        identity = torch.eye(self._size.rank, dtype=first.dtype)
         difference = torch.hstack([identity, -identity]) / (1 + self._config.negative_slope)
-        passing, zeros = torch.vstack([difference, -difference]), first.new_zeros(2 * self._size.axes)
+        passing, zeros = torch.vstack([difference, -difference]), first.new_zeros(2 * self._size.rank)
         folded = [
             (torch.vstack([first, encoders[0], -encoders[0]]), torch.cat([first_bias, zeros])),
             *((_block_diagonal(weight, passing), torch.cat([bias, zeros])) for weight, bias in others),
@@ -126,16 +130,17 @@ class Agreement(nn.Module):
         """Adds the contrasts to the first two layers, whose last units are the agreement term's pairs.
 
         As (1 - a) |x| = 2 f(x) - (1 + a) x, a contrast needs a unit for each axis, and a pair for the total of its x.
+        The first layer's units become: free ones, +term, -term, the other contrasts, +totals and -totals.
         """
         (first, first_bias), (second, second_bias) = layers
-        axes, norm_weights = self._size.axes, self._norm_weights() / (1 - self._config.negative_slope)
+        rank, norm_weights = self._size.rank, self._norm_weights() / (1 - self._config.negative_slope)
         length = norm_weights.norm()
         totals = norm_weights / length @ encoders  # on the scale of one axis
         units = torch.vstack([*encoders[1:], totals, -totals])
-        weights = F.pad(self.contrast_weights, (0, 0, 0, 2 * axes))
-        of_term, *of_others = (2 * weights[:, :, None] * norm_weights).unbind(1)
-        second = second + F.pad(of_term, (len(first) - 2 * axes, axes))  # the first contrast reads the term's units
-        second = torch.hstack([second, *of_others, -length * weights, length * weights])
+        weights = F.pad(self.contrast_weights, (0, 0, 0, 2 * rank))
+        first_contrast, *other_contrasts = (2 * weights[:, :, None] * norm_weights).unbind(1)
+        second = second + F.pad(first_contrast, (len(first) - 2 * rank, rank))  # it reads the units of +term
+        second = torch.hstack([second, *other_contrasts, -length * weights, length * weights])
         return [
             (torch.vstack([first, units]), F.pad(first_bias, (0, len(units)))),
             (second, second_bias - weights @ self.contrast_centre),

@@ -22,9 +22,10 @@ _TOKEN_LOGITS = ((-1.0, 5.6, -1.0, 2.0), (2.0, 5.0, 0.0, 1.0))
 def initialise_attention(network: CoNAN, pca: RowPCA) -> None:
     """Sets a new network's tokens and attention, so that the heads give what `agreement` compares.
 
-    In a probe, the four heads pool all frames, any that look like gallery photos, the farthest ones, and the sharper
-    ones. A head that finds no such frame attends to the token, which stands for the mean row. Every head returns its
-    pool's coordinates on the leading principal axes. Its last value is on the spare axis, and so is the token's weight.
+    In a probe, the heads take turns to pool all frames, any that look like gallery photos, the farthest ones, and the
+    sharper ones. A head that finds no such frame attends to the token, which stands for the mean row. Every head
+    returns its pool's coordinates on the leading principal axes. Its last value is on the spare axis, and so measures
+    the token's weight.
     """
     dim, heads, attention = pca.dim, network.config.heads, network.attention
     # The tokens differ from the mean row along an axis that rows hardly use. There, a query can set its token's logit.
@@ -48,7 +49,7 @@ def initialise_attention(network: CoNAN, pca: RowPCA) -> None:
 
 
 def cues(pca: RowPCA, config: Config) -> Tensor:
-    """Returns [H + 2, parts * D], which reads each head's weight on the token, the role and the mean sharpness."""
+    """Returns [H + 2, parts * D], which reads each head's token weight (signed by role), the role and the sharpness."""
     blocks = {part: torch.zeros(config.heads + 2, config.dim) for part in PARTS}
     blocks["attention"][:-2] = 2 * torch.eye(config.dim).view(config.heads, -1, config.dim)[:, -1]
     blocks["token"][-2], blocks["mean"][-1] = pca.spare_axis, pca.sharpness

@@ -1,7 +1,8 @@
 """CoNAN for training: the network of `conan_engine.model` on a packed batch, reparametrised so that it learns faster.
 
-The rows are scaled, the summary is standardised, the context is preconditioned and has an `agreement` term, and the
-probe layer reads centred vectors. `to_checkpoint` folds all of that into the plain network's tensors.
+The rows are scaled, the summary is standardised, the context is preconditioned, and the probe layer reads centred
+vectors. The MLP gets the parts of `agreement`, and shortcuts at both ends that learn faster. `to_checkpoint` folds all
+of that into the plain network's tensors.
 """
 
 from copy import deepcopy
@@ -26,8 +27,8 @@ _CONTEXT_GAIN = 2.0
 _FIRST_BIAS_STD = 0.3
 _CUE_WEIGHT_STD = 0.3
 _QUERY_GAIN = 4.0
-_DIRECTION_STDS = (0.0, 0.01, 0.01)  # the gated ones can't start at zero, as their gates do
-_LR_SCALES = {  # by the start of a parameter's name
+_DIRECTION_STDS = (0.0, 0.01, 0.01)  # a direction and its gate would never learn if both started at zero
+_LR_SCALES = {  # by the first prefix that a parameter's name has
     "network": 1,
     "gates": 3,
     "cue_weights": 10,
@@ -43,8 +44,8 @@ class PackedCoNAN(Method):
     """CoNAN, initialised from the checkpoint `start`, or else with weights from the agreement term alone.
 
     The context is the sum of a constant, the MLP's output, the agreement term, and a few `directions`, such as that of
-    a frame's quality. The `gates` read the last hidden layer, and set how much of each direction a template gets.
-    The first layer reads the attention's `cues` beside the summary, and learns faster from those.
+    a frame's quality. Every template gets the first direction, and the `gates`, which read the last hidden layer, add
+    more or less of each. The first layer reads the attention's `cues` beside the summary.
     """
 
     summary_centre: Tensor
@@ -57,7 +58,7 @@ class PackedCoNAN(Method):
         super().__init__(pca, settings)
         self._config, self._dropout, self._row_scale = config, settings.dropout, pca.scale
         self._summary_gain = _SUMMARY_GAIN * config.dim**0.5
-        size = AgreementSize() if start else AgreementSize.of(config)  # a checkpoint has it among its ordinary units
+        size = AgreementSize() if start else AgreementSize.of(config)  # a checkpoint's is folded already
         self.network = CoNAN(replace(config, hidden=size.free_widths(config.hidden)))
         del self.network.probe
         self.network.requires_grad_(False).mlp.requires_grad_()
@@ -77,21 +78,21 @@ class PackedCoNAN(Method):
         )
         self.gates = nn.Parameter(torch.zeros(len(self.directions), last.in_features))
         self.register_buffer("cues", cues(pca, config) / self._summary_gain)
-        cue_weight_std = _CUE_WEIGHT_STD if size.axes else 0
+        cue_weight_std = _CUE_WEIGHT_STD if size.rank else 0
         self.cue_weights = nn.Parameter(cue_weight_std * torch.randn(first.out_features, len(self.cues)))
 
         with torch.no_grad():
             summary = self._summary(pca.sample)
         self.register_buffer("summary_centre", summary.mean(0))
         sample = (summary - self.summary_centre) * self._summary_gain
-        self.agreement = Agreement(pca, config, self._summary_gain, sample) if size.axes else None
+        self.agreement = Agreement(pca, config, self._summary_gain, sample) if size.rank else None
         self.register_buffer("anchor", pca.spare_axis.clone())  # it gives all rows nearly the same weight
         self.register_buffer("context_scaling", self.preconditioner * _CONTEXT_GAIN * config.temperature)
         if start is not None:
             self._load(for_scaled_rows(start, 1 / pca.scale), pca.sample)
 
     def lr_scale(self, name: str) -> float:
-        scale = next(scale for start, scale in _LR_SCALES.items() if name.startswith(start))
+        scale = next(_LR_SCALES[prefix] for prefix in _LR_SCALES if name.startswith(prefix))
         return scale * mlp_lr_scale(self.get_parameter(name)) if name.startswith(("network", "gates")) else scale
 
     def pool(self, batch: PackedBatch) -> Tensor:
@@ -100,12 +101,12 @@ class PackedCoNAN(Method):
 
     def _context(self, summary: Tensor) -> Tensor:
         """Returns the context [B, D] of a standardised summary."""
-        term, of_contrasts = self.agreement(summary) if self.agreement else (0, 0)
+        term, contrast_outputs = self.agreement(summary) if self.agreement else (0, 0)
         first, *others = self.network.layers
         inputs, outputs = summary, first(summary) + summary @ self.cues.T @ self.cue_weights.T
         for index, layer in enumerate(others):
             inputs = dropout(F.leaky_relu(outputs, self._config.negative_slope), self._dropout, self.training)
-            outputs = layer(inputs) + (0 if index else of_contrasts)
+            outputs = layer(inputs) + (contrast_outputs if index == 0 else 0)
         steps = outputs + self.directions[0] + inputs @ self.gates.T @ self.directions
         context: Tensor = self.anchor + steps @ self.context_scaling + term
         return context

@@ -54,8 +54,8 @@ def equalised(checkpoint: Checkpoint, sample: Dataset) -> Checkpoint:
 
     with torch.no_grad():
         if "attention" in config.summary:
-            of_values = gradients[0][:, : config.dim] @ attention.out_proj.weight
-            factors = _factors(attention_values(network, to_key, batch), of_values)
+            value_gradients = gradients[0][:, : config.dim] @ attention.out_proj.weight
+            factors = _factors(attention_values(network, to_key, batch), value_gradients)
             attention.in_proj_weight[-config.dim :] *= factors[:, None]
             attention.in_proj_bias[-config.dim :] *= factors
             attention.out_proj.weight.div_(factors)

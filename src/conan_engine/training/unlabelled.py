@@ -92,7 +92,8 @@ def student_trainer(
         student = PackedCoNAN(data.pca, settings, config)
         student.probe = probe  # frozen, as the teacher is
         student.uses_pooled_loss = False
-        if student.agreement:  # these layers would learn what far frames look like, and fail on gallery photos
+        # Their full matrices would fit the far frames too closely. They still learn through the cues and the gates.
+        if student.agreement:
             for layer in (student.network.layers[0], student.network.layers[-1]):
                 layer.weight.requires_grad_(False)
         return student

@@ -11,11 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from conan_engine import Cause, ConanError, Engine, InputError, TemplateError
-from conan_engine.config import PARTS
+from conan_engine.config import PARTS, Config
 from conan_engine.data import Dataset, aggregate_dataset
 from conan_engine.evaluation import AllPairs, mean_pooling
 from conan_engine.model import CoNAN
 from conan_engine.training import Settings, train
+from conan_engine.training.agreement import Agreement
 from conan_engine.training.batch import PackedBatch
 from conan_engine.training.conan import PackedCoNAN
 from conan_engine.training.loss import LabelledVectors, supervised_contrastive
@@ -32,7 +33,7 @@ SUMMARIES = st.sets(st.sampled_from(PARTS), min_size=1).map(lambda parts: [part 
 @pytest.mark.slow
 @given(
     summary=st.just(list(PARTS)) | SUMMARIES,
-    hidden=st.sampled_from([[24, 24], [8], []]),
+    hidden=st.sampled_from([[24, 24], [64, 12, 20], [4, 4], [8], []]),
     templates=st.lists(st.tuples(st.integers(1, 9), st.integers(0, 1)), min_size=1, max_size=5),
     heads=st.sampled_from([1, 4, 16]),
     unit=st.booleans(),
@@ -235,3 +236,18 @@ def test_bad_data_is_refused_before_the_first_batch(small):
     ):
         with pytest.raises(InputError, match=message):
             train(data, val, progress=lambda _: pytest.fail("it began to train"), **QUICK)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_callers_autograd_mode_changes_nothing(small, mode):
+    with mode():
+        checkpoint = train(small, **QUICK)
+    assert checkpoint.fingerprint == train(small, **QUICK).fingerprint
+
+
+@pytest.mark.parametrize("summary", [("mean",), ("median",), ("attention",), PARTS])
+def test_every_sum_of_the_pools_learns(small, summary):
+    config = Config(dim=16, hidden=(32, 32), summary=summary)
+    agreement = Agreement(RowPCA(small, 1), config, 1, sample := torch.randn(8, 16 * len(summary)))
+    agreement(sample)[1].square().sum().backward()
+    assert len(agreement.gains) == 2 and agreement.gains.grad.any(1).all()

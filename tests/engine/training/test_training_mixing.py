@@ -111,6 +111,16 @@ def test_on_real_faces_it_matches_well_and_ignores_bystanders_and_false_detectio
     assert found.taken["bystander"].value <= 0.08
     assert found.tar["close_up"].value > found.unmixed["close_up"].value + 0.05
 
+    # Three frames of a bystander could vouch for one another. They get less weight than mean pooling would give them.
+    gallery, probes = (val.select(val.with_role(role)) for role in ("gallery", "probe"))
+    tracks = [
+        val.matrix[np.append(probes.rows_of(index), gallery.rows_of(other)[[0, 0, 0]])]
+        for index, other in enumerate(np.random.default_rng(0).integers(len(gallery), size=len(probes)))
+        if probes.lengths[index] >= 12 and probes.subject_ids[index] != gallery.subject_ids[other]
+    ]
+    shares = [weights[-3:].mean() * len(weights) for weights in engine.aggregate(tracks, role="probe").weights]
+    assert np.quantile(shares, 0.9) < 1
+
     mixed = MixedTracks(val).templates
     exact, rounded = (
         aggregate_dataset(Engine.load(tmp_path / "model.safetensors", "cpu", precision), mixed)[0]
