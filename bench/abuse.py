@@ -84,9 +84,10 @@ def closed_loop(connect, threads, timeout, seconds):
         with connect(timeout) as call:
             while time.monotonic() < end:
                 try:
+                    due = min(time.monotonic() + timeout, end)  # a call of several requests can outlast its timeout
                     call()
-                    outcomes["answered"] += time.monotonic() < end
-                    outcomes["of those, in the second half"] += end - seconds / 2 < time.monotonic() < end
+                    outcomes["answered"] += time.monotonic() < due
+                    outcomes["of those, in the second half"] += end - seconds / 2 < time.monotonic() < due
                 except ConanError as error:
                     outcomes[type(error).__name__] += 1
                 except triton.InferenceServerException as error:

@@ -58,7 +58,7 @@ def compare(
     tracks = scoring.mix(test)
     runs: dict[str, list[Metrics]] = {variant.name: [] for variant in variants}
     mixed_runs: dict[str, list[MixedMetrics]] = {}
-    with training_progress(settings.epochs) as show:
+    with training_progress() as show:
         for variant, aggregate in run(variants, dataset, test, settings, val, seeds, show):
             runs[variant.name].append(protocol.score(aggregate(test), draws=scoring.bootstrap))
             if tracks and tracks.counts:

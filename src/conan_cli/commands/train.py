@@ -68,7 +68,7 @@ def train(
         warn(warning)
 
     last = Progress()
-    with training_progress(settings.epochs) as show:
+    with training_progress() as show:
 
         def on_progress(progress: Progress) -> None:
             nonlocal last

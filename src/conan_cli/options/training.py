@@ -98,7 +98,7 @@ def warn_of_overlap(datasets: "Mapping[str, Dataset | None]") -> list[str]:
 
 
 @contextmanager
-def training_progress(epochs: int) -> Iterator[Callable[[str, Progress], None]]:
+def training_progress() -> Iterator[Callable[[str, Progress], None]]:
     """Yields `show(name of the run, progress)`. If stderr isn't a terminal, that prints a line for each epoch."""
     from rich.console import Console
     from rich.progress import BarColumn, TimeElapsedColumn
@@ -108,7 +108,8 @@ def training_progress(epochs: int) -> Iterator[Callable[[str, Progress], None]]:
 
         def show(name: str, progress: Progress) -> None:
             nonlocal printed
-            text = f"{name}: epoch {progress.epoch} of at most {epochs}, best validation loss {progress.best_loss:.3f}"
+            epoch = f"epoch {progress.epoch} of at most {progress.epochs}"
+            text = f"{name}: {epoch}, best validation loss {progress.best_loss:.3f}"
             update(progress.batch, description=text, total=progress.batches)
             if not is_terminal and text != printed:
                 print(text, file=sys.stderr)

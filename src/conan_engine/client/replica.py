@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from conan_engine.client.call import Call, CropsCall, fingerprint_call
 from conan_engine.client.settings import Target
 from conan_engine.client.shared_memory import SharedMemory
-from conan_engine.client.transport import Request, Transport, timeout_error
+from conan_engine.client.transport import Request, Transport
 from conan_engine.errors import (
     Cause,
     DeadlineError,
@@ -76,8 +76,14 @@ class Replica:
             raise ModelChangedError
         self.last_used = time.monotonic()
         try:
-            must_probe = self._is_backed_up and call.size(part) >= _LARGE_BYTES
-            answer = await (self._send_after_probe if must_probe else self._send)(call, part, timeout)
+            if self._is_backed_up and call.size(part) >= _LARGE_BYTES:
+                await self._await_backlog(call.limits, timeout)
+            transport, shared = self._transport, self._shared_memory
+            if type(call) is CropsCall:
+                answer = await self._infer_crops(call.request(part), timeout)
+            else:
+                shared_answer = await shared.infer(transport, call, part, self._version, timeout) if shared else None
+                answer = shared_answer or await transport.infer(call.request(part), self._version, timeout)
             self._is_backed_up = False
         except (ServerError, TemplateError) as error:
             if cached and may_be_stale(error) and await self.fetch_limits(timeout) != call.limits:
@@ -100,26 +106,15 @@ class Replica:
         """Returns whether templates that are on a GPU can reach this server through CUDA shared memory."""
         return await self._shared_memory.open_gpu(self._transport, templates, timeout) if self._shared_memory else False
 
-    async def _send(self, call: Call[Any], part: Any, timeout: float) -> Tensors:
-        if type(call) is CropsCall:
-            return await self._infer_crops(call.request(part), timeout)
-        transport, shared = self._transport, self._shared_memory
-        shared_answer = await shared.infer(transport, call, part, self._version, timeout) if shared else None
-        return shared_answer or await transport.infer(call.request(part), self._version, timeout)
-
-    async def _send_after_probe(self, call: Call[Any], part: Any, timeout: float) -> Tensors:
-        """Sends a request once a tiny one has been answered, both within `timeout`.
+    async def _await_backlog(self, limits: Limits, timeout: float) -> None:
+        """Returns once the server has answered a tiny request.
 
         HTTP can't cancel a request, so Triton holds one that timed out until its turn comes. The tiny one queues behind
-        it. Without that wait, each timeout would add another large request to the server's memory.
+        it. Without this wait, each timeout would add another large request to the server's memory.
         """
-        probe, end = fingerprint_call(call.limits), time.monotonic() + timeout
-        with suppress(DeadlineError):
-            with suppress(TemplateError):
-                await self._transport.infer(probe.request(probe.parts[0]), self._version, timeout)
-            if (left := end - time.monotonic()) > 0:
-                return await self._send(call, part, left)
-        raise timeout_error(self._target, timeout)
+        call = fingerprint_call(limits)
+        with suppress(TemplateError):
+            await self._transport.infer(call.request(call.parts[0]), self._version, timeout)
 
     async def _infer_crops(self, request: Request, timeout: float) -> Tensors:
         """Calls the ensemble. That ends in the newest version, so for an older one this takes its two steps in turn."""

@@ -86,6 +86,7 @@ class Progress:
     """How far a run has come. The untrained model counts as epoch 0."""
 
     batches: int = 0  # in the whole run, unless it stops early
+    epochs: int = 0  # likewise
     batch: int = 0  # finished so far
     epoch: int = 0  # finished so far
     best_epoch: int = 0

@@ -77,7 +77,7 @@ class Trainer(Generic[M]):
             self._validate()
         settings, progress, sampler = self._settings, self._progress, self._training_data.sampler
         per_epoch = sampler.batches_per_epoch(settings.batch_people)
-        progress.batches = settings.epochs * per_epoch
+        progress.epochs, progress.batches = settings.epochs, settings.epochs * per_epoch
         on_progress(replace(progress))
         while progress.epoch < min(settings.epochs, progress.best_epoch + settings.patience):
             self._seed(progress.epoch + 1)
