@@ -1,4 +1,4 @@
-"""Changes of scale within a checkpoint that leave its vectors as they are."""
+"""Changes to a checkpoint's tensors that suit it to another scale of rows, or to int8."""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -14,7 +14,8 @@ from conan_engine.model import CoNAN
 from conan_engine.training.attention import attention_values, summarise
 from conan_engine.training.batch import PackedBatch
 
-_SIZE_FLOOR = 0.03
+_SIZE_FLOOR = 0.3
+_INT8_BLOCK, _INT8_LEVELS = 512, 127  # as the CPU backend quantises
 
 
 def for_scaled_rows(checkpoint: Checkpoint, scale: float) -> Checkpoint:
@@ -64,6 +65,25 @@ def equalised(checkpoint: Checkpoint, sample: Dataset) -> Checkpoint:
             layer.weight.mul_(factors[:, None])
             layer.bias.mul_(factors)
             following.weight.div_(factors)
+    return network.to_checkpoint()
+
+
+@torch.no_grad()
+def with_int8_weights(checkpoint: Checkpoint) -> Checkpoint:
+    """Returns the checkpoint with its MLP's weights rounded as int8 rounds them, so that only activations differ there.
+
+    The backends fold the attention's output projection into the first layer, so that is done here first.
+    """
+    network, dim = CoNAN.from_checkpoint(checkpoint), checkpoint.config.dim
+    first, projection = network.layers[0], network.attention.out_proj
+    if "attention" in checkpoint.config.summary:
+        first.bias.addmv_(first.weight[:, :dim], projection.bias)
+        first.weight[:, :dim] = first.weight[:, :dim] @ projection.weight
+        projection.load_state_dict({"weight": torch.eye(dim), "bias": torch.zeros(dim)})
+    for layer in network.layers:
+        for block in torch.split(layer.weight, min(dim, _INT8_BLOCK) if layer is first else _INT8_BLOCK, 1):
+            step = block.abs().amax(1, keepdim=True) / _INT8_LEVELS
+            block.copy_((block / step).round().nan_to_num() * step)
     return network.to_checkpoint()
 
 

@@ -14,6 +14,7 @@ from conan_engine import Cause, ConanError, Engine, InputError, TemplateError
 from conan_engine.config import PARTS, Config
 from conan_engine.data import Dataset, aggregate_dataset
 from conan_engine.evaluation import AllPairs, mean_pooling
+from conan_engine.folding import fold
 from conan_engine.model import CoNAN
 from conan_engine.training import Settings, train
 from conan_engine.training.agreement import Agreement
@@ -21,7 +22,7 @@ from conan_engine.training.batch import PackedBatch
 from conan_engine.training.conan import PackedCoNAN
 from conan_engine.training.loss import LabelledVectors, supervised_contrastive
 from conan_engine.training.method import RowPCA
-from conan_engine.training.rescaling import equalised, for_scaled_rows
+from conan_engine.training.rescaling import equalised, for_scaled_rows, with_int8_weights
 from helpers import learning, oracle
 from helpers.learning import CPU, DEVICES, QUICK, engine_of, false_weight, generated
 from helpers.support import faces, random_checkpoint
@@ -98,6 +99,17 @@ def test_equalising_changes_no_vector(small, summary, hidden):
         oracle.aggregate(one.tensors, config, rows, "probe") for one in (equalised(checkpoint, small), checkpoint)
     )
     np.testing.assert_allclose(np.concatenate(found), np.concatenate(expected), atol=1e-5)
+
+
+@pytest.mark.parametrize("summary", [list(PARTS), ["mean"]])
+def test_rounded_weights_are_what_int8_makes_of_them(small, summary):
+    checkpoint = random_checkpoint(dim=16, hidden=[32], summary=summary)
+    for exact, rounded in zip(fold(checkpoint).layers, fold(with_int8_weights(checkpoint)).layers, strict=True):
+        blocks = rounded.weight.reshape(len(rounded.weight), -1, 16 if len(rounded.weight) == 32 else 32)
+        levels = 127 * blocks / abs(blocks).max(2, keepdims=True)
+        np.testing.assert_allclose(levels, levels.round(), atol=1e-3)
+        np.testing.assert_allclose(rounded.weight, exact.weight, atol=abs(exact.weight).max() / 250)
+        np.testing.assert_allclose(rounded.bias, exact.bias, atol=0.02 * abs(exact.bias).max())
 
 
 def test_equalising_mends_units_that_int8_would_round_away(small, tmp_path):
