@@ -47,14 +47,18 @@ def run(
                     yield variant, WhitenedMean(data)
             elif variant.probe_layer or not (untrained := getattr(_baseline_class(variant), "untrained", None)):
                 trainer = Trainer(partial(build, variant, training_data.pca, seeded), training_data, seeded)
-                trainer.fit(partial(progress, f"{variant.label}, seed {seeded.seed}"))
-                yield variant, partial(_vectors, trainer)
+                method = trainer.fit(partial(progress, f"{variant.label}, seed {seeded.seed}"))
+                if isinstance(method, PackedCoNAN):  # it is scored with the rounded weights that `train` would write
+                    written = method.finished(training_data.sampler.batch(0, seeded).templates)
+                    method = PackedCoNAN(training_data.pca, seeded, written.config, start=written)
+                    method.requires_grad_(False).eval()
+                yield variant, partial(_vectors, trainer, method)
             elif is_first:
                 yield variant, untrained
 
 
-def _vectors(trainer: Trainer[Method], templates: Dataset) -> Floats:
-    return trainer.vectors(templates).numpy()
+def _vectors(trainer: Trainer[Method], method: Method, templates: Dataset) -> Floats:
+    return trainer.vectors(templates, method).numpy()
 
 
 def build(variant: Variant, pca: RowPCA, settings: Settings) -> Method:

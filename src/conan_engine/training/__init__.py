@@ -56,7 +56,6 @@ def train(
 
         from conan_engine.training.conan import PackedCoNAN
         from conan_engine.training.data import TrainingData
-        from conan_engine.training.rescaling import equalised, with_int8_weights
         from conan_engine.training.trainer import ResumeFile, Trainer
         from conan_engine.training.unlabelled import split_tracks, student_trainer
         from conan_engine.untrained import is_untrained
@@ -87,9 +86,7 @@ def train(
             )
         else:
             trainer = Trainer(lambda: PackedCoNAN(training_data.pca, settings, config, start), training_data, settings)
-        checkpoint = trainer.fit(report, resume_file).to_checkpoint()
-        checkpoint = equalised(checkpoint, training_data.sampler.batch(0, settings).templates)
-    return checkpoint if start else with_int8_weights(checkpoint)  # fine-tuning may have to return its start
+        return trainer.fit(report, resume_file).finished(training_data.sampler.batch(0, settings).templates)
 
 
 @contextmanager

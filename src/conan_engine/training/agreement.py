@@ -23,7 +23,7 @@ from conan_engine.training.method import RowPCA
 Layers = list[tuple[Tensor, Tensor]]
 """The weight and the bias of each layer of an MLP."""
 
-_AXES_PER_UNIT = 0.3  # an axis takes two units for the term and one for a second contrast, so a tenth stays free
+_AXES_PER_UNIT = 0.3  # an axis takes two units for the term and one for a second contrast, and some stay free
 _MAX_AXES, _MAX_CONTRASTS = 192, 6
 _STATISTICS = ("mean", "median")
 # The initial gains of the first two sums: by head, and of the median or else the mean. Further sums start at random.
@@ -115,7 +115,9 @@ class Agreement(nn.Module):
         the hidden layers as a pair of units.
         """
         (first, first_bias), *others, (last, last_bias) = layers
-        encoders = self._sums(torch.eye(first.shape[1], dtype=first.dtype)).permute(1, 2, 0)  # [sums, rank, inputs]
+        basis, inputs = torch.eye(dim := self._config.dim, dtype=first.dtype), first.shape[1]
+        by_part = [self._sums(F.pad(basis, (start, inputs - dim - start))) for start in range(0, inputs, dim)]
+        encoders = torch.cat(by_part).permute(1, 2, 0)  # [sums, rank, inputs]
         identity = torch.eye(self._size.rank, dtype=first.dtype)
         difference = torch.hstack([identity, -identity]) / (1 + self._config.negative_slope)
         passing, zeros = torch.vstack([difference, -difference]), first.new_zeros(2 * self._size.rank)

@@ -14,12 +14,13 @@ from torch.nn import functional as F
 
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.config import Config
+from conan_engine.data import Dataset
 from conan_engine.model import CoNAN
 from conan_engine.training.agreement import Agreement, AgreementSize, Layers
 from conan_engine.training.attention import cues, initialise_attention, key_projection, summarise
 from conan_engine.training.batch import PackedBatch
 from conan_engine.training.method import Method, RowPCA, dropout, mlp_lr_scale
-from conan_engine.training.rescaling import for_scaled_rows
+from conan_engine.training.rescaling import equalised, for_scaled_rows, with_int8_weights
 from conan_engine.training.settings import Settings
 
 _SUMMARY_GAIN = 0.15  # small inputs keep the MLP simple, which suits new subjects better
@@ -57,6 +58,7 @@ class PackedCoNAN(Method):
     def __init__(self, pca: RowPCA, settings: Settings, config: Config, start: Checkpoint | None = None) -> None:
         super().__init__(pca, settings)
         self._config, self._dropout, self._row_scale = config, settings.dropout, pca.scale
+        self._is_new = start is None
         self._summary_gain = _SUMMARY_GAIN * config.dim**0.5
         size = AgreementSize() if start else AgreementSize.of(config)  # a checkpoint's is folded already
         self.network = CoNAN(replace(config, hidden=size.free_widths(config.hidden)))
@@ -118,6 +120,11 @@ class PackedCoNAN(Method):
 
     def _summary(self, batch: PackedBatch) -> Tensor:
         return summarise(self.network, self._to_key, batch)
+
+    def finished(self, sample: Dataset) -> Checkpoint:
+        """Returns the checkpoint to write, suited to int8. Fine-tuning rounds nothing, as it may return its start."""
+        checkpoint = equalised(self.to_checkpoint(), sample)
+        return with_int8_weights(checkpoint) if self._is_new else checkpoint
 
     @torch.no_grad()
     def to_checkpoint(self) -> Checkpoint:

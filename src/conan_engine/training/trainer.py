@@ -93,11 +93,12 @@ class Trainer(Generic[M]):
         self._average.load_state_dict(self._best)
         return self._average
 
-    def vectors(self, templates: Dataset) -> Tensor:
-        """Returns the averaged method's vectors [T, width], on the CPU. A template with no rows gets zeros."""
+    def vectors(self, templates: Dataset, method: Method | None = None) -> Tensor:
+        """Returns the vectors [T, width] of the averaged method or another, on the CPU. No rows give zeros."""
+        method = self._average if method is None else method.to(self._device)
         chunks = templates.without_empty().chunks(_CHUNK_VALUES)
         batches = (PackedBatch(chunk, self._training_data.scale, self._device) for _, chunk in chunks)
-        vectors = torch.cat([self._average(batch).cpu() for batch in batches])
+        vectors = torch.cat([method(batch).cpu() for batch in batches])
         with_rows = torch.from_numpy(np.flatnonzero(templates.lengths))
         return vectors.new_zeros(len(templates), vectors.shape[1]).index_copy_(0, with_rows, vectors)
 
