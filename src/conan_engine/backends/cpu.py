@@ -25,7 +25,7 @@ from conan_kernels.cpu.tiles import PANEL
 # A chunk is long enough to repay reading the weights, and short enough to be in the cache when its rows are weighed.
 _CHUNK_TEMPLATES = 192 * min(max(THREADS // 2, 4), 16)
 _CHUNK_VALUES = _CHUNK_TEMPLATES * 32 * 512
-_INT8_BLOCK = 512
+INT8_BLOCK = 512
 _ONLY_HALF = {np.dtype(np.float16)}
 _ROW_COPIES = BufferPool()
 
@@ -91,7 +91,7 @@ def _build_program(folded: Folded, int8: bool) -> Program:
     alignment = math.gcd(weight.shape[1], program.width)
     layers = [Layer(weight, folded.layers[0].bias), *folded.layers[1:]]
     for layer in layers:
-        block = max(size for size in range(LANES, _INT8_BLOCK + 1, LANES) if alignment % size == 0)
+        block = max(size for size in range(LANES, INT8_BLOCK + 1, LANES) if alignment % size == 0)
         slope = 1.0 if layer is layers[-1] else config.negative_slope
         offset = program.dense(offset, layer.weight, layer.bias, slope=slope, int8_block=block if int8 else 0)
         alignment = round_up(len(layer.weight), PANEL)

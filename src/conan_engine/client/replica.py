@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -77,7 +76,9 @@ class Replica:
         self.last_used = time.monotonic()
         try:
             if self._is_backed_up and call.size(part) >= _LARGE_BYTES:
-                await self._await_backlog(call.limits, timeout)
+                # HTTP can't cancel a request, so Triton holds one that timed out, and this tiny one queues behind it.
+                # Without the wait, each timeout would add another large request to the server's memory.
+                await self._ask_fingerprint(call.limits, self._version, timeout)
             transport, shared = self._transport, self._shared_memory
             if type(call) is CropsCall:
                 answer = await self._infer_crops(call.request(part), timeout)
@@ -106,15 +107,14 @@ class Replica:
         """Returns whether templates that are on a GPU can reach this server through CUDA shared memory."""
         return await self._shared_memory.open_gpu(self._transport, templates, timeout) if self._shared_memory else False
 
-    async def _await_backlog(self, limits: Limits, timeout: float) -> None:
-        """Returns once the server has answered a tiny request.
-
-        HTTP can't cancel a request, so Triton holds one that timed out until its turn comes. The tiny one queues behind
-        it. Without this wait, each timeout would add another large request to the server's memory.
-        """
+    async def _ask_fingerprint(self, limits: Limits, version: str, timeout: float) -> int | None:
+        """Sends a request of one row to a version of the model, and returns the fingerprint in its answer."""
         call = fingerprint_call(limits)
-        with suppress(TemplateError):
-            await self._transport.infer(call.request(call.parts[0]), self._version, timeout)
+        try:
+            answer = await self._transport.infer(call.request(call.parts[0]), version, timeout)
+        except TemplateError:  # a server of version 0.1 refuses rows of another norm, and says no more
+            return None
+        return int(answer["fingerprint"].item(0))
 
     async def _infer_crops(self, request: Request, timeout: float) -> Tensors:
         """Calls the ensemble. That ends in the newest version, so for an older one this takes its two steps in turn."""
@@ -128,13 +128,13 @@ class Replica:
         """Returns the loaded version that has the pinned fingerprint, and whether it is the newest."""
         listed = (await self.query("ModelMetadata", timeout)).get("versions", ())
         versions = sorted((one for one in listed if one.isdecimal()), key=int, reverse=True)
-        call, others = fingerprint_call(limits), []
+        others = []
         for version in versions:
-            with suppress(TemplateError):  # a server of version 0.1 refuses rows of another norm, and says no more
-                answer = await self._transport.infer(call.request(call.parts[0]), version, timeout)
-                if (fingerprint := answer["fingerprint"].item(0)) == self._target.fingerprint:
-                    return version, version == versions[0]
-                others.append(str(fingerprint))
+            if (fingerprint := await self._ask_fingerprint(limits, version, timeout)) is None:
+                continue
+            if fingerprint == self._target.fingerprint:
+                return version, version == versions[0]
+            others.append(str(fingerprint))
         target, found = self._target, ", ".join(others) or "none"
         message = f"{target.url} serves no version with the fingerprint {target.fingerprint}: it has {found}"
         raise UnknownModelError(message, Setting("Client.fingerprint"))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from conan_engine.backends.cpu import INT8_BLOCK
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.data import Dataset
 from conan_engine.model import CoNAN
@@ -15,7 +16,7 @@ from conan_engine.training.attention import attention_values, summarise
 from conan_engine.training.batch import PackedBatch
 
 _SIZE_FLOOR = 0.3
-_INT8_BLOCK, _INT8_LEVELS = 512, 127  # as the CPU backend quantises
+_INT8_LEVELS = 127
 
 
 def for_scaled_rows(checkpoint: Checkpoint, scale: float) -> Checkpoint:
@@ -81,7 +82,7 @@ def with_int8_weights(checkpoint: Checkpoint) -> Checkpoint:
         first.weight[:, :dim] = first.weight[:, :dim] @ projection.weight
         projection.load_state_dict({"weight": torch.eye(dim), "bias": torch.zeros(dim)})
     for layer in network.layers:
-        for block in torch.split(layer.weight, min(dim, _INT8_BLOCK) if layer is first else _INT8_BLOCK, 1):
+        for block in torch.split(layer.weight, min(dim, INT8_BLOCK) if layer is first else INT8_BLOCK, 1):
             step = block.abs().amax(1, keepdim=True) / _INT8_LEVELS
             block.copy_((block / step).round().nan_to_num() * step)
     return network.to_checkpoint()

@@ -102,7 +102,7 @@ def test_equalising_changes_no_vector(small, summary, hidden):
 
 
 @pytest.mark.parametrize("summary", [list(PARTS), ["mean"]])
-def test_rounded_weights_are_what_int8_makes_of_them(small, summary):
+def test_rounded_weights_are_what_int8_makes_of_them(summary):
     checkpoint = random_checkpoint(dim=16, hidden=[32], summary=summary)
     for exact, rounded in zip(fold(checkpoint).layers, fold(with_int8_weights(checkpoint)).layers, strict=True):
         blocks = rounded.weight.reshape(len(rounded.weight), -1, 16 if len(rounded.weight) == 32 else 32)
