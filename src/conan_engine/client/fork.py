@@ -133,6 +133,9 @@ class ForkSafeChannel:
             raise
         return call.result() if methods is self._methods or call.code() is grpc.StatusCode.OK else None
 
+    def has_calls(self) -> bool:
+        return bool(self._calls or self._aio_calls)
+
     def is_drained(self) -> bool:
         """Tells whether every call has ended, but for those that can't while this thread is forking."""
         return {*self._calls.copy().values(), *self._aio_calls.copy().values()} <= {threading.get_ident()}

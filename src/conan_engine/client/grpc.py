@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
 from conan_engine.client.call import REQUEST_BYTES
+from conan_engine.client.cancellation import LateCancellingChannel
 from conan_engine.client.fork import ForkSafeChannel
 from conan_engine.client.settings import Target, Tls
 from conan_engine.client.transport import (
@@ -63,7 +64,9 @@ class GrpcTransport:
         metadata = ((_TOKEN_HEADER, target.token),) if target.token else None
         paths = {one: f"/inference.GRPCInferenceService/{one}" for one in _METHODS}
         connect = partial(_connect, target, target.tls and _credentials(target.tls))
-        self._channel = ForkSafeChannel(connect, paths, metadata, blocking=blocking)
+        self._channel = LateCancellingChannel(
+            ForkSafeChannel(connect, paths, metadata, blocking=blocking), blocking=blocking
+        )
 
     async def infer(self, request: Request, version: str, timeout: float) -> Tensors:
         reply = await self._send("ModelInfer", encode(request, self._target.model, version, timeout), timeout)
@@ -83,6 +86,8 @@ class GrpcTransport:
             return getattr(service_pb2, f"{method}Response").FromString(reply if self._blocking else await reply)
         except grpc.RpcError as error:
             code, text = error.code().name, error.details() or ""
+        except TimeoutError:
+            code, text = "DEADLINE_EXCEEDED", ""
         except (ValueError, grpc.aio.UsageError):  # the channel was closed meanwhile
             code, text = "CANCELLED", "the connection is closed"
         except asyncio.CancelledError:  # which is also what closing the channel does to its calls
