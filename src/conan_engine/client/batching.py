@@ -11,7 +11,8 @@ from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
 
-from conan_engine.client.call import REQUEST_BYTES, Wanted
+from conan_engine.client.call import Wanted
+from conan_engine.client.pacing import REQUEST_BYTES
 from conan_engine.client.replica import Replica
 from conan_engine.client.runtime import Runtime, Task
 from conan_engine.errors import AccessError, DeadlineError, InputError, ModelChangedError, UnreachableError

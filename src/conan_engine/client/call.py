@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from conan_engine.arguments import Array, row_mask
+from conan_engine.client.pacing import REQUEST_BYTES
 from conan_engine.client.transport import Header, Request, SharedLocation, malformed_response
 from conan_engine.errors import Cause, ModelChangedError, ServerError, TemplateError
 from conan_engine.protocol import (
@@ -30,10 +31,6 @@ from conan_engine.protocol import (
 from conan_engine.result import Outputs, has_refusals
 from conan_engine.templates import Templates
 
-REQUEST_BYTES = 4 << 20
-"""Large enough to hide a request's fixed cost, and small enough that sending overlaps with computing."""
-CROP_REQUEST_BYTES = 64 * prod(CROP_SHAPE)
-"""A crop takes milliseconds, so a few such requests in flight keep a server busy, and are well within a timeout."""
 _FREE_PADDING_BYTES = 256 << 10
 """This much padding costs less than a second request."""
 _KNOWN_CAUSES = frozenset(map(int, Cause))

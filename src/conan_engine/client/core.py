@@ -14,8 +14,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from conan_engine.arguments import Role
 from conan_engine.client.batching import SMALL_BYTES, Answer, Batcher
-from conan_engine.client.call import CROP_REQUEST_BYTES, REQUEST_BYTES, Call, Wanted, fingerprint_call, plan_call
-from conan_engine.client.cuda_region import CUDA_REQUEST_BYTES
+from conan_engine.client.call import Call, Wanted, fingerprint_call, plan_call
+from conan_engine.client.pacing import CROPS, CUDA_MEMORY
 from conan_engine.client.replica import Replica, choose_replica, may_be_stale
 from conan_engine.client.retry import RetryPolicy, RetryState
 from conan_engine.client.runtime import Runtime, Task
@@ -37,10 +37,7 @@ from conan_engine.templates import Templates
 T = TypeVar("T")
 
 _WINDOW_REQUESTS = 6
-_WINDOW_FULL_REQUESTS = 3
-"""What one call keeps in flight for each server: that many requests, with the bytes of that many full ones."""
-_MIN_LARGE_REQUESTS = 8
-"""A call that has this many requests to overlap may make them up to twice as large, which halves their fixed cost."""
+"""The most requests that one call keeps in flight for each server. Its `Pacing` bounds their bytes."""
 _POLL_SECONDS = 0.1
 
 
@@ -187,22 +184,22 @@ class Core:
 
     async def _compute(self, templates: Templates, pinned: Replica, limits: Limits, wanted: Wanted) -> Answer:
         """Sends checked templates, again in smaller requests for as long as one is refused for its size."""
-        policy, size = self._policy, templates.offsets.item(-1) * limits.dim * 4
-        request_bytes = min(max(size // _MIN_LARGE_REQUESTS, REQUEST_BYTES), 2 * REQUEST_BYTES)
+        policy, pacing = self._policy, pinned.pacing
         if wanted.crops:
-            request_bytes = CROP_REQUEST_BYTES
+            pacing = CROPS
         elif templates.device is not None:
             if limits.packed and await pinned.share_gpu(templates, policy.timeout):
-                request_bytes = CUDA_REQUEST_BYTES
+                pacing = CUDA_MEMORY
             else:
                 templates = templates.on_host()
+        request_bytes = pacing.request_bytes(templates.offsets.item(-1) * limits.dim * 4)
         while True:
             call = plan_call(templates, limits, wanted, min(request_bytes, self._accepted_bytes))
             try:
                 if len(call.parts) == 1:
                     await self._complete(call, call.parts[0], pinned, policy)
                 else:
-                    await self._pipeline(call, request_bytes * _WINDOW_FULL_REQUESTS, pinned, policy)
+                    await self._pipeline(call, request_bytes * pacing.window, pinned, policy)
                 break
             except _SplitError:
                 continue

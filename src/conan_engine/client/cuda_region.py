@@ -7,11 +7,10 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any, Self
 
+from conan_engine.client.pacing import CUDA_MEMORY
 from conan_engine.client.region import Region, new_name
 
-CUDA_REQUEST_BYTES = 32 << 20
-"""Rows on a GPU are quick to copy, so only large requests hide the fixed cost. Two fit Triton's own pool there."""
-_REGION_BYTES = 4 * CUDA_REQUEST_BYTES
+_REGION_BYTES = 4 * CUDA_MEMORY.max_bytes
 
 
 class CudaRegion(Region):

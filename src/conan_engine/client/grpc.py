@@ -12,9 +12,9 @@ from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
-from conan_engine.client.call import REQUEST_BYTES
 from conan_engine.client.cancellation import LateCancellingChannel
 from conan_engine.client.fork import ForkSafeChannel
+from conan_engine.client.pacing import SOCKET_BYTES
 from conan_engine.client.settings import Target, Tls
 from conan_engine.client.transport import (
     CONNECT_SECONDS,
@@ -109,7 +109,7 @@ def _keep_freed_pages() -> None:
     The trim threshold is twice the largest block freed so far, which a request and gRPC's copy of it would just exceed.
     Their memory would then go back to the system, and the next request would take two thousand page faults.
     """
-    np.empty(4 * REQUEST_BYTES, np.uint8)
+    np.empty(2 * SOCKET_BYTES, np.uint8)
 
 
 def _connect(target: Target, credentials: Any, library: Any) -> Any:

@@ -26,10 +26,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from conan_engine.arguments import Array
+from conan_engine.client.pacing import HOST_MEMORY
 from conan_engine.client.transport import SharedLocation
 from conan_engine.protocol import REGION_PREFIX
 
-REGION_BYTES = 32 << 20
+REGION_BYTES = HOST_MEMORY.window * HOST_MEMORY.max_bytes
+_LEASE_STEP_BYTES = 1 << 20
+"""A call's requests differ a little in size. Leases are rounded up to this, so that each fits where another was."""
 _FOLDER = Path("/dev/shm")
 _CLEANER = Path(__file__).with_name("region_cleaner.py")
 _open_regions: weakref.WeakValueDictionary[str, Region] = weakref.WeakValueDictionary()
@@ -69,7 +72,7 @@ class Region(ABC):
                 if start + size <= taken_start:
                     break
                 start = taken_stop
-            span = start, start + size + -size % mmap.PAGESIZE
+            span = start, start + size + -size % _LEASE_STEP_BYTES
             if has_room := start + size <= self.size and self.is_intact():
                 self._leases.add(span)
         if not has_room:

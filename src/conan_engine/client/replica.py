@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from conan_engine.client.call import Call, CropsCall, fingerprint_call
+from conan_engine.client.pacing import GRPC, HOST_MEMORY, HTTP, Pacing
 from conan_engine.client.settings import Target
 from conan_engine.client.shared_memory import SharedMemory
 from conan_engine.client.transport import Request, Transport
@@ -52,6 +53,13 @@ class Replica:
         with self._connecting:
             self._connected = self._connected or _connect(self._target, self._is_blocking)
         return self._connected
+
+    @property
+    def pacing(self) -> Pacing:
+        """That of the route which rows on the host now take."""
+        if self._shared_memory and self._shared_memory.is_open():
+            return HOST_MEMORY
+        return HTTP if self._target.protocol == "http" else GRPC
 
     async def query(self, method: str, timeout: float) -> dict[str, Any]:
         """Asks Triton's API about the server or the model."""

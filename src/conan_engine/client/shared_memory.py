@@ -91,6 +91,10 @@ class SharedMemory:
             region.flush()
         return region is not None
 
+    def is_open(self) -> bool:
+        """Returns whether the server has a region on the host, or was given a buffer."""
+        return bool(self._host.region or self._buffers)
+
     def forget_refusal(self) -> None:
         """Allows another attempt to open regions, as a server that failed may come back with other settings."""
         self._model_maps = True

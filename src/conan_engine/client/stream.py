@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from conan_engine.arguments import role_code
-from conan_engine.client.call import REQUEST_BYTES, Wanted
+from conan_engine.client.call import Wanted
 from conan_engine.client.core import Core
+from conan_engine.client.pacing import REQUEST_BYTES
 from conan_engine.client.runtime import Task
 from conan_engine.errors import InputError, TemplateError
 from conan_engine.result import Result

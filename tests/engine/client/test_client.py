@@ -15,7 +15,8 @@ from tritonclient.grpc import service_pb2
 
 from conan_engine import Cause, Client, Engine, InputError, TemplateError
 from conan_engine.client import grpc
-from conan_engine.client.call import REQUEST_BYTES, Wanted, plan_call
+from conan_engine.client.call import Wanted, plan_call
+from conan_engine.client.pacing import REQUEST_BYTES
 from conan_engine.errors import DeadlineError, ServerError
 from conan_engine.protocol import Limits
 from conan_engine.templates import Templates
