@@ -71,10 +71,11 @@ def test_a_second_process_compiles_nothing_and_needs_no_torch(model_file, with_e
     Engine.load(model_file(dim=128)[0], "cpu")
     script = """
         from conan_kernels.cpu.rows import fill_table
-        from conan_kernels.cpu.schedule import prepare_job, run_tasks
+        from conan_kernels.cpu.jobs import prepare_job
+        from conan_kernels.cpu.schedule import run_job
         rows.flags.writeable = False
         assert is_right()
-        counts = [(len(f.signatures), len(f.stats.cache_misses)) for f in (fill_table, prepare_job, run_tasks)]
+        counts = [(len(f.signatures), len(f.stats.cache_misses)) for f in (fill_table, prepare_job, run_job)]
         print(counts, "torch" in sys.modules)
     """
     assert with_engine(script) == "[(1, 0), (1, 0), (1, 0)] False"

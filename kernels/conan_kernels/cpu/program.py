@@ -9,26 +9,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from conan_kernels import STATISTICS
-from conan_kernels.cpu import dense, schedule
+from conan_kernels.cpu import dense, jobs, schedule
 from conan_kernels.cpu.buffers import BufferPool
 from conan_kernels.cpu.compiler import LANES
-from conan_kernels.cpu.records import DENSE, FINISH, JOB, MODEL, QUANTISE, STEP, SUMMARISE, WEIGH
+from conan_kernels.cpu.records import DENSE, FINISH, MODEL, QUANTISE, STEP, SUMMARISE, WEIGH
 from conan_kernels.cpu.threads import THREADS, run_parallel
 from conan_kernels.cpu.tiles import PANEL
 from conan_kernels.status import MIN_MAGNITUDE
 
 Floats = NDArray[np.float32]
 
-_JOB_WORDS = JOB.itemsize // 8
 _SCRATCH = BufferPool()
 # Work is counted in multiply-adds. A thread is worth waking for each _WORK_PER_THREAD of it.
 _WORK_PER_THREAD = 8_000_000
 _WORK_PER_VALUE = 40
 _MIN_BATCH = 4  # below this, reading the weights takes longer than using them
+_MAX_SHARDED_WORDS = 2 << 20  # 8 MiB of weights, which stay in the last-level cache from one shard to the next
 
 
 def _run_worker(job: int, _keep_alive: object, worker: int) -> None:
-    schedule.run_tasks(job, worker)
+    schedule.run_job(job, worker)
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -145,6 +145,8 @@ class Program:
         self._add_step(kind=FINISH, source=pooled, target=probed)
         # An odd number of cache lines, so that the rows of a tile don't compete for one set of the cache.
         self._set(temperature=temperature, pool_unit_rows=unit_rows, stride=round_up(self._state_size, 32) + 16)
+        if self._weight_words <= _MAX_SHARDED_WORDS:
+            self._set(template_cost=self._weight_words // (self.width * _WORK_PER_VALUE) + 1)
 
     def run(
         self,
@@ -164,12 +166,12 @@ class Program:
         work = len(weights) * self.width * _WORK_PER_VALUE + max(len(status), _MIN_BATCH) * self._weight_words
         threads = min(THREADS, work // _WORK_PER_THREAD + 1)
         # The job's record is never reused, as a pool thread may read it after the job has ended.
-        inputs = (np.empty(_JOB_WORDS, np.int64), self._address, row_table, offsets, roles, out, weights, status)
+        inputs = (np.empty(jobs.RECORD_WORDS, np.int64), self._address, row_table, offsets, roles, out, weights, status)
         scratch = _SCRATCH.acquire()
-        while (job := schedule.prepare_job(*inputs, scratch, threads)) < 0:
+        while (job := jobs.prepare_job(*inputs, scratch, threads)) < 0:
             scratch = _SCRATCH.grow(scratch, -job)
         if threads == 1:
-            schedule.run_tasks(job, 0)
+            schedule.run_job(job, 0)
         else:
             run_parallel(partial(_run_worker, job, (self, arrays, inputs, scratch)), threads)
         # An interrupted call doesn't get here, as pool threads may still be writing to its scratch.
@@ -182,8 +184,8 @@ class Program:
 
     def _store(self, array: NDArray[Any]) -> int:
         """Stores a copy of `array` that starts on a cache line, and returns its address."""
-        memory = np.empty(array.nbytes + schedule.ALIGNMENT, np.uint8)
-        start = -memory.ctypes.data % schedule.ALIGNMENT
+        memory = np.empty(array.nbytes + jobs.ALIGNMENT, np.uint8)
+        start = -memory.ctypes.data % jobs.ALIGNMENT
         copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
         copy[...] = array
         self._arrays.append(copy)

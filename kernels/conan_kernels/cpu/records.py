@@ -1,7 +1,7 @@
 """The structs through which Python describes the work to the kernels.
 
 Each is a NumPy structured dtype, which a kernel reads and writes through its address, like a C struct. A MODEL and its
-STEPs are filled once by `Program`, and a JOB for each call by `schedule.prepare_job`. Pointers are stored as integer
+STEPs are filled once by `Program`, and a JOB for each call by `jobs.prepare_job`. Pointers are stored as integer
 addresses, while offsets, strides and sizes count float32 values.
 
 The *state* is a float32 matrix with one row for each template, which holds all of its activations. Steps name their
@@ -48,15 +48,17 @@ MODEL = _record(
     " heads tokens queries token_logits"  # 0 without attention; addresses of [2, dim], [2, heads, dim], [2, heads]
     " pooled statistic_offsets"  # the offset of attention's output [heads, dim]; the address of six more offsets
     " pool_unit_rows"
+    " template_cost"  # the dense layers' work for one template, counted in rows; 0 if jobs may have no shards
     " partial_size",  # of one segment's partial results: see `pooling`
     "temperature min_magnitude min_norm max_norm",
 )
 
 JOB = _record(
-    "next_task tasks_done"  # atomic counters, which `run_tasks` expects at bytes 0 and 8
+    "next_task tasks_done"  # atomic counters, which `schedule` expects at bytes 0 and 8
     " count probes segments"  # the numbers of templates, of probes among them, and of their segments
     " row_table offsets roles"  # the input: see `rows`
-    " state vectors weights status"  # the output
+    " state vectors output_width weights status"  # the output
+    " shards shard_bytes"  # their number, and the room in `workspaces` for each worker's record and scratch memory
     " state_rows first_segments segments_done"  # int64 arrays by template; the last holds atomic counters
     " segment_templates"  # an int64 array of each segment's template
     " partials"  # one for each worker, for templates of one segment, and then one for each segment
