@@ -1,13 +1,17 @@
 """The CPU kernels' results. This file also runs with each other instruction set: see test_cpu_runtime.py."""
 
+import ctypes
+
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from conan_engine import Cause, Engine, TemplateError, statistics
 from conan_engine.templates import Templates
+from conan_kernels.cpu import program, schedule
+from conan_kernels.cpu.records import JOB
 from conan_kernels.cpu.sorting import merge_exchange
 from helpers import cases
 from helpers.support import assert_statistics_match, faces, hard_templates
@@ -71,6 +75,45 @@ def test_a_result_is_bit_for_bit_the_same_in_any_batch(model_file, settings, pre
         last = engine.aggregate(templates[-count:], role=roles[-count:])
         np.testing.assert_array_equal(last.vectors, whole.vectors[-count:])
         np.testing.assert_array_equal(last.weights[-1], whole.weights[-1])
+
+
+def run_and_count_shards(engine, templates, threads):
+    """The outputs of a batch that is one job, and the number of its shards."""
+    shards, run_job = set(), schedule.run_job
+
+    def watch(job, worker):
+        shards.add(ctypes.c_int64.from_address(job + JOB.fields["shards"][1]).value)
+        run_job(job, worker)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(schedule, "run_job", watch)
+        patch.setattr(program, "THREADS", threads)
+        patch.setattr(program, "_WORK_PER_THREAD", 1)
+        return engine.run(templates), *shards
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 1000), st.integers(400, 700), st.integers(1, 3), st.sampled_from(["fp32", "int8"]))
+def test_shards_give_the_bits_of_small_batches(model_file, seed, count, threads, precision):
+    engine, rng = Engine.load(model_file(dim=32, **cases.STRICT)[0], "cpu", precision), np.random.default_rng(seed)
+    templates = [faces(rng, rng.integers(1, 20), 32).astype(rng.choice(["f2", "f4"])) for _ in range(count)]
+    odd = [faces(rng, 130, 32), *(make(rng, 32) for make, _ in cases.SPOILED.values())]  # the first has two segments
+    for index, rows in zip(rng.permutation(count), odd, strict=False):
+        templates[index] = rows
+    batch = Templates.read(templates, None, rng.integers(0, 2, count), 32)
+    found, shards = run_and_count_shards(engine, batch, threads)
+    parts = [engine.run(part) for _, part in batch.chunks(10_000, 20)]
+    assert shards and found.status.any()
+    for name in ("vectors", "weights", "status"):
+        np.testing.assert_array_equal(getattr(found, name), np.concatenate([getattr(one, name) for one in parts]))
+
+
+def test_a_batch_with_one_very_long_template_has_no_shards(model_file):
+    """As a shard, it would be left to one thread."""
+    engine, rng = Engine.load(model_file(dim=32)[0], "cpu"), np.random.default_rng(0)
+    templates = [faces(rng, length, 32) for length in [*[2] * 200, 100_000]]
+    assert run_and_count_shards(engine, Templates.read(templates, None, "probe", 32), 2)[1] == 0
+    assert run_and_count_shards(engine, Templates.read(templates[:-1], None, "probe", 32), 2)[1] == 8
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])

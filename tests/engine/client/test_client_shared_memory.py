@@ -80,8 +80,19 @@ def test_rows_bypass_the_socket_and_leave_nothing(spare, protocol, connect, wire
     assert not registered(spare) and not cleaners()
 
 
+def test_the_largest_requests_of_one_call_all_fit_the_region(spare, wire):
+    lengths = np.random.default_rng(0).integers(500, 1000, 400)  # 150 MiB, in requests that differ a little in size
+    rows, line = np.resize(LARGE[0], (lengths.sum(), 128)), wire(spare.url("grpc"))
+    with Client(line.url, model="d128") as client:
+        check(client, spare.checkpoints["d128"], LARGE)
+        vectors = client.aggregate(rows, lengths=lengths, role="probe").vectors
+    assert len(line.sent) < 4 << 20
+    with spare.client("http", "d128", shared_memory=False) as client:
+        np.testing.assert_array_equal(vectors, client.aggregate(rows, lengths=lengths, role="probe").vectors)
+
+
 def test_threads_that_need_more_than_the_region_get_their_own_answers(spare):
-    calls = [some_templates(12_000 + 100 * i, seed=i) for i in range(8)]
+    calls = [some_templates(18_000 + 100 * i, seed=i) for i in range(8)]
     with spare.client("grpc", "d128", shared_memory=False) as client:
         expected = [client.aggregate(call, role="probe").vectors for call in calls]
         assert not cleaners()
