@@ -48,7 +48,7 @@ def test_first_answer(measure, preset_file, preset, precision):
 def test_first_answer_with_an_empty_cache(benchmark, scoreboard, preset_file, tmp_path):
     arguments = ("-c", FIRST_ANSWER, preset_file("paper")[0], "fp32")
     benchmark.pedantic(python, arguments, {"NUMBA_CACHE_DIR": str(tmp_path)})
-    assert any(tmp_path.rglob("*.nbc"))
+    assert any(tmp_path.rglob("*.kernel"))
     if benchmark.stats:
         scoreboard.seconds[START]["first answer, uncached"] = benchmark.stats.stats.median
 
