@@ -2,7 +2,7 @@
 
 Each is a NumPy structured dtype, which a kernel reads and writes through its address, like a C struct. A MODEL and its
 STEPs are filled once by `Program`, and a JOB for each call by `jobs.prepare_job`. Pointers are stored as integer
-addresses, while offsets, strides and sizes count float32 values.
+addresses, while offsets, strides and sizes count float32 values, unless their name says bytes.
 
 The *state* is a float32 matrix with one row for each template, which holds all of its activations. Steps name their
 inputs and outputs by offset in that row. Probes get the first rows, so that the probe layer runs on them alone.

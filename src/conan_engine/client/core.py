@@ -184,7 +184,7 @@ class Core:
 
     async def _compute(self, templates: Templates, pinned: Replica, limits: Limits, wanted: Wanted) -> Answer:
         """Sends checked templates, again in smaller requests for as long as one is refused for its size."""
-        policy, pacing = self._policy, pinned.pacing
+        policy, pacing = self._policy, min(one.pacing for one in self.replicas)  # any of them may get a request
         if wanted.crops:
             pacing = CROPS
         elif templates.device is not None:

@@ -18,6 +18,8 @@ from typing import Any
 
 import grpc
 
+MIN_AGE_SECONDS = 0.1
+"""A younger call isn't cancelled, as that can crash Triton: see `cancellation`."""
 _DRAIN_SECONDS = 0.5
 """How long a fork waits for the calls in flight."""
 _RESEND_SECONDS = 0.05
@@ -149,6 +151,8 @@ class ForkSafeChannel:
             with suppress(RuntimeError):  # the loop is closed
                 self._loop.call_soon_threadsafe(self._cancel_aio_calls)
         _wait_until(self.is_drained)
+        if self._aio_calls:
+            time.sleep(MIN_AGE_SECONDS)
         self._cancel_aio_calls()  # their loop is on this thread, stopped or blocked
 
     def _cancel_aio_calls(self) -> None:

@@ -92,8 +92,8 @@ class SharedMemory:
         return region is not None
 
     def is_open(self) -> bool:
-        """Returns whether the server has a region on the host, or was given a buffer."""
-        return bool(self._host.region or self._buffers)
+        """Returns whether the server has a region on the host, or a caller's buffer."""
+        return bool(self._host.region) or any(region() for region in list(self._buffers.values()))
 
     def forget_refusal(self) -> None:
         """Allows another attempt to open regions, as a server that failed may come back with other settings."""

@@ -1,13 +1,16 @@
 """No gRPC request is cancelled just after it was sent, which can crash Triton, and yet no caller waits for that."""
 
 import asyncio
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
 
-from conan_engine import AsyncClient, DeadlineError
+from conan_engine import AsyncClient, DeadlineError, UnreachableError
 from conan_engine.client import cancellation
+from conan_engine.client.runtime import run_blocking
 from helpers.servers import HELD, eventually, holding
 from helpers.support import assert_matches_oracle
 
@@ -80,3 +83,27 @@ def test_closing_waits_for_a_young_request(fleet, connect, always_young):
         wait_until_held()
         assert not wait([call, pool.submit(client.close)], 0.2, "FIRST_COMPLETED").done
     assert_matches_oracle(call.result(), fleet.checkpoints["faulty"], HELD_TEMPLATES, "probe")
+
+
+def test_a_closing_client_sends_nothing_more_and_leaves_no_thread(fleet, always_young):
+    client = fleet.client("grpc", "faulty", timeout=60)
+    with ThreadPoolExecutor() as pool, holding(fleet, "faulty") as wait_until_held:
+        pool.submit(client.aggregate, HELD_TEMPLATES, role="probe")
+        wait_until_held()
+        transport = client._core.replicas[0]._transport
+        pool.submit(client.close)
+        eventually(lambda: transport._channel._is_closing)
+        with pytest.raises(UnreachableError, match="closed"):
+            run_blocking(transport.query("ServerMetadata", 60))  # as would the next request of a call under way
+    eventually(lambda: not any(thread.is_alive() for thread in transport._channel._pool._threads))
+
+
+def test_a_short_timeout_works_in_an_exit_handler(fleet):
+    script = f"""if True:
+        import atexit
+        from conan_engine import Client
+        client = Client({fleet.url("grpc")!r}, model="d128", timeout=0.09)
+        client.wait_until_ready()
+        atexit.register(lambda: client.wait_until_ready() or print("answered"))
+    """
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "answered\n"
