@@ -95,7 +95,7 @@ class Batcher:
     def _join(self, send: Send, member: _Member, pinned: Replica, limits: Limits) -> _Batch | None:
         """Adds a call to the open batch, or to a new one if it doesn't fit there. The caller holds the lock.
 
-        Returns None if no task can be started for a new batch, as once the program's main thread has ended.
+        Returns None if no task can be started for a new batch, as while the interpreter exits.
         """
         count, size = len(member.templates.lengths), member.templates.offsets.item(-1) * limits.dim * 4
         batch = self._open

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from conan_engine.errors import InputError
@@ -56,13 +57,23 @@ class ThreadRuntime:
 
     def start(self, work: Work, *, daemon: bool = False) -> Task:
         """Runs `work` concurrently. The process doesn't wait for a `daemon` task when it exits."""
-        if daemon:
-            threading.Thread(target=lambda: run_blocking(work()), name="conan stream", daemon=True).start()
-            return Future()  # a thread can't be cancelled
+        if not daemon:
+            with suppress(RuntimeError):  # a pool takes no work once the main thread has ended, though others go on
+                return self._pool.submit(lambda: run_blocking(work()))
+        task: Future[Any] = Future()
+        task.set_running_or_notify_cancel()  # a thread can't be cancelled
+
+        def run() -> None:
+            try:
+                task.set_result(run_blocking(work()))
+            except BaseException as error:
+                task.set_exception(error)
+
         try:
-            return self._pool.submit(lambda: run_blocking(work()))
+            threading.Thread(target=run, name="conan stream" if daemon else "conan client", daemon=True).start()
         except RuntimeError as error:
-            raise InputError(f"the client is closed, or can't start a thread: {error}") from None
+            raise InputError(f"the client can't start a thread: {error}") from None
+        return task
 
     async def result(self, task: Any) -> Any:
         return task.result()

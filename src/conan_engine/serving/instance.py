@@ -11,7 +11,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from conan_engine.errors import ConanError
-from conan_engine.serving.messages import read_request, release_pages, write_response
+from conan_engine.serving.messages import make_pool_private, read_request, release_pages, write_response
 from conan_engine.serving.metrics import Metrics
 from conan_engine.serving.model import (
     DROPPED,
@@ -33,6 +33,7 @@ class Instance:
     """Has the methods that Triton's python backend calls: `initialize`, `execute` for each batch, and `finalize`."""
 
     def initialize(self, args: dict[str, str]) -> None:
+        make_pool_private()
         try:
             self.model, labels = self._load(args)
         except ConanError as error:

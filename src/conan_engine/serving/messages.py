@@ -7,7 +7,9 @@ servers built for NumPy 1, while DLPack is right on old and new servers alike.
 import ctypes
 import json
 import mmap
+import re
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -113,6 +115,13 @@ def release_pages(*inputs: Array) -> None:
     for array in inputs:
         if array.nbytes > _KEPT_BYTES and isinstance(array, np.ndarray):
             advise_pages(array, mmap.MADV_REMOVE)
+
+
+def make_pool_private() -> None:
+    """Denies other users Triton's pool, which holds the rows of every request, and which it makes readable by all."""
+    mappings = Path("/proc/self/maps").read_text(errors="replace")
+    for path in re.findall(r"(?m) rw-s .* (/dev/shm/[^/\s]+)$", mappings):
+        Path(path).chmod(0o600)
 
 
 def _parameter(request: Any, name: str) -> object:

@@ -3,6 +3,8 @@
 import asyncio
 import itertools
 import queue
+import subprocess
+import sys
 import threading
 import tracemalloc
 
@@ -176,3 +178,19 @@ def test_the_blocking_client_works_inside_an_event_loop(fleet):
             return [one.index for one in client.stream(several_requests(), role="probe")]
 
     assert asyncio.run(main()) == list(range(8))
+
+
+def test_a_thread_that_outlives_the_main_one_can_stream_and_make_large_calls(fleet, protocol):
+    script = f"""if True:
+        import threading, numpy as np
+        from conan_engine import Client
+        client, rows = Client({fleet.url(protocol)!r}, model="d128"), np.random.rand(100, 300, 128)
+
+        def work():
+            threading.main_thread().join()
+            streamed = [one.vector for one in client.stream(rows, role="probe")]
+            print(np.array_equal(streamed, client.aggregate(rows, role="probe").vectors))
+
+        threading.Thread(target=work).start()
+    """
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True\n"

@@ -2,6 +2,7 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -11,7 +12,7 @@ from tritonclient.utils import InferenceServerException
 from conan_engine import Cause, TemplateError
 from conan_engine.protocol import PADDED, read_refusal, refusal_text
 from helpers import cases
-from helpers.servers import CRASH, GATHERED, PROTOCOLS
+from helpers.servers import CRASH, GATHERED, PROTOCOLS, stubs_of
 from helpers.support import faces
 
 INVALID = {"grpc": "StatusCode.INVALID_ARGUMENT", "http": "400"}
@@ -159,3 +160,10 @@ def test_a_refusal_survives_the_wire(cause, detail):
     found = read_refusal(f"[request id: 1] {refusal_text(TemplateError(12, cause, detail))}")
     assert (found.template, found.cause, found.detail) == (12, cause, detail)
     assert read_refusal("unexpected shape for input") is None
+
+
+def test_other_users_cant_open_the_pool_that_holds_the_rows(fleet):
+    # The stand-ins for native backends aren't this package's model.
+    stubs = [stub for stub in stubs_of(fleet.server) if "/native" not in stub.cmdline()[1]]
+    pools = {Path(one.path) for stub in stubs for one in stub.memory_maps() if one.path.startswith("/dev/shm/conan")}
+    assert len(pools) == len(stubs) and {pool.stat().st_mode & 0o777 for pool in pools} == {0o600}
