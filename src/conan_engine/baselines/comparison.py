@@ -1,8 +1,8 @@
-"""Trains every method on the same batches, with the same loss and the same early stopping."""
+"""Trains every method on the same batches, with the same teacher, losses and early stopping."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pkgutil import resolve_name
 
 from conan_engine.arguments import Floats
@@ -15,6 +15,7 @@ from conan_engine.training.conan import PackedCoNAN
 from conan_engine.training.data import TrainingData
 from conan_engine.training.method import Method, RowPCA
 from conan_engine.training.settings import Progress, Settings
+from conan_engine.training.teacher import train_teacher
 from conan_engine.training.trainer import Trainer, find_device
 
 
@@ -41,15 +42,22 @@ def run(
         training_data = TrainingData(data, val, seeded.seed, settings.check_extractor)
         if is_first:
             training_data.check(test.without_empty(), "test")
+        config, report = seeded.config(data.dim), partial(progress, f"Teacher, seed {seeded.seed}")
+        teacher = cache(partial(train_teacher, training_data, seeded, config, report))
         for variant in variants:
+            untrained = getattr(_baseline_class(variant), "untrained", None) if variant.pooling in BASELINES else None
             if variant.pooling == "whitened":
                 if is_first:
                     yield variant, WhitenedMean(data)
-            elif variant.probe_layer or not (untrained := getattr(_baseline_class(variant), "untrained", None)):
-                trainer = Trainer(partial(build, variant, training_data.pca, seeded), training_data, seeded)
+            elif variant.probe_layer or not untrained:
+                # A fixed pooling can't learn from the teacher, and needs a probe layer that is trained behind it.
+                its_teacher = teacher() if seeded.teacher_loss and not untrained else None
+                trainer = Trainer(
+                    partial(build, variant, training_data.pca, seeded), training_data, seeded, its_teacher
+                )
                 method = trainer.fit(partial(progress, f"{variant.label}, seed {seeded.seed}"))
                 if isinstance(method, PackedCoNAN):  # it is scored with the rounded weights that `train` would write
-                    written = method.finished(training_data.sampler.batch(0, seeded).templates)
+                    written = method.finished(training_data.batch(0, seeded).templates)
                     method = PackedCoNAN(training_data.pca, seeded, written.config, start=written)
                     method.requires_grad_(False).eval()
                 yield variant, partial(_vectors, trainer, method)

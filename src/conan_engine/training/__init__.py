@@ -2,8 +2,8 @@
 
 `settings` holds the options, `data` checks and measures the data, `sampling` draws its batches, and `mixing` adds
 other people's rows to them. `trainer` runs Adam on the `loss` of any `method.Method`, which pools a
-`batch.PackedBatch`. `conan` is CoNAN as such a method, with its `attention` and its `agreement` terms. `unlabelled`
-trains it from tracks alone.
+`batch.PackedBatch`. `conan` is CoNAN as such a method, with its `attention` and its `agreement` terms, and `teacher` is
+the small one that it learns from. `unlabelled` trains both from tracks alone.
 
 Other methods go in `conan_engine.baselines`, and a new option is a field of `Settings`.
 """
@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from conan_engine.errors import InputError, MissingSubjectError, Setting, needs_extra
@@ -40,9 +40,9 @@ def train(
     """Trains CoNAN, and returns the checkpoint of the epoch with the lowest validation loss.
 
     Without `val`, some subjects of `data` are held out. `options` are the fields of `Settings`, `progress` is called
-    after every batch, and `start` is a checkpoint to fine-tune. The run resumes from the file `state` if that exists,
-    and is saved there after an epoch, at most once in `save_every` seconds. With `unlabelled`, every probe template is
-    a track of an unknown person, and subject ids are ignored.
+    after every batch, first of the teacher and then of CoNAN, and `start` is a checkpoint to fine-tune. The run resumes
+    from the file `state` if that exists, and is saved there after an epoch, at most once in `save_every` seconds. With
+    `unlabelled`, every probe template is a track of an unknown person, and subject ids are ignored.
     """
     settings, report = Settings(**options), progress or (lambda _: None)
     if start and (given := [name for name in NETWORK_SETTINGS if getattr(settings, name) != getattr(Settings, name)]):
@@ -51,11 +51,16 @@ def train(
         raise InputError(
             "fine-tuning needs subject ids: a model that is trained on tracks alone starts afresh, from no checkpoint"
         )
+    if unlabelled and not settings.teacher_loss:
+        raise InputError(
+            "teacher_loss must be above 0, as without subject ids the teacher is all that CoNAN learns from"
+        )
     with needs_extra("train"):
         import torch
 
         from conan_engine.training.conan import PackedCoNAN
         from conan_engine.training.data import TrainingData
+        from conan_engine.training.teacher import train_teacher
         from conan_engine.training.trainer import ResumeFile, Trainer
         from conan_engine.training.unlabelled import split_tracks, student_trainer
         from conan_engine.untrained import is_untrained
@@ -78,15 +83,16 @@ def train(
     if start and is_untrained(start.config, start.fingerprint):
         start = None  # its size is kept, but it has no weights worth keeping
     with torch.inference_mode(False):  # which also turns gradients on, whatever the caller's mode
+        if resume_file and resume_file.path.exists():
+            resume_file.load()  # refuses another run's file before the teacher is trained
         if unlabelled:
-            if resume_file and resume_file.path.exists():
-                resume_file.load()  # refuses another run's file before the teacher is trained
-            trainer = student_trainer(
-                training_data, settings, config, lambda one: report(replace(one, is_teacher=True))
-            )
+            trainer = student_trainer(training_data, settings, config, report)
         else:
-            trainer = Trainer(lambda: PackedCoNAN(training_data.pca, settings, config, start), training_data, settings)
-        return trainer.fit(report, resume_file).finished(training_data.sampler.batch(0, settings).templates)
+            has_teacher = settings.teacher_loss and not start
+            teacher = train_teacher(training_data, settings, config, report) if has_teacher else None
+            build = partial(PackedCoNAN, training_data.pca, settings, config, start)
+            trainer = Trainer(build, training_data, settings, teacher)
+        return trainer.fit(report, resume_file).finished(training_data.batch(0, settings).templates)
 
 
 @contextmanager

@@ -1,7 +1,10 @@
 """The training and validation data of a run, checked and measured before the first batch."""
 
 import hashlib
+from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +15,7 @@ from conan_engine.data.extractor import require_extractor, require_one_extractor
 from conan_engine.errors import Cause, InputError, TemplateError
 from conan_engine.row_sketch import RowSketch
 from conan_engine.training.method import RowPCA
+from conan_engine.training.mixing import MixedBatch, mix
 from conan_engine.training.sampling import Sampler, hold_out, mated_subjects, sample, with_random_roles
 from conan_engine.training.settings import Settings
 from conan_kernels.status import MAX_MAGNITUDE
@@ -32,21 +36,38 @@ class TrainingData:
         data = _usable(data, rng)
         data, val = hold_out(data, rng) if val is None else (data, _usable(val, rng))
         mated_subjects(data, "the training data")
-        self._data, self._check_extractor = data, check_extractor
+        self.training, self._check_extractor = data, check_extractor
         self._hashes = {"the training rows": data.extractor_hash, "the validation rows": val.extractor_hash}
         self.validation = sample(val, "the validation data", rng)
         self._training_norms = _mean_row_norms(data)
         self.scale = float(np.median(self._training_norms))
         self.row_sketch, self.extractor_hash = _sketch(data), data.extractor_hash
         self._norms = np.concatenate([self._training_norms, self.check(val, "validation")])
-        _, for_pca = next(sample(data, "the training data", rng).chunks(_PCA_VALUES))
+        self._prepare_batches(rng)
+
+    def _prepare_batches(self, rng: np.random.Generator) -> None:
+        _, for_pca = next(sample(self.training, "the training data", rng).chunks(_PCA_VALUES))
         self.pca = RowPCA(for_pca, self.scale)
-        self.sampler = Sampler(data)
+        self.sampler = Sampler(self.training)
+
+    def transformed(self, transform: Callable[[Dataset], Dataset], rng: np.random.Generator) -> Self:
+        """Returns a copy whose training and validation templates have been through `transform`. `scale` stays."""
+        other = copy(self)
+        other.training, other.validation = transform(self.training), transform(self.validation)
+        other._prepare_batches(rng)
+        return other
+
+    def batch(self, number: int, settings: Settings) -> MixedBatch:
+        """Draws a run's batch of this number, and adds close-ups and intruders to it."""
+        rng = np.random.default_rng([settings.seed, 2, number])
+        subjects = self.sampler.subjects(number, settings)
+        drawn = self.sampler.draw(subjects, rng, settings.least_kept, settings.composed)
+        return mix(*drawn, settings, self.pca.sharpness.numpy(), rng)
 
     def check(self, other: Dataset, name: str) -> NDArray[np.float64]:
         """Refuses data that is unlike the training rows, and returns its templates' mean row norms."""
-        if other.dim != self._data.dim:
-            raise InputError(f"the {name} rows have dimension {other.dim}, and the training rows {self._data.dim}")
+        if other.dim != self.training.dim:
+            raise InputError(f"the {name} rows have dimension {other.dim}, and the training rows {self.training.dim}")
         if self._check_extractor:
             require_one_extractor({f"the {name} rows": other.extractor_hash, **self._hashes})
         norms = _mean_row_norms(other)
@@ -62,7 +83,7 @@ class TrainingData:
 
     def checkpoint_config(self, settings: Settings, start: Config | None) -> Config:
         """Returns the config to train: a new one, or for fine-tuning `start`, which must suit this data."""
-        dim = self._data.dim
+        dim = self.training.dim
         low, high = _row_norm_range(self._norms)
         sketch, digest = self.row_sketch, self.extractor_hash
         if start is None:
@@ -80,7 +101,7 @@ class TrainingData:
                 )
             low, high = min(low, start_low), max(high, start_high)
         if self._check_extractor:  # unchecked rows may be another extractor's
-            require_extractor(self._data, start)
+            require_extractor(self.training, start)
             sketch, digest = start.row_sketch or sketch, start.extractor_hash or digest
         extractor = settings.extractor or start.extractor
         return replace(start, extractor=extractor, row_norm=(low, high), row_sketch=sketch, extractor_hash=digest)
@@ -88,7 +109,7 @@ class TrainingData:
     def digest(self) -> str:
         """Returns a hash that changes with the rows and with their labels."""
         digest = hashlib.sha256(self._norms.data)
-        for dataset in (self._data, self.validation):
+        for dataset in (self.training, self.validation):
             for part in (dataset.row_indices, dataset.lengths, dataset.roles, dataset.people, dataset.media):
                 if part is not None:
                     digest.update(np.ascontiguousarray(part).data)

@@ -1,4 +1,4 @@
-"""The losses: the paper's supervised contrastive loss (its equation 12), and one on resembling an intruder."""
+"""The losses: the paper's supervised contrastive loss (its equation 12), distillation, and one on intruders."""
 
 from __future__ import annotations
 
@@ -40,6 +40,13 @@ def supervised_contrastive(
     mates = is_mate.sum(1)
     losses = torch.where(is_mate, log_denominator - logits, 0).sum(1) / mates.clamp(min=1)
     return losses.sum() / mates.count_nonzero().clamp(min=1)
+
+
+def distillation(vectors: Tensor, targets: Tensor) -> Tensor:
+    """Returns the mean cosine distance of unit vectors [B, K * D] from their targets [B, D], repeated K times."""
+    parts = vectors.shape[1] // targets.shape[1]
+    cosines: Tensor = torch.linalg.vecdot(vectors, targets.tile(parts)) / parts**0.5
+    return 1 - cosines.mean()
 
 
 def intrusion(vectors: Tensor, intruders: Tensor, roles: NDArray[np.int32]) -> Tensor:

@@ -1,5 +1,7 @@
 """The base class of every trainable pooling method, and the analysis of the rows that initialises it."""
 
+from copy import deepcopy
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -85,6 +87,12 @@ class Method(nn.Module):
         if self.probe is not None:
             pooled = torch.where(batch.is_probe[:, None, None], self.probe(pooled - self.centre), pooled)
         return F.normalize(pooled.flatten(1), dim=1)
+
+    def take_probe_layer(self, other: "Method") -> None:
+        """Replaces the probe layer, if there is one, with another method's, and freezes it."""
+        if self.probe is not None and other.probe is not None:
+            self.probe = deepcopy(other.probe).requires_grad_(False)
+            self.centre.copy_(other.centre)
 
     def optimiser(self) -> torch.optim.Adam:
         """Returns Adam, with one parameter group for each learning rate."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
-from conan_engine.arguments import ROLES, Integers
+from conan_engine.arguments import ROLES, Floats, Integers
 from conan_engine.data import Dataset
 from conan_engine.training.settings import Settings
 
@@ -18,6 +18,7 @@ _GALLERY = ROLES.index("gallery")
 _MAX_ADDED = (0.4, 0.5)  # by role, and relative to the template's own rows, which stay a clear majority
 _MIN_ROWS = 3
 _SHARP_INTRUDERS = 0.65  # the share of a probe's intruders that are taken from the gallery, and not from a probe
+_BEST_FRAMES = 0.7  # the share of those from a probe that are its sharpest frames, and not random ones
 
 
 class MixedBatch(NamedTuple):
@@ -40,8 +41,11 @@ class MixedBatch(NamedTuple):
         return replace(self.templates.with_rows(indices, added), roles=np.full(len(indices), _GALLERY, np.int32))
 
 
-def mix(templates: Dataset, subjects: Integers, settings: Settings, rng: Generator) -> MixedBatch:
-    """Gives some probes a close-up, and some templates rows of another subject of the batch."""
+def mix(templates: Dataset, subjects: Integers, settings: Settings, sharpness: Floats, rng: Generator) -> MixedBatch:
+    """Gives some probes a close-up, and some templates rows of another subject of the batch.
+
+    A row's dot product with `sharpness` [D] is higher the more it looks like a gallery photo.
+    """
     rows = _with_close_ups(templates, subjects, settings.close_ups, rng)
     kept = np.flatnonzero([len(one) for one in rows])
     rows, subjects = [rows[index] for index in kept], subjects[kept]
@@ -53,6 +57,10 @@ def mix(templates: Dataset, subjects: Integers, settings: Settings, rng: Generat
             donor = rows[rng.choice(donors)]
             if originals.media is not None:
                 donor = _one_medium(originals, donor, rng)
+            if not is_sharp and rng.random() < _BEST_FRAMES:
+                donor = donor[np.argsort(templates.matrix[donor] @ -sharpness)]
+            else:
+                donor = rng.permutation(donor)
             mixed[index] = _with_some_of(donor, rows[index], originals.roles[index], rng)
     return MixedBatch(originals.with_rows(np.arange(len(rows)), mixed), originals, subjects)
 
@@ -73,7 +81,7 @@ def _with_close_ups(templates: Dataset, subjects: Integers, fraction: float, rng
             for index in gallery:
                 rows[index] = rows[index][~np.isin(rows[index], photo)]
             for index in np.flatnonzero((subjects == subject) & ~is_gallery & (templates.lengths >= _MIN_ROWS)):
-                rows[index] = _with_some_of(photo, rows[index], templates.roles[index], rng)
+                rows[index] = _with_some_of(rng.permutation(photo), rows[index], templates.roles[index], rng)
     return rows
 
 
@@ -84,9 +92,9 @@ def _one_medium(templates: Dataset, rows: Integers, rng: Generator) -> Integers:
 
 
 def _with_some_of(donor: Integers, rows: Integers, role: int, rng: Generator) -> Integers:
-    """Returns `rows` followed by at least one random row of `donor`."""
+    """Returns `rows` followed by the first few rows of `donor`, and at least one."""
     most = min(int(len(rows) * _MAX_ADDED[role]), len(donor))
-    return np.append(rows, rng.choice(donor, rng.integers(most) + 1, replace=False))
+    return np.append(rows, donor[: rng.integers(most) + 1])
 
 
 def mixing_warnings(dataset: Dataset, settings: Settings) -> list[str]:

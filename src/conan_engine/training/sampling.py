@@ -9,7 +9,6 @@ from numpy.random import Generator
 from conan_engine.arguments import Integers
 from conan_engine.data import Dataset
 from conan_engine.errors import InputError
-from conan_engine.training.mixing import MixedBatch, mix
 from conan_engine.training.settings import Settings
 
 MAX_TEMPLATES = 4
@@ -34,14 +33,12 @@ class Sampler:
     def batches_per_epoch(self, batch_subjects: int) -> int:
         return min(max(self._subjects // batch_subjects, _MIN_BATCHES), _MAX_BATCHES)
 
-    def batch(self, number: int, settings: Settings) -> MixedBatch:
-        """Draws a run's batch of this number, which depends on no earlier batch. Each pass reshuffles the subjects."""
+    def subjects(self, number: int, settings: Settings) -> Integers:
+        """Returns the subjects of a run's batch of this number. Each pass over the subjects reshuffles them."""
         per_pass = max(self._subjects // settings.batch_people, 1)
         passes, index = divmod(number, per_pass)
         order = np.random.default_rng([settings.seed, 1, passes]).permutation(self._subjects)
-        subjects = order[index * self._subjects // per_pass : (index + 1) * self._subjects // per_pass]
-        rng = np.random.default_rng([settings.seed, 2, number])
-        return mix(*self.draw(subjects, rng, settings.least_kept, settings.composed), settings, rng)
+        return order[index * self._subjects // per_pass : (index + 1) * self._subjects // per_pass]
 
     def draw(
         self, subjects: Integers, rng: Generator, least_kept: float = 1, composed: float = 0

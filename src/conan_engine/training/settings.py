@@ -32,14 +32,15 @@ class Settings:
     dropout: Annotated[float, "The dropout probability after each hidden layer of CoNAN's MLP."] = 0.0
     loss_temperature: Annotated[float, "The temperature of the contrastive loss."] = 0.05
     across_roles: bool = True  # the loss compares probes with gallery templates only
-    pooled_loss: Annotated[float, "The weight of a second loss, taken before the probe layer."] = 0.1
+    pooled_loss: Annotated[float, "The weight of the teacher's second loss, taken before its probe layer."] = 0.5
     memory: Annotated[int, "The size of the cross-batch memory, in templates."] = 0
     whitening: Annotated[float, "The strength of the whitening that initialises the probe layer."] = 0.5
     least_kept: Annotated[float, "Templates are cut to a random fraction of their rows, at least this one."] = 0.3
     composed: Annotated[float, "The fraction of templates that are rebuilt from their subject's media."] = 0.3
     intruders: Annotated[float, "The fraction of templates that get rows of another subject."] = 0.4
-    close_ups: Annotated[float, "The fraction of subjects whose probes get one of their own gallery photos."] = 0.4
+    close_ups: Annotated[float, "The fraction of subjects whose probes get one of their own gallery photos."] = 0.15
     intruder_loss: Annotated[float, "The weight of the loss on a template's likeness to its intruder."] = 6.0
+    teacher_loss: Annotated[float, "The weight of the distillation loss. With 0, no teacher is trained."] = 10.0
     device: Annotated[str, "cpu, cuda, cuda:N, or auto, which is CUDA where present."] = "auto"
     check_extractor: Annotated[bool, "Refuse validation, test or fine-tuning rows from another extractor."] = True
 
@@ -64,6 +65,7 @@ class Settings:
             ("intruders", 0 <= self.intruders <= 1, "from 0 to 1"),
             ("close_ups", 0 <= self.close_ups <= 1, "from 0 to 1"),
             ("intruder_loss", 0 <= self.intruder_loss < math.inf, "a number from 0 up"),
+            ("teacher_loss", 0 <= self.teacher_loss < math.inf, "a number from 0 up"),
             ("least_kept", 0 <= self.least_kept <= 1, "from 0 to 1"),
         ):
             if not holds:
@@ -91,4 +93,4 @@ class Progress:
     epoch: int = 0  # finished so far
     best_epoch: int = 0
     best_loss: float = math.inf  # on the validation data
-    is_teacher: bool = False  # this is the short run that precedes training without subject ids
+    is_teacher: bool = False  # this is the teacher's short run, which precedes a new network's

@@ -6,7 +6,7 @@ import math
 import pickle
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -21,7 +21,7 @@ from conan_engine.errors import InputError, UnavailableError
 from conan_engine.files import PathLike, atomic, check_torch_file
 from conan_engine.training.batch import PackedBatch
 from conan_engine.training.data import TrainingData
-from conan_engine.training.loss import LabelledVectors, intrusion, supervised_contrastive
+from conan_engine.training.loss import LabelledVectors, distillation, intrusion, supervised_contrastive
 from conan_engine.training.method import Method
 from conan_engine.training.mixing import MixedBatch, mix
 from conan_engine.training.settings import Progress, Settings
@@ -29,7 +29,7 @@ from conan_engine.training.settings import Progress, Settings
 _CHUNK_VALUES = 1 << 22
 _EMA_STEP = 0.04
 _VALIDATION_TEMPLATES, _MAX_VALIDATION_MIXES = 1500, 4
-_RESUME_FORMAT = "conan-engine-training/3"
+_RESUME_FORMAT = "conan-engine-training/4"
 _MAY_CHANGE_ON_RESUME = ("epochs", "patience", "device", "check_extractor")
 
 M = TypeVar("M", bound=Method)
@@ -38,7 +38,8 @@ M = TypeVar("M", bound=Method)
 class Trainer(Generic[M]):
     """Trains the method that `build` returns. What it validates is an exponential moving average (decay 0.96).
 
-    A `loss`, which takes a batch's output vectors and the batch, replaces the contrastive loss on those vectors.
+    Given a `teacher`, the method takes its probe layer, and learns to pool a template as the teacher pools it without
+    its intruder. `contrastive=False` leaves out the contrastive loss, for data whose mates share rows.
     """
 
     def __init__(
@@ -46,13 +47,18 @@ class Trainer(Generic[M]):
         build: Callable[[], M],
         training_data: TrainingData,
         settings: Settings,
-        loss: Callable[[Tensor, MixedBatch], Tensor] | None = None,
+        teacher: Method | None = None,
+        *,
+        contrastive: bool = True,
     ) -> None:
-        self._training_data, self._settings, self._other_loss = training_data, settings, loss
+        self._training_data, self._settings = training_data, settings
+        self._teacher, self._is_contrastive = teacher, contrastive
         self._device = find_device(settings.device)
         with torch.random.fork_rng(devices=[]):
             self._seed(epoch=0)
             self._method = build().to(self._device)
+        if teacher:
+            self._method.take_probe_layer(teacher)
         self._optimiser = self._method.optimiser()
         self._average = deepcopy(self._method).requires_grad_(False).eval()
         self._stateful: dict[str, Any] = {
@@ -63,7 +69,8 @@ class Trainer(Generic[M]):
         # A small validation set is mixed several times, as a few hard intruders would decide when training stops.
         val, rng = training_data.validation, np.random.default_rng([settings.seed, 3])
         mixes = min(math.ceil(_VALIDATION_TEMPLATES / len(val)), _MAX_VALIDATION_MIXES)
-        self._validation = [mix(val, val.people, settings, rng) for _ in range(mixes)]
+        sharpness = training_data.pca.sharpness.numpy()
+        self._validation = [mix(val, val.people, settings, sharpness, rng) for _ in range(mixes)]
         self._best: dict[str, Tensor] = {}
         self._memory: LabelledVectors | None = None
         self._progress = Progress()
@@ -82,7 +89,7 @@ class Trainer(Generic[M]):
         while progress.epoch < min(settings.epochs, progress.best_epoch + settings.patience):
             self._seed(progress.epoch + 1)
             for _ in range(per_epoch):
-                self._step(sampler.batch(progress.batch, settings))
+                self._step(self._training_data.batch(progress.batch, settings))
                 progress.batch += 1
                 on_progress(replace(progress))
             progress.epoch += 1
@@ -96,9 +103,7 @@ class Trainer(Generic[M]):
     def vectors(self, templates: Dataset, method: Method | None = None) -> Tensor:
         """Returns the vectors [T, width] of the averaged method or another, on the CPU. No rows give zeros."""
         method = self._average if method is None else method.to(self._device)
-        chunks = templates.without_empty().chunks(_CHUNK_VALUES)
-        batches = (PackedBatch(chunk, self._training_data.scale, self._device) for _, chunk in chunks)
-        vectors = torch.cat([method(batch).cpu() for batch in batches])
+        vectors = torch.cat([method(batch).cpu() for batch in self._batches(templates.without_empty())])
         with_rows = torch.from_numpy(np.flatnonzero(templates.lengths))
         return vectors.new_zeros(len(templates), vectors.shape[1]).index_copy_(0, with_rows, vectors)
 
@@ -109,7 +114,7 @@ class Trainer(Generic[M]):
         pooled = method.pool(batch)
         outputs = self._labelled(method.project(pooled, batch), mixed.subjects, batch.roles)
         loss = self._loss(outputs, mixed, across_roles=settings.across_roles, memory=self._memory)
-        if method.uses_pooled_loss:
+        if method.uses_pooled_loss and not self._teacher:
             # Normalising and the probe layer hide false detections, so the model wouldn't learn to down-weight them.
             parts = pooled[0].numel() / mixed.templates.dim
             sums = outputs._replace(vectors=pooled.flatten(1) / math.sqrt(parts))
@@ -132,16 +137,24 @@ class Trainer(Generic[M]):
         across_roles: bool = True,
         memory: LabelledVectors | None = None,
     ) -> Tensor:
-        """Returns the loss on the output vectors: the contrastive loss, plus that on resembling their intruders."""
-        settings = self._settings
-        if self._other_loss:
-            loss = self._other_loss(outputs.vectors, mixed)
-        else:
-            loss = supervised_contrastive(outputs, settings.loss_temperature, across_roles=across_roles, memory=memory)
+        """Returns the sum of the losses on the output vectors: contrastive, distillation and intruder."""
+        settings, loss = self._settings, outputs.vectors.new_zeros(())
+        if self._is_contrastive:
+            loss += supervised_contrastive(outputs, settings.loss_temperature, across_roles=across_roles, memory=memory)
+        if self._teacher:
+            loss += settings.teacher_loss * distillation(outputs.vectors, self._targets(self._teacher, mixed.originals))
         if len(intruded := mixed.intruded):
             intruders, roles = self.vectors(mixed.intruders).to(self._device), mixed.templates.roles[intruded]
             loss += settings.intruder_loss * intrusion(outputs.vectors[intruded], intruders, roles)
         return loss
+
+    def _targets(self, teacher: Method, templates: Dataset) -> Tensor:
+        """Returns the vectors [T, D] that the method would give if it pooled as the teacher does."""
+        return torch.cat([self._average.project(teacher.pool(batch), batch) for batch in self._batches(templates)])
+
+    def _batches(self, templates: Dataset) -> Iterator[PackedBatch]:
+        for _, chunk in templates.chunks(_CHUNK_VALUES):
+            yield PackedBatch(chunk, self._training_data.scale, self._device)
 
     def _validate(self) -> None:
         """Keeps the averaged weights if their validation loss is the lowest yet. TAR on few subjects is too noisy."""

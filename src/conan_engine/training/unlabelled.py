@@ -1,37 +1,45 @@
 """Training without subject ids: each track stands for a subject, and its sharpest frames for that subject's gallery.
 
 Frames of one track share their pose and lighting, so they agree far better than a real probe and its gallery do. CoNAN,
-trained on them directly, would give the weight to whichever frames are most alike. So the contrastive loss trains a
-teacher that can only score each frame's quality, and CoNAN learns to give the teacher's vectors despite intruders.
+trained on them with the contrastive loss, would give the weight to whichever frames are most alike. So only the teacher
+has that loss, and CoNAN learns from the teacher alone.
+
+To keep a bystander's close-up out, CoNAN must have seen rows like a photo's, and tracks have none. The teacher's probe
+layer maps a frame towards the gallery, so the *restored* frames that it gives stand in for them.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy.random import Generator
+from torch.nn import functional as F
 
-from conan_engine.arguments import ROLES
+from conan_engine.arguments import ROLES, Floats, Integers
 from conan_engine.config import Config
 from conan_engine.data import Dataset
+from conan_engine.data.arrays import Matrix
 from conan_engine.errors import InputError
+from conan_engine.training.batch import PackedBatch
 from conan_engine.training.conan import PackedCoNAN
 from conan_engine.training.data import TrainingData
-from conan_engine.training.mixing import MixedBatch
 from conan_engine.training.settings import Progress, Settings
 from conan_engine.training.spectrum import Spectrum
+from conan_engine.training.teacher import Teacher, train_teacher
 from conan_engine.training.trainer import Trainer
 
 _MIN_TRACKS = _MIN_ROWS = 4
 _GALLERY_SHARE, _GALLERY_ROWS = 0.25, (2, 3)
 _RIDGE = 0.4
 _PHOTO_NORM_MARGIN = 2
-_TEACHER_EPOCHS = 12
-_TEACHER_LOSS = 40.0
-_TEACHER_POOLED_LOSS = 2.0  # with no intruders, it can be high
+_WHITENING, _WHITENING_CHUNKS = 0.2, 8
+_TEACHER_LOSS_FACTOR = 4  # it stands in for the contrastive loss too
 # Two parts of a track score far higher than real mates do, which calls for a higher loss temperature.
-_TEACHER_TEMPERATURE_FACTOR = 4
+_TEMPERATURE_FACTOR = 3
 
 
 def track_notes(dataset: Dataset) -> list[str]:
@@ -82,44 +90,62 @@ def split_tracks(dataset: Dataset, name: str) -> Dataset:
 def student_trainer(
     data: TrainingData, settings: Settings, config: Config, on_progress: Callable[[Progress], object]
 ) -> Trainer[PackedCoNAN]:
-    """Trains the teacher, and returns the trainer of a CoNAN that learns from it and has its probe layer."""
-    teacher = _teacher_trainer(data, settings, config)
-    probe = teacher.fit(on_progress).probe
+    """Trains the teacher on tracks from `split_tracks`, and returns the trainer of a CoNAN that learns from it."""
+    temperature = _TEMPERATURE_FACTOR * settings.loss_temperature
+    teacher = train_teacher(data, replace(settings, loss_temperature=temperature), config, on_progress)
+    _whiten_probe_layer(teacher, _whole_tracks(data.training), data.scale)
+    rng = np.random.default_rng([settings.seed, 4])
+    data = data.transformed(partial(with_restored_gallery, teacher=teacher, scale=data.scale, rng=rng), rng)
     if config.row_norm:  # some extractors give a sharp photo a longer row than any frame of a track
         config = replace(config, row_norm=(config.row_norm[0], _PHOTO_NORM_MARGIN * config.row_norm[1]))
-
-    def build() -> PackedCoNAN:
-        student = PackedCoNAN(data.pca, settings, config)
-        student.probe = probe  # frozen, as the teacher is
-        student.uses_pooled_loss = False
-        # Their full matrices would fit the far frames too closely. They still learn through the cues and the gates.
-        if student.agreement:
-            for layer in (student.network.layers[0], student.network.layers[-1]):
-                layer.weight.requires_grad_(False)
-        return student
-
-    def imitation_loss(vectors: Tensor, mixed: MixedBatch) -> Tensor:
-        """Returns the cosine distance from the vectors that the teacher gives the templates without their intruders."""
-        distances: Tensor = 1 - torch.linalg.vecdot(vectors, teacher.vectors(mixed.originals).to(vectors.device))
-        return _TEACHER_LOSS * distances.mean()
-
-    # The tracks have already lost their sharpest frames to the gallery, so they are cut only half as much.
-    return Trainer(build, data, replace(settings, least_kept=(1 + settings.least_kept) / 2), imitation_loss)
+    settings = replace(settings, teacher_loss=_TEACHER_LOSS_FACTOR * settings.teacher_loss)
+    return Trainer(lambda: PackedCoNAN(data.pca, settings, config), data, settings, teacher, contrastive=False)
 
 
-def _teacher_trainer(data: TrainingData, settings: Settings, config: Config) -> Trainer[PackedCoNAN]:
-    """Returns the trainer of a CoNAN whose context is a constant for each role.
+def _whole_tracks(split: Dataset) -> Dataset:
+    """Undoes `split_tracks`, and returns each track as one probe."""
+    lengths = split.lengths.reshape(-1, 2).sum(1)
+    return replace(split.select(split.with_role("probe")), row_indices=split.row_indices, lengths=lengths)
 
-    Its run is short and isn't saved. A resumed run repeats it, so it can't depend on the settings that may change then.
+
+def _whiten_probe_layer(teacher: Teacher, tracks: Dataset, scale: float) -> None:
+    """Centres and partly whitens the probe layer's outputs for whole tracks, which it wasn't trained on."""
+    assert teacher.probe is not None
+    chunks = islice(tracks.chunks(), _WHITENING_CHUNKS)
+    pooled = torch.cat([teacher.pool(PackedBatch(chunk, scale, teacher.centre.device)) for _, chunk in chunks])
+    outputs = teacher.probe(pooled - teacher.centre)
+    mean = outputs.mean(0)
+    whitening = Spectrum.of((outputs - mean).cpu()).whitening(_WHITENING).to(mean.device)
+    teacher.probe.weight.copy_(whitening @ teacher.probe.weight)
+    teacher.probe.bias.copy_(whitening @ (teacher.probe.bias - mean))
+
+
+def with_restored_gallery(split: Dataset, teacher: Teacher, scale: float, rng: Generator) -> Dataset:
+    """Makes each probe of `split_tracks` the whole track again, and restores the frames of each gallery template.
+
+    Half of the gallery templates also get an ordinary frame of their track, as an enrolment can hold a poor photo.
     """
-    settings = replace(
-        settings,
-        intruders=0,
-        close_ups=0,
-        loss_temperature=_TEACHER_TEMPERATURE_FACTOR * settings.loss_temperature,
-        pooled_loss=_TEACHER_POOLED_LOSS,
-        epochs=_TEACHER_EPOCHS,
-        patience=Settings.patience,
-    )
-    config = replace(config, hidden=(), summary=("token",))
-    return Trainer(lambda: PackedCoNAN(data.pca, settings, config), data, settings)
+    rows = []
+    for index in split.with_role("probe"):
+        far, sharpest = split.rows_of(index), split.rows_of(index + 1)
+        poor = rng.choice(far, rng.integers(2))
+        rows += [np.append(far, sharpest), np.append(sharpest + len(split.matrix), poor)]
+    matrix = cast(Matrix, _WithRestoredRows(split.matrix, teacher, scale))
+    return replace(split.with_rows(np.arange(len(split)), rows), matrix=matrix)
+
+
+class _WithRestoredRows:
+    """A matrix of R rows, and R more that are computed when read. Row R + i is row i restored, with the same norm."""
+
+    def __init__(self, matrix: Matrix, teacher: Teacher, scale: float) -> None:
+        self.shape = (2 * len(matrix), matrix.shape[1])
+        self._matrix, self._teacher, self._scale = matrix, teacher, scale
+
+    def __getitem__(self, index: Integers | slice) -> Floats:
+        assert self._teacher.probe is not None
+        halves, indices = np.divmod(np.r_[index], len(self._matrix))
+        rows = self._matrix[indices].astype(np.float32)
+        frames = torch.as_tensor(rows[halves == 1], device=self._teacher.centre.device)
+        directions = F.normalize(self._teacher.probe(frames / self._scale - self._teacher.centre), dim=1)
+        rows[halves == 1] = (directions * frames.norm(dim=1, keepdim=True)).cpu().numpy()
+        return rows
