@@ -24,7 +24,7 @@ class Settings:
     extractor: str | None = None  # a note for the checkpoint's config
 
     seed: Annotated[int, "The random seed. The same seed on the same machine gives the same model."] = 0
-    epochs: Annotated[int, "The maximum number of epochs."] = 30
+    epochs: Annotated[int, "The maximum number of epochs, not counting the teacher's."] = 30
     patience: Annotated[int, "Stop after this many epochs without a lower validation loss."] = 10
     batch_people: Annotated[int, "The number of subjects in a batch."] = 64
     learning_rate: Annotated[float, "Adam's learning rate for all but the probe layer."] = 3e-4
@@ -32,7 +32,7 @@ class Settings:
     dropout: Annotated[float, "The dropout probability after each hidden layer of CoNAN's MLP."] = 0.0
     loss_temperature: Annotated[float, "The temperature of the contrastive loss."] = 0.05
     across_roles: bool = True  # the loss compares probes with gallery templates only
-    pooled_loss: Annotated[float, "The weight of the teacher's second loss, taken before its probe layer."] = 0.5
+    pooled_loss: Annotated[float, "The weight of a second contrastive loss, taken before the probe layer."] = 0.5
     memory: Annotated[int, "The size of the cross-batch memory, in templates."] = 0
     whitening: Annotated[float, "The strength of the whitening that initialises the probe layer."] = 0.5
     least_kept: Annotated[float, "Templates are cut to a random fraction of their rows, at least this one."] = 0.3
@@ -40,7 +40,9 @@ class Settings:
     intruders: Annotated[float, "The fraction of templates that get rows of another subject."] = 0.4
     close_ups: Annotated[float, "The fraction of subjects whose probes get one of their own gallery photos."] = 0.15
     intruder_loss: Annotated[float, "The weight of the loss on a template's likeness to its intruder."] = 6.0
-    teacher_loss: Annotated[float, "The weight of the distillation loss. With 0, no teacher is trained."] = 10.0
+    teacher_loss: Annotated[
+        float, "The weight of the loss on the distance from the teacher's vectors. 0: no teacher."
+    ] = 10.0
     device: Annotated[str, "cpu, cuda, cuda:N, or auto, which is CUDA where present."] = "auto"
     check_extractor: Annotated[bool, "Refuse validation, test or fine-tuning rows from another extractor."] = True
 

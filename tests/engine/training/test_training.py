@@ -166,6 +166,7 @@ def test_the_seed_alone_decides_the_fingerprint(small, device):
 def test_each_training_option_changes_the_result(small):
     changes = [{}, {"memory": 8}, {"memory": 80}, {"composed": 1}, {"least_kept": 1}, {"across_roles": False}]
     changes += [{"dropout": 0.5}, {"pooled_loss": 0}, {"intruders": 0}, {"close_ups": 0}, {"intruder_loss": 0}]
+    changes += [{"teacher_loss": 0}, {"teacher_loss": 1}]
     assert len({train(small, **QUICK | change).fingerprint for change in changes}) == len(changes)
 
 
@@ -180,7 +181,8 @@ def test_templates_of_one_row_train_the_probe_layer(small):
     single = replace(small, row_indices=small.row_indices[small.offsets[:-1]], lengths=np.ones(len(small), np.int64))
     seen = []
     train(single, single, progress=seen.append, **QUICK)
-    assert seen[-1].best_loss < seen[0].best_loss
+    losses = [progress.best_loss for progress in seen if progress.is_teacher]
+    assert losses[-1] < losses[0]
 
 
 @pytest.mark.slow
@@ -216,6 +218,8 @@ def test_the_probe_layer_starts_by_shrinking_what_varies_within_a_template(small
         ({"intruders": 2}, "intruders must be"),
         ({"close_ups": -1}, "close_ups must be"),
         ({"intruder_loss": math.nan}, "intruder_loss must be"),
+        ({"teacher_loss": -1}, "teacher_loss must be"),
+        ({"teacher_loss": 0, "unlabelled": True}, "teacher_loss must be above 0"),
         ({"whitening": math.inf}, "whitening must be"),
         ({"seed": -1}, "seed must be"),
         ({"learning_rate": math.nan}, "learning_rate must be"),

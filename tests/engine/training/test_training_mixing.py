@@ -35,7 +35,7 @@ def rows_by_template(dataset):
 def test_intruders_are_a_minority_and_close_ups_leave_the_gallery(small, seed, has_media, subjects):
     data = with_media(small) if has_media else small
     batch = data.select(np.flatnonzero(data.people < subjects))
-    mixed = mix(batch, batch.people, Settings(intruders=1, close_ups=1), np.random.default_rng(seed))
+    mixed = mix(batch, batch.people, Settings(intruders=1, close_ups=1), np.ones(16), np.random.default_rng(seed))
     owner, role = data.people[data.template_of_row], data.roles[data.template_of_row]
     originals = rows_by_template(mixed.originals)
     if len(mixed.intruded):
@@ -54,6 +54,18 @@ def test_intruders_are_a_minority_and_close_ups_leave_the_gallery(small, seed, h
     assert not np.isin(data.media_of(close_ups), data.media_of(rows[~is_probe])).any()
     assert set(mixed.subjects[mixed.originals.roles == 1]) == set(batch.people)
     assert len(close_ups) or subjects < 30
+
+
+def test_an_intruder_from_a_probe_is_mostly_its_sharpest_frames(small):
+    sharpness, is_sharpest = np.eye(16)[0], []
+    for seed in range(20):
+        mixed = mix(small, small.people, Settings(intruders=1, close_ups=0), sharpness, np.random.default_rng(seed))
+        for added in rows_by_template(mixed.intruders):
+            donor = small.template_of_row[added[0]]
+            if small.roles[donor] == 0 and small.lengths[donor] > 2 * len(added):
+                others = np.setdiff1d(small.rows_of(donor), added)
+                is_sharpest.append(small.matrix[added, 0].min() > small.matrix[others, 0].max())
+    assert 0.6 < np.mean(is_sharpest) < 0.85
 
 
 def test_only_a_cosine_to_the_intruder_beyond_the_roles_tolerance_costs():
@@ -105,7 +117,7 @@ def test_on_real_faces_it_matches_well_and_ignores_bystanders_and_false_detectio
     data, val = (load_dataset(LFW_FAR / f"{split}.npy") for split in ("train", "val"))
     engine = engine_of(train(data, preset="compact", epochs=12), tmp_path)
     vectors, weights, _ = aggregate_dataset(engine, val)
-    assert AllPairs(val).score(vectors).tar[1e-2].value >= 0.68
+    assert AllPairs(val).score(vectors).tar[1e-2].value >= 0.70
     assert false_weight(weights, val, LFW_FAR / "val.csv") < 0.1
     found = figures(engine, val)
     assert found.taken["bystander"].value <= 0.08

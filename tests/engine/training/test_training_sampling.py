@@ -14,8 +14,10 @@ small = learning.small
 
 
 def test_a_pass_meets_everyone_once_with_subsets_of_their_own_rows(small):
-    sampler, settings = sampling.Sampler(small), Settings(batch_people=10, composed=0, intruders=0, close_ups=0)
-    batches, _, subjects = zip(*(sampler.batch(number, settings) for number in range(3)), strict=True)
+    sampler, settings = sampling.Sampler(small), Settings(batch_people=10)
+    rng = np.random.default_rng(0)
+    drawn = (sampler.draw(sampler.subjects(number, settings), rng, settings.least_kept) for number in range(3))
+    batches, subjects = zip(*drawn, strict=True)
     assert sorted(np.concatenate([batch.template_ids for batch in batches])) == sorted(small.template_ids)
     assert np.bincount(np.concatenate(subjects)).tolist() == [3] * 30
     for batch, numbers in zip(batches, subjects, strict=True):
@@ -25,7 +27,7 @@ def test_a_pass_meets_everyone_once_with_subsets_of_their_own_rows(small):
         )
         np.testing.assert_array_equal(np.unique(small.subject_ids)[numbers], batch.subject_ids)
     assert 0.5 < sum(len(batch.row_indices) for batch in batches) / len(small.row_indices) < 0.9
-    assert set(sampler.batch(3, settings).subjects) != set(subjects[0])
+    assert set(sampler.subjects(3, settings)) != set(subjects[0])
 
 
 @pytest.mark.parametrize("has_media", [True, False])

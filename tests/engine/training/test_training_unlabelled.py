@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 
 from conan_engine import InputError, TemplateError
-from conan_engine.data import aggregate_dataset
+from conan_engine.data import aggregate_dataset, load_dataset
 from conan_engine.evaluation import AllPairs, MixedTracks, mean_pooling
-from conan_engine.training import train
-from conan_engine.training.unlabelled import split_tracks
+from conan_engine.training import Settings, train
+from conan_engine.training.method import RowPCA
+from conan_engine.training.teacher import Teacher
+from conan_engine.training.unlabelled import split_tracks, with_restored_gallery
 from helpers import learning
 from helpers.learning import QUICK, engine_of, generated
-from helpers.support import random_checkpoint
+from helpers.support import LFW_FAR, random_checkpoint
 
 small = learning.small
 
@@ -30,6 +32,24 @@ def test_a_track_is_split_into_a_probe_and_a_gallery_of_its_own_rows(small):
     assert split.roles.tolist() == [0, 1] * len(long) and split.lengths.min() >= 2
     tracks = small.template_ids[small.template_of_row[split.row_indices]]
     np.testing.assert_array_equal(split.subject_ids[split.template_of_row], tracks)
+
+
+def test_conan_sees_whole_tracks_and_a_gallery_of_their_restored_frames(small):
+    split, settings = split_tracks(small, "the data"), Settings(**QUICK)
+    teacher = Teacher(RowPCA(split, 2), settings, settings.config(16)).requires_grad_(False)
+    found = with_restored_gallery(split, teacher, 2, np.random.default_rng(0))
+    poor_photos = []
+    for index in split.with_role("probe"):
+        (far, sharpest), (track, gallery) = (
+            [one.select(np.array([at])).rows() for at in (index, index + 1)] for one in (split, found)
+        )
+        np.testing.assert_array_equal(track, np.vstack([far, sharpest]))
+        restored = (sharpest / 2 - teacher.centre.numpy()) @ teacher.probe.weight.numpy().T
+        restored *= (np.linalg.norm(sharpest, axis=1) / np.linalg.norm(restored, axis=1))[:, None]
+        np.testing.assert_allclose(gallery[: len(sharpest)], restored, atol=1e-5)
+        poor_photos.append(len(gallery) - len(sharpest))
+        assert all(row in far.tolist() for row in gallery[len(sharpest) :].tolist())
+    assert set(poor_photos) == {0, 1}
 
 
 @pytest.mark.slow
@@ -71,3 +91,13 @@ def test_what_it_cant_learn_from_is_refused(small):
         matrix[tracks.select(np.array([tracks.lengths.argmax()])).row_indices[0], 0] = value
         with pytest.raises(TemplateError, match="NaN, infinity or a magnitude"):
             train(replace(tracks, matrix=matrix), unlabelled=True, **QUICK)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not LFW_FAR.exists(), reason="needs the lfw-far embeddings")
+def test_on_real_faces_it_matches_well_and_keeps_out_photos_that_it_never_saw(tmp_path):
+    data, val = (load_dataset(LFW_FAR / f"{split}.npy") for split in ("train", "val"))
+    engine = engine_of(train(tracks_of(data), unlabelled=True, preset="compact", epochs=8), tmp_path)
+    assert AllPairs(val).score(aggregate_dataset(engine, val)[0]).tar[1e-2].value >= 0.70
+    found = MixedTracks(val).score(lambda templates: aggregate_dataset(engine, templates)[0])
+    assert found.taken["bystander"].value <= 0.08
