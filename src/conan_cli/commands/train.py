@@ -88,7 +88,8 @@ def train(
     checkpoint.save(output)
     state.unlink(missing_ok=True)
     if not last.best_epoch:
-        warn("no epoch did better than the start, so the start was written")
+        advice = "keep using the checkpoint of --from" if start else "there may be too little data"
+        warn(f"no epoch did better than the start, so the start was written: {advice}")
     if not (checkpoint.config.row_sketch or checkpoint.config.extractor_hash):
         note("nothing in these rows identifies their extractor, so another's won't be noticed")
     run = {"epochs": last.epoch, "best_epoch": last.best_epoch, "validation_loss": last.best_loss}

@@ -1,4 +1,4 @@
-"""Trains every method on the same batches, with the same teacher, losses and early stopping."""
+"""Trains every method on the same batches, with the same early stopping, and if it can with the same teacher."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -50,7 +50,7 @@ def run(
                 if is_first:
                     yield variant, WhitenedMean(data)
             elif variant.probe_layer or not untrained:
-                # A fixed pooling can't learn from the teacher, and needs a probe layer that is trained behind it.
+                # Only a fixed pooling has `untrained`. It can't pool as the teacher does, so it trains its own layer.
                 its_teacher = teacher() if seeded.teacher_loss and not untrained else None
                 trainer = Trainer(
                     partial(build, variant, training_data.pca, seeded), training_data, seeded, its_teacher

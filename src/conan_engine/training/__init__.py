@@ -47,14 +47,14 @@ def train(
     settings, report = Settings(**options), progress or (lambda _: None)
     if start and (given := [name for name in NETWORK_SETTINGS if getattr(settings, name) != getattr(Settings, name)]):
         raise InputError(f"fine-tuning keeps the checkpoint's network, so {given[0]} can't be set")
+    if start and settings.teacher_loss not in (0, Settings.teacher_loss):
+        raise InputError("fine-tuning has no teacher, so its loss can't be set", Setting("teacher_loss"))
     if start and unlabelled:
         raise InputError(
             "fine-tuning needs subject ids: a model that is trained on tracks alone starts afresh, from no checkpoint"
         )
     if unlabelled and not settings.teacher_loss:
-        raise InputError(
-            "teacher_loss must be above 0, as without subject ids the teacher is all that CoNAN learns from"
-        )
+        raise InputError("training without subject ids needs a teacher loss above 0", Setting("teacher_loss"))
     with needs_extra("train"):
         import torch
 
@@ -73,6 +73,7 @@ def train(
     resume_file = None
     if state is not None:
         inputs = {
+            "unlabelled": unlabelled,
             "summary": config.summary,
             "hidden": config.hidden,
             "data": training_data.digest(),

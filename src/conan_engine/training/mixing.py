@@ -17,7 +17,7 @@ from conan_engine.training.settings import Settings
 _GALLERY = ROLES.index("gallery")
 _MAX_ADDED = (0.4, 0.5)  # by role, and relative to the template's own rows, which stay a clear majority
 _MIN_ROWS = 3
-_SHARP_INTRUDERS = 0.65  # the share of a probe's intruders that are taken from the gallery, and not from a probe
+_GALLERY_INTRUDERS = 0.65  # the share of a probe's intruders that are taken from the gallery, and not from a probe
 _BEST_FRAMES = 0.7  # the share of those from a probe that are its sharpest frames, and not random ones
 
 
@@ -52,12 +52,12 @@ def mix(templates: Dataset, subjects: Integers, settings: Settings, sharpness: F
     originals, mixed = templates.with_rows(kept, rows), rows.copy()
     is_gallery = originals.roles == _GALLERY
     for index in np.flatnonzero((originals.lengths >= _MIN_ROWS) & (rng.random(len(rows)) < settings.intruders)):
-        is_sharp = is_gallery[index] or rng.random() < _SHARP_INTRUDERS
-        if len(donors := np.flatnonzero((subjects != subjects[index]) & (is_gallery == is_sharp))):
+        from_gallery = is_gallery[index] or rng.random() < _GALLERY_INTRUDERS
+        if len(donors := np.flatnonzero((subjects != subjects[index]) & (is_gallery == from_gallery))):
             donor = rows[rng.choice(donors)]
             if originals.media is not None:
                 donor = _one_medium(originals, donor, rng)
-            if not is_sharp and rng.random() < _BEST_FRAMES:
+            if not from_gallery and rng.random() < _BEST_FRAMES:
                 donor = donor[np.argsort(templates.matrix[donor] @ -sharpness)]
             else:
                 donor = rng.permutation(donor)

@@ -47,12 +47,12 @@ class Sampler:
         indices, row_indices = [], []
         for group in (2 * subjects[:, None] + np.arange(2)).ravel():
             templates = self._by_group[self._group_starts[group] : self._group_starts[group + 1]]
-            templates = _at_most(MAX_TEMPLATES, templates, rng)
+            templates = at_most(MAX_TEMPLATES, templates, rng)
             for index in templates:
                 rows = self._compose(templates, rng) if rng.random() < composed else self._dataset.rows_of(index)
                 kept = math.ceil(min(len(rows), MAX_ROWS) * rng.uniform(least_kept, 1))
                 indices.append(index)
-                row_indices.append(_at_most(max(kept, 1), rows, rng))
+                row_indices.append(at_most(max(kept, 1), rows, rng))
         return self._dataset.with_rows(np.array(indices), row_indices), self._dataset.people[indices]
 
     def _compose(self, templates: Integers, rng: Generator) -> Integers:
@@ -62,10 +62,11 @@ class Sampler:
         media = np.repeat(templates, dataset.lengths[templates]) if dataset.media is None else dataset.media[rows]
         distinct = np.unique(media)
         count = int(rng.integers(len(distinct))) + 1
-        return rows[np.isin(media, _at_most(count, distinct, rng))]
+        return rows[np.isin(media, at_most(count, distinct, rng))]
 
 
-def _at_most(count: int, items: Integers, rng: Generator) -> Integers:
+def at_most(count: int, items: Integers, rng: Generator) -> Integers:
+    """Returns the items, or a random `count` of them if there are more."""
     return items if len(items) <= count else rng.choice(items, count, replace=False)
 
 

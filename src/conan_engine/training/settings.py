@@ -42,7 +42,7 @@ class Settings:
     intruder_loss: Annotated[float, "The weight of the loss on a template's likeness to its intruder."] = 6.0
     teacher_loss: Annotated[
         float, "The weight of the loss on the distance from the teacher's vectors. 0: no teacher."
-    ] = 10.0
+    ] = 5.0
     device: Annotated[str, "cpu, cuda, cuda:N, or auto, which is CUDA where present."] = "auto"
     check_extractor: Annotated[bool, "Refuse validation, test or fine-tuning rows from another extractor."] = True
 

@@ -20,8 +20,8 @@ from conan_engine.training.settings import Progress, Settings
 from conan_engine.training.trainer import Trainer
 
 _EPOCHS = 24
-_TEMPERATURE_FACTOR = 1.4
-_GAIN = 2.0
+_TEMPERATURE_FACTOR = 1.4  # on the loss temperature: a softer loss did better on held-out subjects
+_GAIN = 2.0  # this and the rate's factor are those of CoNAN's own `directions`
 _LR_SCALE = 15.0
 
 
@@ -49,7 +49,7 @@ def train_teacher(
 ) -> Teacher:
     """Trains the teacher of a network that has this config.
 
-    Its run is short and isn't saved. A resumed run repeats it, so it can't depend on the settings that may change then.
+    Its run isn't saved. A resumed run repeats it, so it can't depend on the settings that may change then.
     """
     settings = replace(
         settings,

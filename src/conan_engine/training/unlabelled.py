@@ -2,7 +2,7 @@
 
 Frames of one track share their pose and lighting, so they agree far better than a real probe and its gallery do. CoNAN,
 trained on them with the contrastive loss, would give the weight to whichever frames are most alike. So only the teacher
-has that loss, and CoNAN learns from the teacher alone.
+has that loss, and CoNAN has just the distillation and intruder losses.
 
 To keep a bystander's close-up out, CoNAN must have seen rows like a photo's, and tracks have none. The teacher's probe
 layer maps a frame towards the gallery, so the *restored* frames that it gives stand in for them.
@@ -11,7 +11,6 @@ layer maps a frame towards the gallery, so the *restored* frames that it gives s
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import cast
 
 import numpy as np
@@ -27,6 +26,7 @@ from conan_engine.errors import InputError
 from conan_engine.training.batch import PackedBatch
 from conan_engine.training.conan import PackedCoNAN
 from conan_engine.training.data import TrainingData
+from conan_engine.training.sampling import MAX_ROWS, at_most
 from conan_engine.training.settings import Progress, Settings
 from conan_engine.training.spectrum import Spectrum
 from conan_engine.training.teacher import Teacher, train_teacher
@@ -36,10 +36,11 @@ _MIN_TRACKS = _MIN_ROWS = 4
 _GALLERY_SHARE, _GALLERY_ROWS = 0.25, (2, 3)
 _RIDGE = 0.4
 _PHOTO_NORM_MARGIN = 2
-_WHITENING, _WHITENING_CHUNKS = 0.2, 8
-_TEACHER_LOSS_FACTOR = 4  # it stands in for the contrastive loss too
-# Two parts of a track score far higher than real mates do, which calls for a higher loss temperature.
-_TEMPERATURE_FACTOR = 3
+_OUTPUT_WHITENING = 0.2  # the strength with which the trained probe layer's outputs are whitened
+_WHITENING_TRACKS = 8192
+_TEACHER_LOSS_FACTOR = 8  # it stands in for the contrastive loss too
+# Two parts of a track score far higher than real mates do, so the teacher's loss temperature is higher still.
+_SPLIT_TEMPERATURE_FACTOR = 3
 
 
 def track_notes(dataset: Dataset) -> list[str]:
@@ -76,7 +77,7 @@ def split_tracks(dataset: Dataset, name: str) -> Dataset:
         parts = [np.linalg.norm((chunk.rows() - centre) @ whitening, axis=1) for _, chunk in tracks.chunks()]
     sharpest_last = np.lexsort((np.concatenate(parts), tracks.template_of_row))
     enrolled = (tracks.lengths * _GALLERY_SHARE).astype(np.int64).clip(*_GALLERY_ROWS)
-    return replace(
+    split = replace(
         tracks,
         row_indices=tracks.row_indices[sharpest_last],
         lengths=np.stack([tracks.lengths - enrolled, enrolled], axis=1).ravel(),
@@ -85,16 +86,19 @@ def split_tracks(dataset: Dataset, name: str) -> Dataset:
         roles=np.tile(np.arange(2, dtype=np.int32), len(tracks)),
         media=None,
     )
+    # Training would drop a half that has no magnitude, and its other half must go with it.
+    has_both = split.with_faces().lengths.reshape(-1, 2).all(1)
+    return split.select(np.flatnonzero(has_both.repeat(2)))
 
 
 def student_trainer(
     data: TrainingData, settings: Settings, config: Config, on_progress: Callable[[Progress], object]
 ) -> Trainer[PackedCoNAN]:
     """Trains the teacher on tracks from `split_tracks`, and returns the trainer of a CoNAN that learns from it."""
-    temperature = _TEMPERATURE_FACTOR * settings.loss_temperature
+    temperature = _SPLIT_TEMPERATURE_FACTOR * settings.loss_temperature
     teacher = train_teacher(data, replace(settings, loss_temperature=temperature), config, on_progress)
-    _whiten_probe_layer(teacher, _whole_tracks(data.training), data.scale)
     rng = np.random.default_rng([settings.seed, 4])
+    _whiten_probe_layer(teacher, _sample_of_tracks(data.training, rng.spawn(1)[0]), data.scale)
     data = data.transformed(partial(with_restored_gallery, teacher=teacher, scale=data.scale, rng=rng), rng)
     if config.row_norm:  # some extractors give a sharp photo a longer row than any frame of a track
         config = replace(config, row_norm=(config.row_norm[0], _PHOTO_NORM_MARGIN * config.row_norm[1]))
@@ -102,20 +106,21 @@ def student_trainer(
     return Trainer(lambda: PackedCoNAN(data.pca, settings, config), data, settings, teacher, contrastive=False)
 
 
-def _whole_tracks(split: Dataset) -> Dataset:
-    """Undoes `split_tracks`, and returns each track as one probe."""
-    lengths = split.lengths.reshape(-1, 2).sum(1)
-    return replace(split.select(split.with_role("probe")), row_indices=split.row_indices, lengths=lengths)
+def _sample_of_tracks(split: Dataset, rng: Generator) -> Dataset:
+    """Returns a bounded sample of the tracks of `split_tracks`, each as one probe with rows of both its halves."""
+    probes = np.sort(at_most(_WHITENING_TRACKS, split.with_role("probe"), rng))
+    tracks = (np.append(split.rows_of(index), split.rows_of(index + 1)) for index in probes)
+    return split.with_rows(probes, [at_most(MAX_ROWS, rows, rng) for rows in tracks])
 
 
 def _whiten_probe_layer(teacher: Teacher, tracks: Dataset, scale: float) -> None:
     """Centres and partly whitens the probe layer's outputs for whole tracks, which it wasn't trained on."""
     assert teacher.probe is not None
-    chunks = islice(tracks.chunks(), _WHITENING_CHUNKS)
-    pooled = torch.cat([teacher.pool(PackedBatch(chunk, scale, teacher.centre.device)) for _, chunk in chunks])
+    batches = (PackedBatch(chunk, scale, teacher.centre.device) for _, chunk in tracks.chunks())
+    pooled = torch.cat([teacher.pool(batch) for batch in batches])
     outputs = teacher.probe(pooled - teacher.centre)
     mean = outputs.mean(0)
-    whitening = Spectrum.of((outputs - mean).cpu()).whitening(_WHITENING).to(mean.device)
+    whitening = Spectrum.of((outputs - mean).cpu()).whitening(_OUTPUT_WHITENING).to(mean.device)
     teacher.probe.weight.copy_(whitening @ teacher.probe.weight)
     teacher.probe.bias.copy_(whitening @ (teacher.probe.bias - mean))
 

@@ -219,7 +219,7 @@ def test_the_probe_layer_starts_by_shrinking_what_varies_within_a_template(small
         ({"close_ups": -1}, "close_ups must be"),
         ({"intruder_loss": math.nan}, "intruder_loss must be"),
         ({"teacher_loss": -1}, "teacher_loss must be"),
-        ({"teacher_loss": 0, "unlabelled": True}, "teacher_loss must be above 0"),
+        ({"teacher_loss": 0, "unlabelled": True}, "needs a teacher loss above 0"),
         ({"whitening": math.inf}, "whitening must be"),
         ({"seed": -1}, "seed must be"),
         ({"learning_rate": math.nan}, "learning_rate must be"),

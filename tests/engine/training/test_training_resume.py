@@ -52,6 +52,7 @@ def test_another_runs_state_is_refused_and_kept(small, tmp_path):
     for data, change, message in (
         (small, {"seed": 1, "memory": 3}, "other seed, memory, data"),
         (small, {"hidden": [8]}, "other hidden"),
+        (small, {"unlabelled": True}, "other unlabelled"),
         (replace(small, matrix=small.matrix[::-1]), {}, "other data"),
         (replace(small, roles=1 - small.roles), {}, "other data"),
     ):
@@ -96,6 +97,7 @@ def test_fine_tuning_adapts_to_other_probes(tmp_path):
         ({"dim": 16, "row_norm": [10, 40]}, {}, "takes 10 to 40"),
         ({"dim": 16}, {"preset": "compact"}, "so preset can't be set"),
         ({"dim": 16}, {"summary": ["mean"]}, "so summary can't be set"),
+        ({"dim": 16}, {"teacher_loss": 50}, "fine-tuning has no teacher"),
     ],
 )
 def test_a_checkpoint_that_doesnt_fit_is_refused(small, network, settings, message):

@@ -9,7 +9,9 @@ from conan_engine import InputError, TemplateError
 from conan_engine.data import aggregate_dataset, load_dataset
 from conan_engine.evaluation import AllPairs, MixedTracks, mean_pooling
 from conan_engine.training import Settings, train
+from conan_engine.training.batch import PackedBatch
 from conan_engine.training.method import RowPCA
+from conan_engine.training.sampling import MAX_ROWS
 from conan_engine.training.teacher import Teacher
 from conan_engine.training.unlabelled import split_tracks, with_restored_gallery
 from helpers import learning
@@ -101,3 +103,30 @@ def test_on_real_faces_it_matches_well_and_keeps_out_photos_that_it_never_saw(tm
     assert AllPairs(val).score(aggregate_dataset(engine, val)[0]).tar[1e-2].value >= 0.70
     found = MixedTracks(val).score(lambda templates: aggregate_dataset(engine, templates)[0])
     assert found.taken["bystander"].value <= 0.08
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_track_with_a_half_of_no_magnitude_is_left_out_whole(small, count):
+    tracks, matrix = tracks_of(small), small.matrix.copy()
+    spoilt = np.argsort(tracks.lengths)[-count:]
+    for index in spoilt:
+        matrix[tracks.rows_of(index)[2:]] *= 1e-8
+        matrix[tracks.rows_of(index)[:2]] *= 3
+    others = tracks.select(np.delete(np.arange(len(tracks)), spoilt))
+    found = split_tracks(replace(tracks, matrix=matrix), "the data")
+    np.testing.assert_array_equal(found.template_ids, split_tracks(others, "the data").template_ids)
+    train(replace(tracks, matrix=matrix), unlabelled=True, **QUICK)
+
+
+def test_no_batch_is_padded_to_the_length_of_a_long_track(small, monkeypatch):
+    tracks, longest, plain = tracks_of(small), [], PackedBatch.__init__
+    rows = [np.resize(tracks.rows_of(index), 2000) for index in range(len(tracks))]
+
+    def recording(batch, templates, *others):
+        longest.append(templates.lengths.max())
+        plain(batch, templates, *others)
+
+    monkeypatch.setattr(PackedBatch, "__init__", recording)
+    monkeypatch.setattr("conan_engine.training.teacher._EPOCHS", 1)
+    train(tracks.with_rows(np.arange(len(tracks)), rows), unlabelled=True, **QUICK)
+    assert MAX_ROWS <= max(longest) < 2 * MAX_ROWS
