@@ -63,7 +63,7 @@ def test_unlabelled_ignores_subjects_and_counts_what_it_leaves_out(tmp_path):
     table = "".join(f"{line},subject-{row}\n" for row, line in enumerate(lines))
     (tmp_path / "X.csv").write_text("template_id,role,subject_id\n" + table)
     run = command("train", "X.npy", "--unlabelled", "--hidden", 8, "--epochs", 1, "-o", "m", cwd=tmp_path)
-    assert "Teacher: epoch 1 of at most 24," in run.stderr and "CoNAN: epoch 1 of at most 1," in run.stderr
+    assert "Teacher: epoch 24 of at most 24" in run.stderr and "CoNAN: epoch 1 of at most 1," in run.stderr
     assert run.returncode == 0 and "X.npy: tracks left out, as they have fewer than 4 faces: 2 of 10" in run.stderr
     assert "their role is gallery: 1" in run.stderr
 

@@ -36,7 +36,7 @@ def test_a_resumed_run_gives_the_uninterrupted_checkpoint(small, tmp_path, devic
     interrupt(small, tmp_path / "state", 25, **settings)
     resumed = train(small, progress=seen.append, state=tmp_path / "state", **settings)
     seen = [progress for progress in seen if not progress.is_teacher]
-    assert (seen[0].batch, seen[0].epoch) == (20, 2) and seen[-1].best_epoch > 2
+    assert (seen[0].batch, seen[0].epoch, seen[-1].best_epoch) == (20, 2, 4)
     assert resumed.fingerprint == train(small, **settings).fingerprint
 
 
