@@ -20,6 +20,7 @@ from conan_engine.errors import Cause, InputError, TemplateError
 from conan_kernels.status import MIN_NORM
 
 MAX_ROWS = 1 << 20
+_HALF = np.dtype(np.float16)
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +109,11 @@ class Templates:
     def arrays(self) -> list[Array]:
         """Returns the arrays that hold the rows, in order. Each is packed or padded, and holds whole templates."""
         return self.source if isinstance(self.source, list) else [self.source]
+
+    def is_half(self) -> bool:
+        """Returns whether all the rows are float16, in which case they can travel as that without loss."""
+        arrays, half = self.arrays(), _HALF if self.device is None else sys.modules["torch"].float16
+        return bool(arrays[0].dtype == half) and all(rows.dtype == half for rows in arrays)
 
     def on_host(self) -> Templates:
         """Returns the templates as NumPy arrays, copying them from the GPU if they are there."""

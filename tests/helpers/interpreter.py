@@ -27,6 +27,9 @@ class InterpretedGpu(Gpu):
 
     pinned = empty
 
+    def is_pinned(self, tensor):
+        return False
+
     def download(self, tensor):
         return tensor.numpy().copy()
 

@@ -76,6 +76,15 @@ def test_tensors_stay_on_the_gpu(model, name):
         cases.assert_answers(result, cases.expected(checkpoint, name), 1e-5)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_pinned_rows_give_what_others_do(model, dtype):
+    rows = torch.tensor(faces(np.random.default_rng(0), 300_000, 128), dtype=dtype)
+    for lengths in ([30] * 10_000, [100_000, 200_000]):
+        expected, result = (model[0].aggregate(one, lengths=lengths, role=0) for one in (rows, rows.pin_memory()))
+        assert np.linalg.norm(result.vectors - expected.vectors, axis=1).max() <= 1e-5
+        assert np.abs(result.weights.packed - expected.weights.packed).max() <= 1e-5
+
+
 def test_templates_on_two_devices_are_refused(model):
     with pytest.raises(InputError, match="different devices"):
         model[0].aggregate([torch.ones(2, 128), torch.ones(2, 128, device="cuda")], role="probe")

@@ -200,6 +200,26 @@ def test_calls_are_cut_into_batches(monkeypatch):
     check(engine, checkpoint, templates, engine.run(read).result(read, 0))
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_pinned_rows_are_staged_only_if_they_need_packing(monkeypatch, dtype):
+    monkeypatch.setattr(inputs, "_LARGE_ARRAY_BYTES", 1)
+    monkeypatch.setattr(InterpretedGpu, "is_pinned", lambda *_: True)
+    staged, stage = [], inputs._staged
+    monkeypatch.setattr(inputs, "_staged", lambda *given: staged.append(1) or stage(*given))
+    checkpoint, templates = random_checkpoint(**SMALL), [rows.astype(dtype) for rows in random_templates([3, 1])]
+    engine, packed = interpreted_engine(checkpoint), np.concatenate(templates)
+    packed.flags.writeable = False
+    for source, lengths, is_packed in (
+        (templates, None, True),
+        (packed, [3, 1], True),
+        (np.asfortranarray(packed), [3, 1], False),
+        (cases.pad(templates)[0].astype(dtype), [3, 1], False),
+    ):
+        staged.clear()
+        check(engine, checkpoint, templates, engine.aggregate(source, lengths=lengths, role=alternating_roles(2)))
+        assert bool(staged) == (dtype is np.float64 or not is_packed)
+
+
 def test_a_graph_forgets_the_call_before():
     checkpoint = random_checkpoint(**SMALL)
     engine = interpreted_engine(checkpoint)

@@ -54,6 +54,9 @@ class Gpu:
         """Allocates pinned host memory, which the GPU reads and writes without holding up the host."""
         return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
+    def is_pinned(self, tensor: Tensor) -> bool:
+        return tensor.is_pinned()
+
     def download(self, tensor: Tensor) -> NDArray[Any]:
         return tensor.cpu().numpy()
 

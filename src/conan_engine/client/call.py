@@ -1,9 +1,9 @@
 """One `aggregate` call, apart from any I/O: which requests it makes, and how their responses become its outputs.
 
-`PackedCall` is for a server that has the packed signature, and `PaddedCall` for any other. `CropsCall` sends crops.
+`PackedCall` is for a server that has the packed signature, and `PaddedCall` for any other. `CropsCall` sends crops,
+and `cuda_region.CudaCall` rows that are on a GPU.
 """
 
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from math import prod
@@ -12,7 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from conan_engine.arguments import Array, row_mask
+from conan_engine.arguments import Array
 from conan_engine.client.pacing import REQUEST_BYTES
 from conan_engine.client.transport import Header, Request, SharedLocation, malformed_response
 from conan_engine.errors import Cause, ModelChangedError, ServerError, TemplateError
@@ -128,9 +128,7 @@ class PackedCall(Call[Run]):
 
     def _plan(self, request_bytes: int) -> list[Run]:
         templates = self.templates
-        half = _HALF if templates.device is None else sys.modules["torch"].float16
-        arrays = templates.arrays()
-        self._dtype = _HALF if arrays[0].dtype == half and all(rows.dtype == half for rows in arrays) else _SINGLE
+        self._dtype = _HALF if templates.is_half() else _SINGLE
         return self._runs(request_bytes, templates.dim * self._dtype.itemsize)
 
     def _runs(self, request_bytes: int, row_bytes: int) -> list[Run]:
@@ -156,27 +154,16 @@ class PackedCall(Call[Run]):
         if shared:
             rows = []
         elif not (rows := self._as_sent(templates)):
-            rows = [templates.on_host().pack(np.empty((count, dim), self._dtype))]
+            rows = [templates.pack(np.empty((count, dim), self._dtype))]
         signature = PACKED_FP16 if self._dtype is _HALF else PACKED
         header = Header(signature, (len(templates.lengths), count, dim), True, self._wanted.weights, shared)
         return Request(header, rows, templates.lengths.astype(np.int32).tobytes(), templates.roles.tobytes())
 
     def write(self, part: Run, memory: Array) -> None:
-        templates = part.templates
-        if isinstance(memory, np.ndarray):
-            templates.on_host().pack(memory.view(self._dtype).reshape(-1, templates.dim))
-            return
-        torch, source = sys.modules["torch"], templates.source
-        if isinstance(source, list):
-            source = torch.cat(source)
-        elif source.ndim == 3:
-            source = source[torch.from_numpy(row_mask(templates.lengths, source.shape[1]))]
-        memory.view(getattr(torch, self._dtype.name)).view(source.shape).copy_(source)
+        part.templates.pack(memory.view(self._dtype).reshape(-1, part.templates.dim))
 
     def _as_sent(self, templates: Templates) -> list[Array]:
         """Returns the templates' own arrays if they have the right type, no gaps and no padding, and otherwise none."""
-        if templates.device is not None:
-            return []
         arrays, size, dtype = templates.arrays(), 0, self._dtype
         for rows in arrays:
             if rows.dtype != dtype or not rows.flags.c_contiguous:
@@ -185,13 +172,17 @@ class PackedCall(Call[Run]):
         return arrays if size == templates.offsets.item(-1) * self._row_bytes else []
 
     def _collect(self, part: Run, answer: Tensors) -> NDArray[np.int32]:
-        first, stop, outputs = part.first, part.first + len(part.templates.lengths), self.outputs
-        outputs.vectors[first:stop] = answer["packed_vectors"]
-        outputs.status[first:stop] = answer["packed_status"]
+        vectors, weights, status = self._share(part)
+        vectors[:], status[:] = answer["packed_vectors"], answer["packed_status"]
         if self._wanted.weights:
-            offsets = self.templates.offsets
-            outputs.weights[offsets.item(first) : offsets.item(stop)] = answer["packed_weights"]
-        return outputs.status[first:stop]
+            weights[:] = answer["packed_weights"]
+        return status
+
+    def _share(self, part: Run) -> tuple[NDArray[np.float32], NDArray[np.float32], NDArray[np.int32]]:
+        """Returns views of a part's vectors, weights and statuses in the outputs."""
+        first, stop, outputs = part.first, part.first + len(part.templates.lengths), self.outputs
+        rows = slice(self.templates.offsets.item(first), self.templates.offsets.item(stop))
+        return outputs.vectors[first:stop], outputs.weights[rows], outputs.status[first:stop]
 
 
 class CropsCall(PackedCall):
@@ -261,12 +252,12 @@ class PaddedCall(Call[Group]):
 
 
 def plan_call(templates: Templates, limits: Limits, wanted: Wanted, request_bytes: int = REQUEST_BYTES) -> Call[Any]:
-    """Returns a call in the best signature that the server has."""
+    """Returns a call for host templates, in the best signature that the server has."""
     if wanted.crops:
         return CropsCall(templates, limits, wanted, request_bytes)
     if limits.packed:
         return PackedCall(templates, limits, wanted, request_bytes)
-    return PaddedCall(templates.on_host(), limits, wanted, request_bytes)
+    return PaddedCall(templates, limits, wanted, request_bytes)
 
 
 def fingerprint_call(limits: Limits) -> Call[Any]:

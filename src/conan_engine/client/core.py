@@ -5,6 +5,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from numbers import Integral
 from typing import Any, NoReturn, TypeVar
@@ -15,7 +16,8 @@ from numpy.typing import DTypeLike, NDArray
 from conan_engine.arguments import Role
 from conan_engine.client.batching import SMALL_BYTES, Answer, Batcher
 from conan_engine.client.call import Call, Wanted, fingerprint_call, plan_call
-from conan_engine.client.pacing import CROPS, CUDA_MEMORY
+from conan_engine.client.cuda_region import CudaCall
+from conan_engine.client.pacing import CROPS, CUDA_MEMORY, Pacing
 from conan_engine.client.replica import Replica, choose_replica, may_be_stale
 from conan_engine.client.retry import RetryPolicy, RetryState
 from conan_engine.client.runtime import Runtime, Task
@@ -25,6 +27,7 @@ from conan_engine.errors import (
     InputError,
     ModelChangedError,
     ServerError,
+    SharedMemoryError,
     TemplateError,
     TooLargeError,
     UnreachableError,
@@ -35,6 +38,7 @@ from conan_engine.result import Outputs, Result
 from conan_engine.templates import Templates
 
 T = TypeVar("T")
+_Plan = Callable[[Templates, Limits, Wanted, int], Call[Any]]
 
 _WINDOW_REQUESTS = 6
 """The most requests that one call keeps in flight for each server. Its `Pacing` bounds their bytes."""
@@ -183,18 +187,20 @@ class Core:
                 raise ModelChangedError from None
 
     async def _compute(self, templates: Templates, pinned: Replica, limits: Limits, wanted: Wanted) -> Answer:
-        """Sends checked templates, again in smaller requests for as long as one is refused for its size."""
-        policy, pacing = self._policy, min(one.pacing for one in self.replicas)  # any of them may get a request
-        if wanted.crops:
-            pacing = CROPS
-        elif templates.device is not None:
-            if limits.packed and await pinned.share_gpu(templates, policy.timeout):
-                pacing = CUDA_MEMORY
-            else:
-                templates = templates.on_host()
-        request_bytes = pacing.request_bytes(templates.offsets.item(-1) * limits.dim * 4)
+        """Sends checked templates by the best route that every server has, as any of them may get a request."""
+        if templates.device is not None and limits.packed and all(one.shares_gpu for one in self.replicas):
+            with suppress(SharedMemoryError):
+                return await self._compute_as(CudaCall, CUDA_MEMORY, templates, pinned, limits, wanted)
+        pacing = CROPS if wanted.crops else min(one.pacing for one in self.replicas)
+        return await self._compute_as(plan_call, pacing, templates.on_host(), pinned, limits, wanted)
+
+    async def _compute_as(
+        self, plan: _Plan, pacing: Pacing, templates: Templates, pinned: Replica, limits: Limits, wanted: Wanted
+    ) -> Answer:
+        """Sends templates by one route, again in smaller requests for as long as one is refused for its size."""
+        policy, request_bytes = self._policy, pacing.request_bytes(templates.offsets.item(-1) * limits.dim * 4)
         while True:
-            call = plan_call(templates, limits, wanted, min(request_bytes, self._accepted_bytes))
+            call = plan(templates, limits, wanted, min(request_bytes, self._accepted_bytes))
             try:
                 if len(call.parts) == 1:
                     await self._complete(call, call.parts[0], pinned, policy)

@@ -32,7 +32,7 @@ _TOKEN_HEADER = "triton-grpc-protocol-token"
 _METHODS = (
     "ServerMetadata",
     *(f"Model{name}" for name in ("Config", "Infer", "Metadata", "Ready", "Statistics")),
-    *(f"{kind}SharedMemory{name}" for kind in ("System", "Cuda") for name in ("Status", "Register", "Unregister")),
+    *(f"SystemSharedMemory{name}" for name in ("Status", "Register", "Unregister")),
 )
 _PARAMETER_FIELDS = {str: "string_param", int: "int64_param", bool: "bool_param"}
 _OPTIONS = (

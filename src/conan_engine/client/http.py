@@ -2,7 +2,6 @@
 
 import json
 from abc import ABC, abstractmethod
-from base64 import b64encode
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -32,12 +31,13 @@ _ROUTES: dict[str, tuple[str, Callable[[Any], dict[str, Any]]]] = {
     "ModelConfig": ("/models/{}/config", lambda reply: {"config": dict(reply)}),
     "ModelStatistics": ("/models/{}/stats", lambda reply: {"model_stats": list(reply["model_stats"])}),
     "ModelMetadata": ("/models/{}", dict),
+    "SystemSharedMemoryStatus": (
+        "/systemsharedmemory/status",
+        lambda reply: {"regions": [one["name"] for one in reply]},
+    ),
+    "SystemSharedMemoryRegister": ("/systemsharedmemory/region/{}/register", dict),
+    "SystemSharedMemoryUnregister": ("/systemsharedmemory/region/{}/unregister", dict),
 }
-for _kind in ("System", "Cuda"):
-    _path = f"/{_kind.lower()}sharedmemory"
-    _ROUTES[f"{_kind}SharedMemoryStatus"] = f"{_path}/status", lambda reply: {"regions": [one["name"] for one in reply]}
-    _ROUTES[f"{_kind}SharedMemoryRegister"] = f"{_path}/region/{{}}/register", dict
-    _ROUTES[f"{_kind}SharedMemoryUnregister"] = f"{_path}/region/{{}}/unregister", dict
 
 
 class Reply(NamedTuple):
@@ -71,8 +71,7 @@ class HttpTransport(ABC):
 
     async def query(self, method: str, timeout: float, name: str = "", **fields: Any) -> dict[str, Any]:
         path, convert = _ROUTES[method]
-        text = json.dumps(fields, default=lambda raw: {"b64": b64encode(raw).decode()})
-        body = [text.encode()] if path.endswith("register") else None
+        body = [json.dumps(fields).encode()] if path.endswith("register") else None
         reply = await self._send(path.format(quote(name, safe="")), body, timeout)
         try:
             return convert(json.loads(reply.body or "{}"))

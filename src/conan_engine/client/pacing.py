@@ -28,7 +28,7 @@ GRPC = Pacing(REQUEST_BYTES, SOCKET_BYTES)
 HTTP = Pacing(REQUEST_BYTES, SOCKET_BYTES, window=6)
 """Triton reads HTTP slowly, and several requests side by side. With fewer, the model waits for all of them at once."""
 HOST_MEMORY = Pacing(REQUEST_BYTES, 16 << 20)
-CUDA_MEMORY = Pacing(32 << 20, 32 << 20)
-"""Rows on a GPU are quick to copy, so only large requests hide the fixed cost. Two fit Triton's own pool there."""
+CUDA_MEMORY = Pacing(64 << 20, 128 << 20)
+"""Rows on a GPU are quick to copy, so only large requests hide the fixed cost."""
 CROPS = Pacing(64 * prod(CROP_SHAPE), 64 * prod(CROP_SHAPE))
 """A crop takes milliseconds, so a few such requests in flight keep a server busy, and are well within a timeout."""

@@ -16,16 +16,14 @@ import subprocess
 import sys
 import threading
 import weakref
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from conan_engine.arguments import Array
 from conan_engine.client.pacing import HOST_MEMORY
 from conan_engine.client.transport import SharedLocation
 from conan_engine.protocol import REGION_PREFIX
@@ -35,36 +33,53 @@ _LEASE_STEP_BYTES = 1 << 20
 """A call's requests differ a little in size. Leases are rounded up to this, so that each fits where another was."""
 _FOLDER = Path("/dev/shm")
 _CLEANER = Path(__file__).with_name("region_cleaner.py")
-_open_regions: weakref.WeakValueDictionary[str, Region] = weakref.WeakValueDictionary()
+_open_regions: weakref.WeakValueDictionary[str, HostRegion] = weakref.WeakValueDictionary()
 _buffers: weakref.WeakSet[HostRegion] = weakref.WeakSet()
 _snapshots: dict[int, list[tuple[HostRegion, NDArray[np.uint8]]]] = {}  # by the thread that is forking
 _MAP_FIXED = 0x10
 
 
-class Region(ABC):
-    """Memory that a server can map, with a first-fit allocator for the requests that use it."""
+class HostRegion:
+    """A file in /dev/shm, with its cleaner process, and a first-fit allocator for the requests that use it."""
 
-    kind: ClassVar[str]  # as in the names of Triton's methods: "System" or "Cuda"
-
-    def __init__(self, name: str, memory: Array, registration: dict[str, Any], holder: str = "") -> None:
-        self._holder = holder
-        self.name, self.size, self._memory = name, len(memory), memory
-        self.registration = {"name": name, "byte_size": self.size, **registration}  # the fields of Triton's request
+    def __init__(self, name: str, descriptor: int, size: int) -> None:
+        self._cleaner = subprocess.Popen(
+            [sys.executable, "-I", "-S", _CLEANER, str(os.getpid()), str(descriptor), _FOLDER / name],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            pass_fds=[descriptor],
+            start_new_session=True,  # a signal to the client's whole group spares it
+        )
+        self._finalizer = weakref.finalize(self, _stop_cleaner, self._cleaner, os.getpid())
+        memory = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
+        self.__array_interface__, self._address = memory.__array_interface__, memory.ctypes.data
+        self.name, self.size, self._memory, self._holder = name, size, memory, f"{self._cleaner.pid}/fd/{descriptor}"
+        self.registration = {"name": name, "byte_size": size, "key": f"/{name}", "offset": 0}  # for Triton's request
         self._leases: set[tuple[int, int]] = set()
         self._lock = threading.Lock()
         _open_regions[name] = self
 
-    @abstractmethod
-    def is_intact(self) -> bool: ...
-
-    @abstractmethod
-    def close(self) -> None: ...
-
-    def flush(self) -> None:  # noqa: B027
-        """Waits until what this thread has written is visible to other processes."""
+    @classmethod
+    @contextmanager
+    def create(cls, size: int = REGION_BYTES) -> Iterator[HostRegion]:
+        """Yields a new region, which a server can open by name within the block. It is closed if the block fails."""
+        path = _FOLDER / new_name()
+        descriptor, region = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), None
+        try:
+            os.posix_fallocate(descriptor, 0, size)  # a full /dev/shm is an error now, and not a SIGBUS later
+            yield (region := cls(path.name, descriptor, size))
+        except BaseException:
+            if region:
+                region.close()
+            raise
+        finally:
+            path.unlink(missing_ok=True)
+            os.close(descriptor)
 
     @contextmanager
-    def lease(self, size: int) -> Iterator[tuple[SharedLocation, Array] | None]:
+    def lease(self, size: int) -> Iterator[tuple[SharedLocation, NDArray[np.uint8]] | None]:
         """Yields the lowest free `size` bytes, and zeroes them afterwards. Yields None if there is no room."""
         with self._lock:
             start = 0
@@ -83,47 +98,8 @@ class Region(ABC):
             yield SharedLocation(self.name, start, self._holder), memory
         finally:
             memory[:] = 0
-            self.flush()
             with self._lock:
                 self._leases.remove(span)
-
-
-class HostRegion(Region):
-    """A file in /dev/shm, with its cleaner process."""
-
-    kind = "System"
-
-    def __init__(self, name: str, descriptor: int, size: int) -> None:
-        self._cleaner = subprocess.Popen(
-            [sys.executable, "-I", "-S", _CLEANER, str(os.getpid()), str(descriptor), _FOLDER / name],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            bufsize=0,
-            pass_fds=[descriptor],
-            start_new_session=True,  # a signal to the client's whole group spares it
-        )
-        self._finalizer = weakref.finalize(self, _stop_cleaner, self._cleaner, os.getpid())
-        memory = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
-        self.__array_interface__, self._address = memory.__array_interface__, memory.ctypes.data
-        super().__init__(name, memory, {"key": f"/{name}", "offset": 0}, f"{self._cleaner.pid}/fd/{descriptor}")
-
-    @classmethod
-    @contextmanager
-    def create(cls, size: int = REGION_BYTES) -> Iterator[HostRegion]:
-        """Yields a new region, which a server can open by name within the block. It is closed if the block fails."""
-        path = _FOLDER / new_name()
-        descriptor, region = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), None
-        try:
-            os.posix_fallocate(descriptor, 0, size)  # a full /dev/shm is an error now, and not a SIGBUS later
-            yield (region := cls(path.name, descriptor, size))
-        except BaseException:
-            if region:
-                region.close()
-            raise
-        finally:
-            path.unlink(missing_ok=True)
-            os.close(descriptor)
 
     def is_intact(self) -> bool:
         return self._finalizer.alive and self._cleaner.poll() is None

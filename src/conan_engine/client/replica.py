@@ -26,7 +26,6 @@ from conan_engine.errors import (
     UnknownModelError,
 )
 from conan_engine.protocol import RECOGNISER, SEALED, Limits, Tensors
-from conan_engine.templates import Templates
 
 _LARGE_BYTES = 1 << 19
 """From this size on, a request isn't sent to a server that may still hold an abandoned one."""
@@ -60,6 +59,11 @@ class Replica:
         if self._shared_memory and self._shared_memory.is_open():
             return HOST_MEMORY
         return HTTP if self._target.protocol == "http" else GRPC
+
+    @property
+    def shares_gpu(self) -> bool:
+        """Whether rows on a GPU should be offered to this server in the GPU's memory."""
+        return bool(self._shared_memory and not self._shared_memory.on_gpu.is_refused)
 
     async def query(self, method: str, timeout: float) -> dict[str, Any]:
         """Asks Triton's API about the server or the model."""
@@ -110,10 +114,6 @@ class Replica:
     async def share_buffer(self, size: int, timeout: float) -> NDArray[np.uint8] | None:
         """Returns `size` bytes that this server can read in place, or None if it can't share memory."""
         return await self._shared_memory.buffer(self._transport, size, timeout) if self._shared_memory else None
-
-    async def share_gpu(self, templates: Templates, timeout: float) -> bool:
-        """Returns whether templates that are on a GPU can reach this server through CUDA shared memory."""
-        return await self._shared_memory.open_gpu(self._transport, templates, timeout) if self._shared_memory else False
 
     async def _ask_fingerprint(self, limits: Limits, version: str, timeout: float) -> int | None:
         """Sends a request of one row to a version of the model, and returns the fingerprint in its answer."""

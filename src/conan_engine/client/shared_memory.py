@@ -1,34 +1,31 @@
-"""Sends rows through shared memory, where a server on this machine allows it. The outputs use the socket.
+"""Sends rows through shared memory, where a server on this machine allows it.
 
-Rows in a caller's buffer are read where they are. Other rows are copied into a region on the host, or on their GPU.
+Rows in a caller's buffer are read where they are. Other rows on the host are copied into a region, and their outputs
+use the socket. For rows on a GPU, see `cuda_region`.
 """
 
 import sys
 import threading
 import weakref
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, suppress
-from functools import partial
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from conan_engine.client.call import Call
-from conan_engine.client.cuda_region import CudaRegion
-from conan_engine.client.region import REGION_BYTES, HostRegion, Region, is_abandoned
+from conan_engine.client.cuda_region import CudaCall, CudaRegions
+from conan_engine.client.region import REGION_BYTES, HostRegion, is_abandoned
 from conan_engine.client.transport import SharedLocation, Transport
 from conan_engine.errors import ConanError, DeadlineError, ServerError, SharedMemoryError
 from conan_engine.protocol import Tensors
-from conan_engine.templates import Templates
 
 OPENING_BYTES = 1 << 20
 """A client that never sends this much at once isn't worth a region."""
 SHARED_BYTES = 128 << 10
 """A smaller request is as quick on the socket."""
 _UNREGISTER_SECONDS = 2
-
-R = TypeVar("R", bound=Region)
 
 
 class SharedMemory:
@@ -38,14 +35,16 @@ class SharedMemory:
         has_python = bool(sys.executable) and not getattr(sys, "frozen", False)  # to run a region's cleaner
         self._may_open = sys.platform == "linux" and has_python
         self._model_maps = True
-        self._host = _Staging(HostRegion.create)
-        self._gpus: dict[Any, _Staging] = {}  # by device
+        self._host = _Staging()
+        self.on_gpu = CudaRegions()
         self._buffers: dict[str, weakref.ref[HostRegion]] = {}  # by name; each lives as long as its caller's array
 
     async def infer(
         self, transport: Transport, call: Call[Any], part: Any, version: str, timeout: float
     ) -> Tensors | None:
         """Sends a request through shared memory. Returns None if it must go through the socket instead."""
+        if type(call) is CudaCall:
+            return await self.on_gpu.infer(transport, call, part, version, timeout)
         if (size := call.size(part)) < SHARED_BYTES:
             return None
 
@@ -63,33 +62,20 @@ class SharedMemory:
                     with suppress(SharedMemoryError):
                         return await send(location)
                     self._buffers.pop(region.name, None)  # Triton has restarted, and it has no name to register again
-        staging = self._gpus.get(call.templates.device, self._host)
-        if staging is self._host and OPENING_BYTES <= size <= REGION_BYTES and self._may_open:
-            await staging.open(transport, timeout)
-        return await staging.infer(transport, call, part, send)
+        if OPENING_BYTES <= size <= REGION_BYTES and self._may_open:
+            await self._host.open(transport, timeout)
+        return await self._host.infer(transport, call, part, send)
 
     async def buffer(self, transport: Transport, size: int, timeout: float) -> NDArray[np.uint8] | None:
         """Returns the bytes of a new region that the server has mapped, or None if that isn't possible."""
         if not self._may_open:
             return None
         with suppress(ServerError, OSError, OverflowError):
-            region = await _register(transport, partial(HostRegion.create, size), timeout)
+            region = await _register(transport, size, timeout)
             self._buffers = {name: one for name, one in self._buffers.copy().items() if one()}
             self._buffers[region.name] = weakref.ref(region)
             return region.as_buffer()
         return None
-
-    async def open_gpu(self, transport: Transport, templates: Templates, timeout: float) -> bool:
-        """Returns whether the templates' GPU has a region, which is opened if they are worth one.
-
-        If so, it waits for the work that writes them, since requests are built on other threads and CUDA streams.
-        """
-        staging = self._gpus.setdefault(templates.device, _Staging(partial(CudaRegion.create, templates.device)))
-        if templates.offsets[-1] * templates.dim * 4 >= OPENING_BYTES and self._may_open:
-            await staging.open(transport, timeout)
-        if region := staging.region:
-            region.flush()
-        return region is not None
 
     def is_open(self) -> bool:
         """Returns whether the server has a region on the host, or a caller's buffer."""
@@ -98,31 +84,30 @@ class SharedMemory:
     def forget_refusal(self) -> None:
         """Allows another attempt to open regions, as a server that failed may come back with other settings."""
         self._model_maps = True
-        for staging in (self._host, *self._gpus.values()):
-            staging.is_refused = False
+        self._host.is_refused = self.on_gpu.is_refused = False
 
     async def close(self, transport: Transport) -> None:
         """Unregisters every region. A caller's buffer keeps its rows."""
         self._may_open = False
-        for staging in (self._host, *self._gpus.values()):
-            await staging.close(transport)
+        self.on_gpu.close()
+        await self._host.close(transport)
         while self._buffers:
-            await _unregister(transport, HostRegion.kind, self._buffers.popitem()[0])
+            await _unregister(transport, self._buffers.popitem()[0])
 
 
 class _Staging:
     """Owns a region into which requests' rows are copied: it opens it on demand, and replaces it when it is lost."""
 
-    def __init__(self, create: Callable[[], AbstractContextManager[Region]]) -> None:
-        self.region: Region | None = None
+    def __init__(self) -> None:
+        self.region: HostRegion | None = None
         self.is_refused = self._is_closed = False
-        self._create, self._opening = create, threading.Lock()
+        self._opening = threading.Lock()
 
     async def open(self, transport: Transport, timeout: float) -> None:
         if self.region or self.is_refused or not self._opening.acquire(blocking=False):
             return
         try:
-            self.region = self.region or await _register(transport, self._create, timeout)
+            self.region = self.region or await _register(transport, REGION_BYTES, timeout)
         except DeadlineError:
             raise
         except (ServerError, OSError):  # not allowed, another user's or another machine's server, or no room
@@ -143,12 +128,9 @@ class _Staging:
                     answer = None
                 else:
                     call.write(part, lease[1])
-                    region.flush()
                     answer = await send(lease[0])
         except ConanError as error:
-            if region.kind == "Cuda" and type(error) is ServerError:  # the model can't read from that GPU
-                self.is_refused = True
-            elif region.is_intact() and not isinstance(error, SharedMemoryError):
+            if region.is_intact() and not isinstance(error, SharedMemoryError):
                 raise
         else:
             if region.is_intact():  # or else the server may have read rows that were half wiped
@@ -161,24 +143,23 @@ class _Staging:
         if region := self.region:
             await self._drop(transport, region)
 
-    async def _drop(self, transport: Transport, region: Region) -> None:
+    async def _drop(self, transport: Transport, region: HostRegion) -> None:
         if self.region is region:
             self.region = None
             region.close()
-            await _unregister(transport, region.kind, region.name)
+            await _unregister(transport, region.name)
 
 
-async def _register(transport: Transport, create: Callable[[], AbstractContextManager[R]], timeout: float) -> R:
+async def _register(transport: Transport, size: int, timeout: float) -> HostRegion:
     """Creates a region and has the server map it, after it has dropped those that clients have left behind."""
-    for kind in (HostRegion.kind, CudaRegion.kind):  # this also fails early if the server shares no memory
-        status = await transport.query(f"{kind}SharedMemoryStatus", timeout)
-        for name in filter(is_abandoned, status.get("regions", ())):
-            await _unregister(transport, kind, name)
-    with create() as region:
-        await transport.query(f"{region.kind}SharedMemoryRegister", timeout, **region.registration)
+    status = await transport.query("SystemSharedMemoryStatus", timeout)  # fails early if the server shares no memory
+    for name in filter(is_abandoned, status.get("regions", ())):
+        await _unregister(transport, name)
+    with HostRegion.create(size) as region:
+        await transport.query("SystemSharedMemoryRegister", timeout, **region.registration)
     return region
 
 
-async def _unregister(transport: Transport, kind: str, name: str) -> None:
+async def _unregister(transport: Transport, name: str) -> None:
     with suppress(ServerError):
-        await transport.query(f"{kind}SharedMemoryUnregister", _UNREGISTER_SECONDS, name=name)
+        await transport.query("SystemSharedMemoryUnregister", _UNREGISTER_SECONDS, name=name)

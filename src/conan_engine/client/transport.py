@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from conan_engine import errors
 from conan_engine.client.settings import Target
 from conan_engine.protocol import (
+    CUDA_HOLDER,
     FOREIGN_SEAL,
     MAPPED_ROWS,
     STRICT,
@@ -82,6 +83,8 @@ class Header(NamedTuple):
 
     def outputs(self) -> list[TensorSpec]:
         """Returns the outputs to ask for."""
+        if self.shared and self.shared.holder.startswith(CUDA_HOLDER):
+            return list(self.signature.outputs[2:])
         return [spec for spec in self.signature.outputs if self.weights or not spec.name.endswith("weights")]
 
     def parameters(self, timeout: float) -> dict[str, Any]:

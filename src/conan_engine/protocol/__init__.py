@@ -14,7 +14,7 @@ It imports neither the client nor the server.
 from conan_engine.protocol.crops import MAX_CROPS, read_crops
 from conan_engine.protocol.grouping import Group, fixed_widths, groups
 from conan_engine.protocol.limits import MAX_SERVED_ROWS, Limits
-from conan_engine.protocol.mapped_rows import MAPPED_ROWS, REGION_PREFIX, MappedRows
+from conan_engine.protocol.mapped_rows import CUDA_HOLDER, MAPPED_ROWS, NAME_BYTES, REGION_PREFIX, MappedRows
 from conan_engine.protocol.refusals import FOREIGN_SEAL, STRICT, read_refusal, refusal_text
 from conan_engine.protocol.self_test import (
     check_crops_test,
@@ -43,11 +43,13 @@ from conan_engine.protocol.signature import (
 __all__ = [
     "CROPS",
     "CROP_SHAPE",
+    "CUDA_HOLDER",
     "FOREIGN_SEAL",
     "MAPPED_ROWS",
     "MAX_CROPS",
     "MAX_SERVED_ROWS",
     "MODEL_NAME",
+    "NAME_BYTES",
     "PACKED",
     "PACKED_FP16",
     "PADDED",

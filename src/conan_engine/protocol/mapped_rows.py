@@ -1,7 +1,8 @@
 """How a packed request names rows that the model is to read in the client's own shared memory.
 
 Triton would copy them twice on their way from a registered region to the model. So the request leaves out its first
-input, and has the parameter `MAPPED_ROWS` instead.
+input, and has the parameter `MAPPED_ROWS` instead. If the rows are on a GPU, the model overwrites them with the vectors
+and then the weights, as float32, and leaves those out of its response.
 """
 
 import re
@@ -9,14 +10,18 @@ from typing import NamedTuple, Self
 
 MAPPED_ROWS = "mapped_rows"
 REGION_PREFIX = "conan-client-"
-_TEXT = re.compile(rf"({REGION_PREFIX}[0-9a-f-]+) (\d+/fd/\d+) (\d+) (\d+) (\d+) (float16|float32)", re.ASCII)
+CUDA_HOLDER = "cuda:"
+NAME_BYTES = 256
+"""A region on a GPU starts with its name, padded with zeros to this size."""
+_HOLDER = rf"\d+/fd/\d+|{CUDA_HOLDER}[0-9a-f]{{128}}"
+_TEXT = re.compile(rf"({REGION_PREFIX}[0-9a-f-]+) ({_HOLDER}) (\d+) (\d+) (\d+) (float16|float32)", re.ASCII)
 
 
 class MappedRows(NamedTuple):
     """Where the [R, D] rows of a request are."""
 
-    region: str  # the name that the file had in /dev/shm, which can't be guessed
-    holder: str  # "PID/fd/N", under /proc: a descriptor of that file
+    region: str  # a name that can't be guessed; on the host, the one that its file had in /dev/shm
+    holder: str  # "PID/fd/N", a descriptor of that file under /proc; or "cuda:" and an IPC handle in hexadecimal
     offset: int  # bytes
     rows: int
     dim: int

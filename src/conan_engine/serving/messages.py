@@ -69,16 +69,18 @@ def read_request(request: Any) -> Request:
 
 
 def _read_packed(request: Any, signature: Signature | None, inputs: dict[str, Array]) -> Request:
+    room = None
     if signature:
         rows, lengths, roles = [inputs[spec.name] for spec in signature.inputs]
     elif inputs.keys() == _WITHOUT_ROWS and (location := _parameter(request, MAPPED_ROWS)):
-        rows, (lengths, roles) = mapped_rows(location)[None], [inputs[spec.name] for spec in PACKED.inputs[1:]]
+        mapped, room = mapped_rows(location)
+        rows, (lengths, roles) = mapped[None], [inputs[spec.name] for spec in PACKED.inputs[1:]]
     else:
         choices = "; ".join(", ".join(spec.name for spec in one.inputs) for one in SIGNATURES)
         raise InputError(f"a request must have exactly one of these sets of inputs: {choices}")
     if len(lengths) != 1:
         raise InputError("the first axis of each packed input must have size 1")
-    return Request(signature or PACKED, rows[0], lengths[0], roles[0], strict=False, is_mapped=not signature)
+    return Request(signature or PACKED, rows[0], lengths[0], roles[0], strict=False, is_mapped=not signature, room=room)
 
 
 def read_inputs(request: Any) -> dict[str, Array]:

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 CHECKPOINT_FILE = "model.safetensors"
 HANG_SECONDS, HANG_VARIABLE = 30.0, "CONAN_HANG_SECONDS"
 """A model that finishes no batch for this long is hung."""
+_GPU_DISCOUNT = 32
+"""Rows that are mapped on a GPU take none of the server's memory, and about this many times less of its time."""
 
 Answer = Tensors | Exception
 """A request's outputs, or the error to send instead."""
@@ -40,6 +42,17 @@ class Request(NamedTuple):
     strict: bool = True
     is_mapped: bool = False  # whether the rows are in the client's memory, and not in Triton's
     fault: str = ""  # why its inputs couldn't be read
+    room: Array | None = None  # float32 on a GPU, which the vectors and the weights are to be written to
+
+    @property
+    def size(self) -> int:
+        """The bytes that it counts for in a queue."""
+        return int(self.rows.nbytes if self.room is None else self.rows.nbytes // _GPU_DISCOUNT)
+
+    @property
+    def templates(self) -> int:
+        """The templates that it counts for in a queue."""
+        return len(self.lengths) if self.room is None else len(self.lengths) // _GPU_DISCOUNT
 
     @classmethod
     def malformed(cls, fault: str) -> Self:
@@ -47,8 +60,8 @@ class Request(NamedTuple):
         return cls(PADDED, nothing, nothing, nothing, fault=fault)
 
     def kept(self) -> Self:
-        """Returns the request in a form that may outlive `execute`, for which rows on the GPU are copied there."""
-        if isinstance(self.rows, np.ndarray):
+        """Returns the request in a form that may outlive `execute`, for which Triton's rows on a GPU are copied."""
+        if isinstance(self.rows, np.ndarray) or self.is_mapped:
             return self
         rows = self.rows.clone()
         import_module("torch").cuda.current_stream().synchronize()
@@ -103,7 +116,7 @@ class ServedModel:
         return [next(answers) if isinstance(one, Templates) else one for one in checked]
 
     def _check(self, request: Request) -> Templates | InputError:
-        signature, rows, lengths, roles, strict, is_mapped, fault = request
+        signature, rows, lengths, roles, strict, is_mapped, fault, room = request
         if fault or not len(lengths):
             return InputError(fault or "the request holds no templates")
         if max(len(lengths), len(roles)) > self.max_batch:  # Triton checks this only for the padded signature
@@ -116,6 +129,10 @@ class ServedModel:
         dim, count = self.engine.config.dim, len(rows)
         if is_mapped and rows.shape[1] != dim:  # Triton checks this for the rows that it passes on
             return InputError(f"the mapped rows have dimension {rows.shape[1]}, not {dim}")
+        if room is not None:
+            if len(room) < len(lengths) * dim + count:
+                return InputError("the mapped rows leave no room for the outputs")
+            rows = rows.cuda() if rows.is_cuda else rows  # the region may be on another GPU
         # The usual lone template, for which the full check would be a twentieth of the whole call.
         is_plain = type(rows) is np.ndarray and rows.shape == (count, dim) and 0 < count <= self.max_rows
         if is_plain and lengths.tolist() == [count] and roles.tolist() in ([0], [1]):
@@ -128,17 +145,17 @@ class ServedModel:
     def _run(self, requests: list[tuple[Request, Templates]]) -> list[Answer]:
         """Computes requests together, or else one by one: if some are on the GPU, or if the batch fails."""
         parts = [templates for _, templates in requests]
-        if len(parts) > 1 and any(one.device is not None for one in parts):
+        if len(parts) > 1 and not all(isinstance(request.rows, np.ndarray) for request, _ in requests):
             return [self._run([one])[0] for one in requests]
         try:
-            outputs = self.engine.run(Templates.join(parts)).on_host()
+            outputs = self.engine.run(Templates.join(parts))
+            if len(requests) == 1:
+                return [self._tensors(*requests[0], outputs)]
         except Exception as error:
             if len(requests) > 1:  # only the request at fault may fail
                 return [self._run([one])[0] for one in requests]
             logging.getLogger(__name__).exception("a request failed")
             return [error.with_traceback(None)]
-        if len(requests) == 1:
-            return [self._tensors(*requests[0], outputs)]
         return [self._tensors(*one, share) for one, share in zip(requests, outputs.split(parts), strict=True)]
 
     def _tensors(self, request: Request, templates: Templates, outputs: Outputs) -> Answer:
@@ -151,6 +168,10 @@ class ServedModel:
                 return error.with_traceback(None)
             outputs = Outputs(result.vectors, result.weights.packed, result.status)
             lengths = np.diff(result.weights.offsets)
+        if request.room is not None:
+            _write_outputs(outputs, request.room)
+            return {"packed_status": outputs.status[None], "fingerprint": self._fingerprint}
+        outputs = outputs.on_host()
         if request.signature is not PADDED:
             # Triton sends only the outputs that the request asks for.
             return {
@@ -167,6 +188,15 @@ class ServedModel:
             weights[row_mask(lengths, width)] = outputs.weights
         status, fingerprints = outputs.status.reshape(batch, 1), self._fingerprint.repeat(batch, 0)
         return {"vectors": outputs.vectors, "weights": weights, "status": status, "fingerprint": fingerprints}
+
+
+def _write_outputs(outputs: Outputs, room: Array) -> None:
+    """Writes the vectors and then the weights into a client's memory on a GPU, and waits until they are there."""
+    torch = import_module("torch")
+    values = torch.cat([torch.as_tensor(one).view(-1) for one in (outputs.vectors, outputs.weights)])
+    room[: len(values)] = values
+    if values.is_cuda:
+        torch.cuda.current_stream().synchronize()
 
 
 def check_recogniser(model: Config, recogniser_hash: str) -> None:

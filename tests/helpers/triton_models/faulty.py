@@ -26,7 +26,7 @@ class TritonPythonModel(Instance):
         return self.run(templates)
 
     def answer_with_faults(self, inputs):
-        faults = [request.rows.reshape(-1)[:1].sum() for request in inputs]
+        faults = [float(request.rows.reshape(-1)[:1].sum()) for request in inputs]
         for index, request in enumerate(inputs):
             if faults[index] == OLDER:  # version 0.1 knows neither strict nor zero rows
                 inputs[index] = request._replace(rows=request.rows + ~request.rows.any(2, keepdims=True), strict=True)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from conan_engine.backends import why_cuda_is_unusable
 from conan_engine.backends.cuda.graphs import Graphs, batches
-from conan_engine.backends.cuda.inputs import RowAddresses, staged_rows, upload
+from conan_engine.backends.cuda.inputs import RowAddresses, chunk_rows, pinned_rows, upload
 from conan_engine.backends.cuda.network import Network
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.errors import Cause, InputError, UnavailableError
@@ -79,10 +79,11 @@ class CudaBackend:
         return Outputs(both[:weights_start].reshape(count, dim), both[weights_start:], status)
 
     def _run_from_host(self, templates: Templates) -> Outputs:
-        chunks = list(templates.chunks(staged_rows(templates.dim), self._graphs.max_batch))
-        if len(chunks) == 1:
-            with self._gpu.current():  # or pinning would open a context on the thread's own GPU
-                return self._run_in_place(upload(self._gpu, templates), to_host=True)
+        with self._gpu.current():  # or pinning would open a context on the thread's own GPU
+            pinned = pinned_rows(self._gpu, templates)
+            chunks = list(templates.chunks(chunk_rows(templates.dim, bool(pinned)), self._graphs.max_batch))
+            if len(chunks) == 1:
+                return self._run_in_place(upload(self._gpu, templates, pinned), to_host=True)
         outputs = Outputs.empty(templates)
 
         def run_chunk(first: int, chunk: Templates) -> None:

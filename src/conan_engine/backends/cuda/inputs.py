@@ -1,10 +1,12 @@
 """Makes a call's rows readable by the kernels: in place if they are on the GPU, or else through pinned memory."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from conan_engine.arguments import Integers
 from conan_engine.templates import Templates
@@ -13,26 +15,57 @@ from conan_kernels.cuda.ragged import BatchDescriptor
 
 STAGED_BYTES = 8 << 20
 """The largest pinned buffer that one copy to the GPU uses."""
+PINNED_BYTES = 64 << 20
+"""The most rows that go to the GPU together, if they are pinned already."""
+_LARGE_ARRAY_BYTES = 256 << 10
+"""Smaller arrays are quicker to pack than to copy one by one, even if they are pinned."""
 
 
-def staged_rows(dim: int) -> int:
-    return max(STAGED_BYTES // (4 * dim), 1)
+def chunk_rows(dim: int, is_pinned: bool = False) -> int:
+    """Returns how many host rows go to the GPU together."""
+    return max((PINNED_BYTES if is_pinned else STAGED_BYTES) // (4 * dim), 1)
 
 
-def upload(gpu: Gpu, templates: Templates) -> Templates:
-    """Packs host templates on the GPU. They are at most `staged_rows` rows, or one template of any length."""
-    dim = templates.dim
-    step = staged_rows(templates.dim)
-    rows = gpu.empty(int(templates.offsets[-1]), dim)
-    for first in range(0, len(rows), step):
-        target = rows[first : first + step]
-        part = templates
-        if len(target) < len(rows):
-            part = Templates(templates[0][first : first + step], np.array([len(target)]), templates.roles, dim)
-        staging = gpu.pinned(*target.shape)
+def pinned_rows(gpu: Gpu, templates: Templates) -> list[Tensor]:
+    """Returns host templates' own arrays as [R, D] tensors if all are pinned, large and unpadded, and else none."""
+    values = templates.offsets.item(-1) * templates.dim
+    if 4 * values < _LARGE_ARRAY_BYTES * len(arrays := templates.arrays()):
+        return []
+    tensors = []
+    for rows in arrays:
+        if rows.dtype not in (np.float16, np.float32) or not (rows.flags.c_contiguous and rows.flags.aligned):
+            return []
+        tensors.append(from_dlpack(rows).view(-1, templates.dim))  # unlike from_numpy, it takes read-only rows
+        if not gpu.is_pinned(tensors[-1]):
+            return []
+    return tensors if sum(rows.size for rows in arrays) == values else []
+
+
+def upload(gpu: Gpu, templates: Templates, pinned: list[Tensor]) -> Templates:
+    """Packs host templates on the GPU, from their `pinned_rows` if they have any.
+
+    They are at most `chunk_rows` rows, or one template of any length.
+    """
+    rows, first = gpu.empty(templates.offsets.item(-1), templates.dim), 0
+    for source in pinned or _staged(gpu, templates):
+        target = rows if len(source) == len(rows) else rows[first : first + len(source)]
+        if source.dtype is torch.float16:  # widened on the GPU
+            source = source.to(gpu.device, non_blocking=True)
+        target.copy_(source, non_blocking=True)
+        first += len(source)
+    return Templates(rows, templates.lengths, templates.roles, templates.dim, gpu.device)
+
+
+def _staged(gpu: Gpu, templates: Templates) -> Iterator[Tensor]:
+    """Yields the rows in pinned buffers."""
+    count, dim, step = templates.offsets.item(-1), templates.dim, chunk_rows(templates.dim)
+    dtype = torch.float16 if templates.is_half() else torch.float32
+    for first in range(0, count, step):
+        part, staging = templates, gpu.pinned(min(step, count - first), dim, dtype=dtype)
+        if count > step:
+            part = Templates(templates[0][first : first + step], np.array([len(staging)]), templates.roles, dim)
         part.pack(staging.numpy())
-        target.copy_(staging, non_blocking=True)
-    return Templates(rows, templates.lengths, templates.roles, dim, gpu.device)
+        yield staging
 
 
 class RowAddresses:
