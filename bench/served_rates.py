@@ -1,6 +1,6 @@
 """Measures how much of the engine's rate reaches a server's callers, by each way of calling. Every answer is checked.
 
-python bench/served_rates.py [--model MODEL] [--data X.npy] [--backend cuda]
+python bench/served_rates.py [--model MODEL] [--data X.npy] [--backend cuda] [--instances N]
 """
 
 import asyncio
@@ -23,13 +23,15 @@ from conan_bench.workload import mixed_lengths
 from conan_engine import AsyncClient, Client, Engine
 from conan_engine.config import PRESETS
 from conan_engine.data import load_dataset
+from conan_export.repository import Layout
 from conan_export.serving import serve
+from conan_kernels.cores import usable_cores
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from helpers.cases import INVARIANCE_BOUNDS
 from helpers.support import on_host, random_checkpoint
 
-TASKS, THREADS, PROCESSES = 128, 64, 4
+TASKS, THREADS, PROCESSES = 128, 64, 8 if usable_cores() >= 16 else 4
 SHARES = {
     "gRPC, float32": 0.40,
     "gRPC, float16": 0.50,
@@ -78,12 +80,8 @@ def ways_of_calling(stack, engine, server, data):
     items = list(zip(np.split(rows, np.cumsum(lengths)[:-1]), roles.tolist(), strict=True))
     templates, vectors = [template for template, _ in items], [None] * len(items)
     grpc, http = (stack.enter_context(Client(url, shared_memory=False)) for url in (server.grpc_url, server.http_url))
-    shared, asynchronous = (
-        stack.enter_context(Client(server.grpc_url)),
-        AsyncClient(server.grpc_url, shared_memory=False),
-    )
+    shared = stack.enter_context(Client(server.grpc_url))
     runner, threads = stack.enter_context(asyncio.Runner()), stack.enter_context(ThreadPoolExecutor(THREADS))
-    stack.callback(lambda: runner.run(asynchronous.close()))
     processes = stack.enter_context(ProcessPoolExecutor(PROCESSES, multiprocessing.get_context("spawn")))
     buffer = shared.buffer(len(rows))
     buffer[:] = rows
@@ -91,12 +89,22 @@ def ways_of_calling(stack, engine, server, data):
     def one_call(aggregator, packed):
         return lambda: aggregator.aggregate(packed, lengths=lengths, role=roles).vectors
 
-    async def task(first):
-        for index in range(first, len(items), TASKS):
-            vectors[index] = (await asynchronous.aggregate([items[index][0]], role=items[index][1])).vectors[0]
+    def from_tasks(shared_memory):
+        client = AsyncClient(server.grpc_url, shared_memory=shared_memory)
+        stack.callback(lambda: runner.run(client.close()))
 
-    async def tasks():
-        await asyncio.gather(*map(task, range(TASKS)))
+        async def task(first):
+            for index in range(first, len(items), TASKS):
+                vectors[index] = (await client.aggregate([items[index][0]], role=items[index][1])).vectors[0]
+
+        async def tasks():
+            await asyncio.gather(*map(task, range(TASKS)))
+
+        return taking_vectors(lambda: runner.run(tasks()))
+
+    def from_processes(url):
+        share = partial(send_share, url, data, engine.backend)
+        return lambda: np.concatenate(list(processes.map(share, range(PROCESSES))))
 
     def thread(first):
         for index in range(first, len(items), THREADS):
@@ -110,7 +118,6 @@ def ways_of_calling(stack, engine, server, data):
 
         return call
 
-    share = partial(send_share, server.grpc_url, data, engine.backend)
     ways = {
         "in process": one_call(engine, rows),
         "in process, a list": lambda: engine.aggregate(templates, role=roles).vectors,
@@ -120,9 +127,11 @@ def ways_of_calling(stack, engine, server, data):
         "shared memory": one_call(shared, rows),
         "a shared buffer": one_call(shared, buffer),
         "stream": lambda: [one.vector for one in grpc.stream(items)],
-        f"{TASKS} tasks": taking_vectors(lambda: runner.run(tasks())),
+        f"{TASKS} tasks": from_tasks(shared_memory=False),
+        f"{TASKS} tasks, shared": from_tasks(shared_memory=True),
         f"{THREADS} threads": taking_vectors(lambda: list(threads.map(thread, range(THREADS)))),
-        f"{PROCESSES} processes": lambda: np.concatenate(list(processes.map(share, range(PROCESSES)))),
+        f"{PROCESSES} processes": from_processes(server.grpc_url),
+        f"{PROCESSES} processes, HTTP": from_processes(server.http_url),
     }
     if engine.backend == "cuda":
         import torch
@@ -132,7 +141,12 @@ def ways_of_calling(stack, engine, server, data):
 
 
 def main(
-    model: Path | None = None, data: Path | None = None, backend: str = "cpu", precision: str = "", rounds: int = 9
+    model: Path | None = None,
+    data: Path | None = None,
+    backend: str = "cpu",
+    precision: str = "",
+    rounds: int = 9,
+    instances: int = 1,
 ):
     """Without MODEL, the weights are random: `compact` in int8 on the CPU, and `paper` in fp32 on a GPU."""
     precision = precision or ("fp32" if backend == "cuda" else "int8")
@@ -141,7 +155,9 @@ def main(
             model = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model.safetensors")
             random_checkpoint(hidden=PRESETS["paper" if backend == "cuda" else "compact"]).save(model)
         engine = Engine.load(model, backend, precision)
-        server = stack.enter_context(serve(model, backend=backend, precision=precision, shared_memory=True))
+        server = stack.enter_context(
+            serve(model, backend=backend, precision=precision, layout=Layout(instances=instances), shared_memory=True)
+        )
         ways = ways_of_calling(stack, engine, server, data)
         expected, seconds, failures = on_host(ways["in process"]()), {name: [] for name in ways}, {}
         try:

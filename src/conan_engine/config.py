@@ -35,6 +35,7 @@ class Config:
     row_norm: tuple[float, float] | None = None
     row_sketch: str | None = field(default=None, repr=False)  # an encoded `RowSketch` of the training rows
     extractor_hash: str | None = None  # from the training data's column of that name
+    float32_layers: tuple[int, ...] = ()  # of the MLP, from 0; a reduced precision leaves these alone
 
     def __post_init__(self) -> None:
         def require(holds: bool, rule: str) -> None:
@@ -62,7 +63,13 @@ class Config:
         if (digest := self.extractor_hash) is not None:
             require(is_hash(digest), f"extractor_hash {HASH_RULE}")
             object.__setattr__(self, "extractor_hash", digest.lower())
+        layers = self.float32_layers
+        require(
+            _is_list(layers) and all(type(layer) is int and 0 <= layer <= len(self.hidden) for layer in layers),
+            f"float32_layers must list layers of the MLP, from 0 to {len(self.hidden)}",
+        )
         # One spelling per value, as the fingerprint hashes the JSON.
+        object.__setattr__(self, "float32_layers", tuple(sorted(set(layers))))
         for name, kind in (("hidden", tuple), ("summary", tuple), ("temperature", float), ("negative_slope", float)):
             object.__setattr__(self, name, kind(getattr(self, name)))
 

@@ -23,6 +23,7 @@ SETTINGS = {
     "four hidden layers": {**SMALL, "hidden": [96, 600, 31, 64]},
     "ReLU": {**SMALL, "negative_slope": 0.0},
     "a steep negative slope": {**SMALL, "negative_slope": 1.5},
+    "a layer in float32": {**SMALL, "hidden": [48, 40], "float32_layers": [1]},
     "unit rows": {**SMALL, "pool_unit_rows": True},
     "a high temperature": {**SMALL, "temperature": 2.0},
     "no attention": {**SMALL, "summary": list(oracle.PARTS[1:])},
@@ -80,6 +81,15 @@ def test_settings(load, backend, name):
     templates[4][1] *= 1e-9
     expected = cases.oracle_answers(checkpoint, templates, roles)
     cases.assert_answers(engine.aggregate(templates, role=roles), expected, cases.VECTOR_BOUNDS[backend[1]])
+
+
+@pytest.mark.slow
+def test_float32_layers_are_as_exact_at_every_precision(load, backend):
+    engine, checkpoint = load(**SMALL, hidden=[48, 40], float32_layers=[0, 1, 2])
+    templates, roles = mixed(checkpoint.config.dim)
+    cases.assert_answers(
+        engine.aggregate(templates, role=roles), cases.oracle_answers(checkpoint, templates, roles), 1e-5
+    )
 
 
 @pytest.mark.parametrize("fill", [np.nan, np.inf, -3e38, 0.0])

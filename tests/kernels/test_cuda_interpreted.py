@@ -220,6 +220,17 @@ def test_pinned_rows_are_staged_only_if_they_need_packing(monkeypatch, dtype):
         assert bool(staged) == (dtype is np.float64 or not is_packed)
 
 
+@pytest.mark.parametrize("lengths", [[3], [3, 1, 2]])
+def test_each_layer_has_its_own_precision(lengths):
+    def error(float32_layers):
+        checkpoint = random_checkpoint(dim=32, hidden=[16], float32_layers=float32_layers)
+        half, full = (interpreted_engine(checkpoint, one) for one in ("fp16", "fp32"))
+        return np.abs(half.aggregate(templates, role=0).vectors - full.aggregate(templates, role=0).vectors).max()
+
+    templates = random_templates(lengths)
+    assert 0 < error([0]) < 2e-3 and 0 < error([1]) < 2e-3 and error([0, 1]) == 0
+
+
 def test_a_graph_forgets_the_call_before():
     checkpoint = random_checkpoint(**SMALL)
     engine = interpreted_engine(checkpoint)

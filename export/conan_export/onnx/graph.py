@@ -34,8 +34,8 @@ def build_model(
         context = graph.op("Concat", _attend(inputs, folded.attention), context, axis=1)
     for i, layer in enumerate(folded.layers):
         context = context.op("LeakyRelu", alpha=config.negative_slope) if i else context
-        weight = layer.weight.T
-        product = context @ weight if precision == "fp32" else _half_product(context, weight, for_tensorrt)
+        weight, is_half = layer.weight.T, precision == "fp16" and i not in config.float32_layers
+        product = _half_product(context, weight, for_tensorrt) if is_half else context @ weight
         context = product + inputs.by_role(layer.bias)
     vectors, weights = _aggregate(inputs, folded, context)
 

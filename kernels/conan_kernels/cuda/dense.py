@@ -144,18 +144,27 @@ class Layer:
     scales: Tensor  # [outputs]
     bias: Tensor  # [2, outputs], by role
     slope: float  # of the LeakyReLU after it; 1 for none
+    parts: int
 
 
 class DenseLayers:
-    """A stack of `layers`, each (weight [outputs, inputs], bias [2, outputs]), with LeakyReLU(`slope`) between them."""
+    """A stack of `layers`, each (weight [outputs, inputs], bias [2, outputs]), with LeakyReLU(`slope`) between them.
+
+    `half` says for each whether it is rounded to float16.
+    """
 
     def __init__(
-        self, gpu: Gpu, layers: Sequence[tuple[NDArray[np.float32], NDArray[np.float32]]], slope: float, half: bool
+        self,
+        gpu: Gpu,
+        layers: Sequence[tuple[NDArray[np.float32], NDArray[np.float32]]],
+        slope: float,
+        half: Sequence[bool],
     ) -> None:
         self._gpu = gpu
-        self._parts = 1 if half else 3
         slopes = [slope] * (len(layers) - 1) + [1.0]
-        self._layers = [self._prepare(*layer, slope) for layer, slope in zip(layers, slopes, strict=True)]
+        self._layers = [
+            self._prepare(*layer, slope, is_half) for layer, slope, is_half in zip(layers, slopes, half, strict=True)
+        ]
 
     def __call__(self, table: Tensor, x: Tensor) -> Tensor:
         """Launches the layers on contiguous float32 [B, inputs], and returns [B, outputs]."""
@@ -166,17 +175,18 @@ class DenseLayers:
         row_scales = self._gpu.empty(len(x))
         previous = None
         for layer in self._layers:
-            x = self._gpu.matmul(self._rescale(table, x, row_scales, previous, self._parts), layer.weight)
+            x = self._gpu.matmul(self._rescale(table, x, row_scales, previous, layer.parts), layer.weight)
             previous = layer
         return self._rescale(table, x, row_scales, previous, 0)
 
-    def _prepare(self, weight: NDArray[np.float32], bias: NDArray[np.float32], slope: float) -> Layer:
+    def _prepare(self, weight: NDArray[np.float32], bias: NDArray[np.float32], slope: float, half: bool) -> Layer:
         device = self._gpu.device
         exponents = np.frexp(np.abs(weight).max(axis=1))[1]
         scales = torch.tensor(np.ldexp(np.float32(1), np.maximum(exponents, -100) - SCALED_BITS.value), device=device)
         scaled = torch.tensor(weight, device=device) / scales[:, None]
-        parts = [scaled] if self._parts == 1 else [scaled, scaled - scaled.round(), scaled.round()]
-        return Layer(torch.cat([part.half() for part in parts], 1), scales, torch.tensor(bias, device=device), slope)
+        parts = [scaled] if half else [scaled, scaled - scaled.round(), scaled.round()]
+        joined = torch.cat([part.half() for part in parts], 1)
+        return Layer(joined, scales, torch.tensor(bias, device=device), slope, len(parts))
 
     def _rescale(self, table: Tensor, x: Tensor, row_scales: Tensor, previous: Layer | None, parts: int) -> Tensor:
         count, width = x.shape
@@ -199,7 +209,7 @@ class DenseLayers:
         block_outputs = min(next_power_of_2(ceil_div(outputs, 4 * self._gpu.sm_count)), 4 * self._gpu.warp // 32)
         gemv_kernel[count, ceil_div(outputs, block_outputs)](
             *(table, x, out, layer.weight, layer.scales, layer.bias, layer.slope),
-            *(self._parts, inputs, outputs, block_outputs, min(next_power_of_2(inputs), 1024)),
+            *(layer.parts, inputs, outputs, block_outputs, min(next_power_of_2(inputs), 1024)),
             **self._gpu.launch_options,
         )
         return out

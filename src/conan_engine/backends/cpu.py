@@ -26,7 +26,6 @@ from conan_kernels.cpu.tiles import PANEL
 _CHUNK_TEMPLATES = 192 * min(max(THREADS // 2, 4), 16)
 _CHUNK_VALUES = _CHUNK_TEMPLATES * 32 * 512
 INT8_BLOCK = 512
-_ONLY_HALF = {np.dtype(np.float16)}
 _ROW_COPIES = BufferPool()
 
 
@@ -90,10 +89,11 @@ def _build_program(folded: Folded, int8: bool) -> Program:
     # No int8 block spans two parts of the summary, as their magnitudes differ widely.
     alignment = math.gcd(weight.shape[1], program.width)
     layers = [Layer(weight, folded.layers[0].bias), *folded.layers[1:]]
-    for layer in layers:
+    for index, layer in enumerate(layers):
+        is_int8 = int8 and index not in config.float32_layers
         block = max(size for size in range(LANES, INT8_BLOCK + 1, LANES) if alignment % size == 0)
         slope = 1.0 if layer is layers[-1] else config.negative_slope
-        offset = program.dense(offset, layer.weight, layer.bias, slope=slope, int8_block=block if int8 else 0)
+        offset = program.dense(offset, layer.weight, layer.bias, slope=slope, int8_block=block if is_int8 else 0)
         alignment = round_up(len(layer.weight), PANEL)
     program.pool(offset, config.temperature, config.pool_unit_rows, folded.probe_weight, folded.probe_bias)
     return program
@@ -145,8 +145,7 @@ def _copy_rows(templates: Templates, width: int, empty: Callable[..., NDArray[An
 
     float16 stays float16, which the kernels widen as they read: a float32 copy would be twice the input's size.
     """
-    is_half = {array.dtype for array in templates.arrays()} == _ONLY_HALF
-    rows = empty((templates.offsets.item(-1), width), np.float16 if is_half else np.float32)
+    rows = empty((templates.offsets.item(-1), width), np.float16 if templates.is_half() else np.float32)
     if width == templates.dim:
         return templates.pack(rows)
     rows[:, templates.dim :] = 0

@@ -3,7 +3,8 @@
 `settings` holds the options, `data` checks and measures the data, `sampling` draws its batches, and `mixing` adds
 other people's rows to them. `trainer` runs Adam on the `loss` of any `method.Method`, which pools a
 `batch.PackedBatch`. `conan` is CoNAN as such a method, with its `attention` and its `agreement` terms, and `teacher` is
-the small one that it learns from. `unlabelled` trains both from tracks alone.
+the small one that it learns from. `unlabelled` trains both from tracks alone. `rescaling` and `calibration` suit the
+result to a reduced precision.
 
 Other methods go in `conan_engine.baselines`, and a new option is a field of `Settings`.
 """
@@ -58,6 +59,7 @@ def train(
     with needs_extra("train"):
         import torch
 
+        from conan_engine.training import calibration
         from conan_engine.training.conan import PackedCoNAN
         from conan_engine.training.data import TrainingData
         from conan_engine.training.teacher import train_teacher
@@ -93,7 +95,10 @@ def train(
             teacher = train_teacher(training_data, settings, config, report) if has_teacher else None
             build = partial(PackedCoNAN, training_data.pca, settings, config, start)
             trainer = Trainer(build, training_data, settings, teacher)
-        return trainer.fit(report, resume_file).finished(training_data.batch(0, settings).templates)
+        network = trainer.fit(report, resume_file)
+        samples = [training_data.batch(number, settings).templates for number in range(calibration.BATCHES)]
+        limit = calibration.UNLABELLED_LIMIT if unlabelled else calibration.LIMIT
+        return calibration.with_float32_layers(network.finished(samples[0]), samples, limit)
 
 
 @contextmanager

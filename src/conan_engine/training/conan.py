@@ -23,8 +23,9 @@ from conan_engine.training.method import Method, RowPCA, dropout, mlp_lr_scale
 from conan_engine.training.rescaling import equalised, for_scaled_rows, with_int8_weights
 from conan_engine.training.settings import Settings
 
+CONTEXT_GAIN = 2.0
+DIRECTION_LR_SCALE = 15
 _SUMMARY_GAIN = 0.15  # small inputs keep the MLP simple, which suits new subjects better
-_CONTEXT_GAIN = 2.0
 _FIRST_BIAS_STD = 0.3
 _CUE_WEIGHT_STD = 0.3
 _QUERY_GAIN = 4.0
@@ -34,7 +35,7 @@ _LR_SCALES = {  # by the first prefix that a parameter's name has
     "gates": 3,
     "cue_weights": 10,
     "agreement.contrast_weights": 10,
-    "directions": 15,
+    "directions": DIRECTION_LR_SCALE,
     "query_steps": 15,
     "query_gains": 100,
     "agreement": 100,
@@ -89,7 +90,7 @@ class PackedCoNAN(Method):
         sample = (summary - self.summary_centre) * self._summary_gain
         self.agreement = Agreement(pca, config, self._summary_gain, sample) if size.rank else None
         self.register_buffer("anchor", pca.spare_axis.clone())  # it gives all rows nearly the same weight
-        self.register_buffer("context_scaling", self.preconditioner * _CONTEXT_GAIN * config.temperature)
+        self.register_buffer("context_scaling", self.preconditioner * CONTEXT_GAIN * config.temperature)
         if start is not None:
             self._load(for_scaled_rows(start, 1 / pca.scale), pca.sample)
 

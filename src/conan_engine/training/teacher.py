@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from conan_engine.arguments import ROLES
 from conan_engine.config import Config
 from conan_engine.training.batch import PackedBatch
+from conan_engine.training.conan import CONTEXT_GAIN, DIRECTION_LR_SCALE
 from conan_engine.training.data import TrainingData
 from conan_engine.training.method import Method, RowPCA
 from conan_engine.training.settings import Progress, Settings
@@ -21,8 +22,6 @@ from conan_engine.training.trainer import Trainer
 
 _EPOCHS = 24
 _TEMPERATURE_FACTOR = 1.4  # on the loss temperature: a softer loss did better on held-out subjects
-_GAIN = 2.0  # this and the rate's factor are those of CoNAN's own `directions`
-_LR_SCALE = 15.0
 
 
 class Teacher(Method):
@@ -37,10 +36,10 @@ class Teacher(Method):
         self.directions = nn.Parameter(torch.zeros(len(ROLES), pca.dim))
 
     def lr_scale(self, name: str) -> float:
-        return _LR_SCALE
+        return DIRECTION_LR_SCALE
 
     def pool(self, batch: PackedBatch) -> Tensor:
-        contexts = self.anchor + _GAIN * self._config.temperature * self.directions @ self.preconditioner
+        contexts = self.anchor + CONTEXT_GAIN * self._config.temperature * self.directions @ self.preconditioner
         return batch.pool_by_context(F.embedding(batch.roles, contexts), self._config)
 
 

@@ -216,7 +216,8 @@ class ResumeFile:
         if not isinstance(state, dict) or state.get("format") != _RESUME_FORMAT:
             raise InputError(f"{self.path} is damaged, or no training state of this version: delete it to start afresh")
         if changed := [name for name, value in self._run.items() if state["run"].get(name, "None") != value]:
-            raise InputError(f"{self.path} is of a run with other {', '.join(changed)}: delete it to start afresh")
+            named = (f"{name} ({state['run'].get(name)})" if hasattr(Settings, name) else name for name in changed)
+            raise InputError(f"{self.path} is of a run with other {', '.join(named)}: delete it to start afresh")
         return state
 
 

@@ -19,6 +19,7 @@ from conan_engine.model import CoNAN
 from conan_engine.training import Settings, train
 from conan_engine.training.agreement import Agreement
 from conan_engine.training.batch import PackedBatch
+from conan_engine.training.calibration import with_float32_layers
 from conan_engine.training.conan import PackedCoNAN
 from conan_engine.training.loss import LabelledVectors, supervised_contrastive
 from conan_engine.training.method import RowPCA
@@ -124,6 +125,20 @@ def test_equalising_mends_units_that_int8_would_round_away(small, tmp_path):
         rounded = aggregate_dataset(Engine.load(tmp_path / "one.safetensors", "cpu", "int8"), small)[0]
         errors.append(np.linalg.norm(rounded - exact, axis=1).mean())
     assert errors[1] < errors[0] / 1.5
+
+
+@pytest.mark.parametrize(("spoiled", "kept"), [(None, ()), (2, (2,)), (1, (1, 2))])
+def test_calibration_keeps_the_layers_that_int8_would_spoil_in_float32(small, tmp_path, spoiled, kept):
+    checkpoint = random_checkpoint(dim=16, hidden=[64, 32], temperature=1, float32_layers=[0])
+    if spoiled:  # by one huge input, beside which the others lose their digits
+        tensors = {name: tensor.copy() for name, tensor in checkpoint.tensors.items()}
+        tensors[f"mlp.{spoiled - 1}.bias"][0], tensors[f"mlp.{spoiled}.weight"][:, 0] = 1e4, 0
+        checkpoint = replace(checkpoint, tensors=tensors)
+    calibrated = with_float32_layers(checkpoint, [small])
+    assert calibrated.config.float32_layers == kept
+    calibrated.save(path := tmp_path / "model.safetensors")
+    exact, rounded = (aggregate_dataset(Engine.load(path, "cpu", one), small)[0] for one in ("fp32", "int8"))
+    assert 0 < np.quantile(np.linalg.norm(rounded - exact, axis=1), 0.99) <= 1e-2
 
 
 @pytest.mark.slow

@@ -50,7 +50,7 @@ def test_another_runs_state_is_refused_and_kept(small, tmp_path):
     interrupt(small, state := tmp_path / "state", 15, **LONGER)
     saved = state.read_bytes()
     for data, change, message in (
-        (small, {"seed": 1, "memory": 3}, "other seed, memory, data"),
+        (small, {"seed": 1, "memory": 3}, r"other seed \(0\), memory \(\d+\), data:"),
         (small, {"hidden": [8]}, "other hidden"),
         (small, {"unlabelled": True}, "other unlabelled"),
         (replace(small, matrix=small.matrix[::-1]), {}, "other data"),
@@ -70,7 +70,7 @@ def test_fine_tuning_starts_from_the_checkpoint_as_it_is(small, tmp_path):
     network = {"hidden": [24, 8], "heads": 2, "negative_slope": 0, "pool_unit_rows": True, "extractor": "theirs"}
     start = random_checkpoint(dim=16, row_norm=[1, 9], **network)
     tuned = train(data, start=start, learning_rate=1e-12, probe_learning_rate=0, **TUNING)
-    assert replace(tuned.config, row_norm=(1, 9), row_sketch=None) == start.config
+    assert replace(tuned.config, row_norm=(1, 9), row_sketch=None, float32_layers=()) == start.config
     assert tuned.config.row_norm[0] == 1 and tuned.config.row_norm[1] > 12
     start = replace(start, config=tuned.config)
     before, after = (aggregate_dataset(engine_of(model, tmp_path), data)[0] for model in (start, tuned))

@@ -26,8 +26,9 @@ class Network:
         parts = [*range(self._heads), *(self._heads + index for index in folded.statistics)]
         self._parts = None if len(folded.statistics) == len(STATISTICS) else torch.tensor(parts, device=gpu.device)
         layers = [(layer.weight, layer.bias) for layer in folded.layers]
-        self._mlp = DenseLayers(gpu, layers, config.negative_slope, half)
-        self._probe = DenseLayers(gpu, [(folded.probe_weight, np.tile(folded.probe_bias, (2, 1)))], 1.0, half=False)
+        is_half = [half and index not in config.float32_layers for index in range(len(layers))]
+        self._mlp = DenseLayers(gpu, layers, config.negative_slope, is_half)
+        self._probe = DenseLayers(gpu, [(folded.probe_weight, np.tile(folded.probe_bias, (2, 1)))], 1.0, half=[False])
 
     def __call__(self, batch: RaggedBatch, status: Tensor) -> None:
         """Writes `status` [B], and the vectors and weights where the table says. Doesn't wait for the GPU."""
