@@ -77,10 +77,13 @@ def test_tensors_stay_on_the_gpu(model, name):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_pinned_rows_give_what_others_do(model, dtype):
+def test_pinned_rows_give_what_others_do(model, dtype, monkeypatch):
     rows = torch.tensor(faces(np.random.default_rng(0), 300_000, 128), dtype=dtype)
     for lengths in ([30] * 10_000, [100_000, 200_000]):
-        expected, result = (model[0].aggregate(one, lengths=lengths, role=0) for one in (rows, rows.pin_memory()))
+        expected = model[0].aggregate(rows, lengths=lengths, role=0)
+        with monkeypatch.context() as patch:
+            patch.delattr("conan_engine.backends.cuda.inputs._staged")
+            result = model[0].aggregate(rows.pin_memory(), lengths=lengths, role=0)
         assert np.linalg.norm(result.vectors - expected.vectors, axis=1).max() <= 1e-5
         assert np.abs(result.weights.packed - expected.weights.packed).max() <= 1e-5
 

@@ -94,6 +94,6 @@ def train(
         note("nothing in these rows identifies their extractor, so another's won't be noticed")
     if layers := checkpoint.config.float32_layers:
         kept = f"{len(layers)} of its {len(checkpoint.config.hidden) + 1} layers"
-        note(f"this model is sensitive to rounding, so int8 and fp16 keep {kept} in float32, and gain less speed")
+        note(f"this model is sensitive to rounding, so int8 and fp16 keep {kept} in float32")
     run = {"epochs": last.epoch, "best_epoch": last.best_epoch, "validation_loss": last.best_loss}
     print_written(output, checkpoint, as_json, f"from epoch {last.best_epoch} of {last.epoch}", **run)

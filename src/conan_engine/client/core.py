@@ -1,11 +1,11 @@
 """The logic of both clients: pipelining, retries, failover, and the rule that a result comes from one checkpoint."""
 
+import logging
 import math
 import sys
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import suppress
 from functools import partial
 from numbers import Integral
 from typing import Any, NoReturn, TypeVar
@@ -189,8 +189,10 @@ class Core:
     async def _compute(self, templates: Templates, pinned: Replica, limits: Limits, wanted: Wanted) -> Answer:
         """Sends checked templates by the best route that every server has, as any of them may get a request."""
         if templates.device is not None and limits.packed and all(one.shares_gpu for one in self.replicas):
-            with suppress(SharedMemoryError):
+            try:
                 return await self._compute_as(CudaCall, CUDA_MEMORY, templates, pinned, limits, wanted)
+            except SharedMemoryError as error:
+                logging.getLogger(__name__).info("CUDA tensors go through the host: %s", error)
         pacing = CROPS if wanted.crops else min(one.pacing for one in self.replicas)
         return await self._compute_as(plan_call, pacing, templates.on_host(), pinned, limits, wanted)
 

@@ -6,7 +6,7 @@ Triton's own CUDA shared memory would map a region again for each request, and r
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -18,9 +18,7 @@ from conan_engine.client.call import PackedCall, Run
 from conan_engine.client.region import new_name
 from conan_engine.client.transport import SharedLocation, Transport
 from conan_engine.errors import SharedMemoryError
-from conan_engine.protocol import CUDA_HOLDER, NAME_BYTES, Tensors
-
-_SMALLEST_BYTES = 1 << 20
+from conan_engine.protocol import CUDA_HOLDER, NAME_BYTES, Tensors, output_bytes
 
 
 class CudaCall(PackedCall):
@@ -34,7 +32,7 @@ class CudaCall(PackedCall):
     def room(self, part: Run) -> int:
         """Returns the bytes that a part needs for its rows, and then for its outputs."""
         templates = part.templates
-        return max(self.size(part), 4 * (len(templates) * templates.dim + templates.offsets.item(-1)))
+        return max(self.size(part), output_bytes(len(templates), templates.offsets.item(-1), templates.dim))
 
     def write(self, part: Run, memory: Array) -> None:
         torch, templates, source = sys.modules["torch"], part.templates, part.templates.source
@@ -61,21 +59,25 @@ class CudaCall(PackedCall):
 
 
 class CudaRegion:
-    """Room on a GPU for one request at a time, with a stream of its own."""
+    """Room on a GPU for one request at a time, and the stream that copies to and from it."""
 
     def __init__(self, size: int, device: Any) -> None:
         torch, name = sys.modules["torch"], new_name()
-        self.size, self.device = max(1 << (size - 1).bit_length(), _SMALLEST_BYTES), device
+        size = NAME_BYTES + (1 << (size - 1).bit_length())
         with torch.inference_mode(False):  # or it would refuse to be written outside that mode
-            whole, handle = import_module("conan_engine.cuda_memory").allocate(NAME_BYTES + self.size, device)
+            whole, handle = import_module("conan_engine.cuda_memory").allocate(size, device)
             self.memory, self.stream = whole[NAME_BYTES:], torch.cuda.Stream(device)
+        self.size, self.device = len(self.memory), device
         with self.current():
             whole[:NAME_BYTES] = torch.tensor(list(name.encode().ljust(NAME_BYTES, b"\0")), dtype=torch.uint8)
         self.location = SharedLocation(name, NAME_BYTES, CUDA_HOLDER + handle.hex())
 
-    def current(self) -> Any:
-        """Returns a context in which torch's work goes to this region's stream."""
-        return sys.modules["torch"].cuda.stream(self.stream)
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Sends torch's work within the block to this region's GPU and stream."""
+        cuda = sys.modules["torch"].cuda
+        with cuda.device(self.device), cuda.stream(self.stream):
+            yield
 
 
 class CudaRegions:
@@ -131,6 +133,7 @@ class CudaRegions:
                 if one.size >= size and one.device == device:
                     return self._idle.pop(index)
             del self._idle[:1]
-        with suppress(ImportError, OSError):
+        try:
             return CudaRegion(size, device)
-        raise SharedMemoryError("GPU memory can't be shared")
+        except (ImportError, OSError) as error:
+            raise SharedMemoryError(f"GPU memory can't be shared: {error}") from None

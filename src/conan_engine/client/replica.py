@@ -63,7 +63,7 @@ class Replica:
     @property
     def shares_gpu(self) -> bool:
         """Whether rows on a GPU should be offered to this server in the GPU's memory."""
-        return bool(self._shared_memory and not self._shared_memory.on_gpu.is_refused)
+        return bool(self._shared_memory and self._shared_memory.shares_gpu())
 
     async def query(self, method: str, timeout: float) -> dict[str, Any]:
         """Asks Triton's API about the server or the model."""

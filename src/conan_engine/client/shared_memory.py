@@ -36,7 +36,7 @@ class SharedMemory:
         self._may_open = sys.platform == "linux" and has_python
         self._model_maps = True
         self._host = _Staging()
-        self.on_gpu = CudaRegions()
+        self._on_gpu = CudaRegions()
         self._buffers: dict[str, weakref.ref[HostRegion]] = {}  # by name; each lives as long as its caller's array
 
     async def infer(
@@ -44,7 +44,7 @@ class SharedMemory:
     ) -> Tensors | None:
         """Sends a request through shared memory. Returns None if it must go through the socket instead."""
         if type(call) is CudaCall:
-            return await self.on_gpu.infer(transport, call, part, version, timeout)
+            return await self._on_gpu.infer(transport, call, part, version, timeout)
         if (size := call.size(part)) < SHARED_BYTES:
             return None
 
@@ -77,6 +77,9 @@ class SharedMemory:
             return region.as_buffer()
         return None
 
+    def shares_gpu(self) -> bool:
+        return self._may_open and not self._on_gpu.is_refused
+
     def is_open(self) -> bool:
         """Returns whether the server has a region on the host, or a caller's buffer."""
         return bool(self._host.region) or any(region() for region in list(self._buffers.values()))
@@ -84,12 +87,12 @@ class SharedMemory:
     def forget_refusal(self) -> None:
         """Allows another attempt to open regions, as a server that failed may come back with other settings."""
         self._model_maps = True
-        self._host.is_refused = self.on_gpu.is_refused = False
+        self._host.is_refused = self._on_gpu.is_refused = False
 
     async def close(self, transport: Transport) -> None:
         """Unregisters every region. A caller's buffer keeps its rows."""
         self._may_open = False
-        self.on_gpu.close()
+        self._on_gpu.close()
         await self._host.close(transport)
         while self._buffers:
             await _unregister(transport, self._buffers.popitem()[0])

@@ -14,7 +14,15 @@ It imports neither the client nor the server.
 from conan_engine.protocol.crops import MAX_CROPS, read_crops
 from conan_engine.protocol.grouping import Group, fixed_widths, groups
 from conan_engine.protocol.limits import MAX_SERVED_ROWS, Limits
-from conan_engine.protocol.mapped_rows import CUDA_HOLDER, MAPPED_ROWS, NAME_BYTES, REGION_PREFIX, MappedRows
+from conan_engine.protocol.mapped_rows import (
+    CUDA_HOLDER,
+    IDLE_SECONDS,
+    MAPPED_ROWS,
+    NAME_BYTES,
+    REGION_PREFIX,
+    MappedRows,
+    output_bytes,
+)
 from conan_engine.protocol.refusals import FOREIGN_SEAL, STRICT, read_refusal, refusal_text
 from conan_engine.protocol.self_test import (
     check_crops_test,
@@ -45,6 +53,7 @@ __all__ = [
     "CROP_SHAPE",
     "CUDA_HOLDER",
     "FOREIGN_SEAL",
+    "IDLE_SECONDS",
     "MAPPED_ROWS",
     "MAX_CROPS",
     "MAX_SERVED_ROWS",
@@ -70,6 +79,7 @@ __all__ = [
     "check_self_test",
     "fixed_widths",
     "groups",
+    "output_bytes",
     "read_crops",
     "read_refusal",
     "refusal_text",

@@ -13,6 +13,8 @@ REGION_PREFIX = "conan-client-"
 CUDA_HOLDER = "cuda:"
 NAME_BYTES = 256
 """A region on a GPU starts with its name, padded with zeros to this size."""
+IDLE_SECONDS = 5
+"""The model unmaps a region on a GPU once it has been unused for this long, as nothing tells when its client ends."""
 _HOLDER = rf"\d+/fd/\d+|{CUDA_HOLDER}[0-9a-f]{{128}}"
 _TEXT = re.compile(rf"({REGION_PREFIX}[0-9a-f-]+) ({_HOLDER}) (\d+) (\d+) (\d+) (float16|float32)", re.ASCII)
 
@@ -37,3 +39,8 @@ class MappedRows(NamedTuple):
             raise ValueError
         region, holder, offset, rows, dim, dtype = found.groups()
         return cls(region, holder, int(offset), int(rows), int(dim), dtype)
+
+
+def output_bytes(templates: int, rows: int, dim: int) -> int:
+    """Returns the size of the vectors and the weights that replace a request's rows on a GPU."""
+    return 4 * (templates * dim + rows)

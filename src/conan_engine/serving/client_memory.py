@@ -1,10 +1,12 @@
 """Reads a request's rows in the shared memory of a client on this machine, if the server allows that."""
 
+import logging
 import mmap
 import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -14,15 +16,14 @@ from numpy.typing import NDArray
 
 from conan_engine.arguments import Array
 from conan_engine.errors import InputError
-from conan_engine.protocol import CUDA_HOLDER, NAME_BYTES, MappedRows
+from conan_engine.protocol import CUDA_HOLDER, IDLE_SECONDS, NAME_BYTES, MappedRows
 
 SHARED_MEMORY_VARIABLE = "CONAN_SHARED_MEMORY"
 """The model maps clients' memory only if this is 1."""
 _WATCH_SECONDS = 1
-_IDLE_SECONDS = 5
-"""A region on a GPU is let go once it has been unused for this long, as nothing tells when its client has ended."""
 _PINNED_BYTES = 1 << 30
 """A larger region isn't pinned, which would hold up other requests for too long."""
+_logger = logging.getLogger(__name__)
 
 
 def mapped_rows(parameter: object) -> tuple[Array, Array | None]:
@@ -58,7 +59,7 @@ class _Mappings:
     def get(self, region: str, holder: str) -> Array:
         memory, _ = self._mapped.get((region, holder), (None, 0))
         if memory is None:
-            memory = (_map_on_gpu if holder.startswith(CUDA_HOLDER) else _map_file)(region, holder)
+            memory = (self._map_on_gpu if holder.startswith(CUDA_HOLDER) else _map_file)(region, holder)
             if not self._watcher.is_alive():
                 self._watcher.start()
         self._mapped[region, holder] = memory, time.monotonic()
@@ -67,24 +68,35 @@ class _Mappings:
     def _drop_abandoned(self) -> None:
         while True:
             time.sleep(_WATCH_SECONDS)
-            for key in [key for key, (_, used) in self._mapped.copy().items() if _is_abandoned(*key, used)]:
-                del self._mapped[key]
+            self._drop(_is_abandoned)
+
+    def _drop(self, condition: Callable[[str, str, float], bool]) -> None:
+        for key in [key for key, (_, used) in self._mapped.copy().items() if condition(*key, used)]:
+            self._mapped.pop(key, None)
+
+    def _map_on_gpu(self, region: str, holder: str) -> Array:
+        """Maps the memory of a CUDA IPC handle, if it starts with that region's name. A handle can be guessed."""
+        if not runs_on_gpu():
+            raise PermissionError
+        cuda_memory, handle = import_module("conan_engine.cuda_memory"), bytes.fromhex(holder.removeprefix(CUDA_HOLDER))
+        try:
+            try:
+                memory = cuda_memory.open_handle(handle)
+            except cuda_memory.AlreadyMappedError:  # the regions that are still in use will be mapped again
+                self._drop(lambda _, other, __: other.startswith(CUDA_HOLDER))
+                memory = cuda_memory.open_handle(handle)
+        except OSError as error:
+            _logger.warning("a client's GPU memory can't be mapped: %s", error)
+            raise
+        if memory[:NAME_BYTES].cpu().numpy().tobytes().rstrip(b"\0") != region.encode():
+            raise PermissionError
+        return memory
 
 
 def _is_abandoned(region: str, holder: str, last_used: float) -> bool:
     if holder.startswith(CUDA_HOLDER):
-        return time.monotonic() - last_used > _IDLE_SECONDS
+        return time.monotonic() - last_used > IDLE_SECONDS
     return not _is_region(Path("/proc", holder), region)
-
-
-def _map_on_gpu(region: str, holder: str) -> Array:
-    """Maps the memory of a CUDA IPC handle, if it starts with that region's name. A handle alone can be guessed."""
-    if not runs_on_gpu():
-        raise PermissionError
-    memory = import_module("conan_engine.cuda_memory").open_handle(bytes.fromhex(holder.removeprefix(CUDA_HOLDER)))
-    if memory[:NAME_BYTES].cpu().numpy().tobytes().rstrip(b"\0") != region.encode():
-        raise PermissionError
-    return memory
 
 
 def _map_file(region: str, holder: str) -> NDArray[np.uint8]:
@@ -99,8 +111,10 @@ def _map_file(region: str, holder: str) -> NDArray[np.uint8]:
     finally:
         os.close(path_only)
     if runs_on_gpu() and memory.nbytes <= _PINNED_BYTES:
-        with suppress(ImportError, OSError):  # the engine then copies the rows through pinned memory of its own
+        try:
             import_module("conan_engine.cuda_memory").pin(memory)
+        except (ImportError, OSError) as error:
+            _logger.warning("a client's shared memory can't be pinned, so its rows take one more copy: %s", error)
     return memory
 
 

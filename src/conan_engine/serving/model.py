@@ -15,7 +15,7 @@ from conan_engine.backends import why_cuda_is_unusable
 from conan_engine.config import Config
 from conan_engine.engine import Engine
 from conan_engine.errors import CheckpointError, InputError, TemplateError, UnavailableError
-from conan_engine.protocol import PADDED, RECOGNISER_HASH, SEALED, Signature, Tensors, self_test_request
+from conan_engine.protocol import PADDED, RECOGNISER_HASH, SEALED, Signature, Tensors, output_bytes, self_test_request
 from conan_engine.result import Outputs, has_refusals
 from conan_engine.templates import Templates
 
@@ -45,12 +45,12 @@ class Request(NamedTuple):
     room: Array | None = None  # float32 on a GPU, which the vectors and the weights are to be written to
 
     @property
-    def size(self) -> int:
+    def queue_bytes(self) -> int:
         """The bytes that it counts for in a queue."""
         return int(self.rows.nbytes if self.room is None else self.rows.nbytes // _GPU_DISCOUNT)
 
     @property
-    def templates(self) -> int:
+    def queue_templates(self) -> int:
         """The templates that it counts for in a queue."""
         return len(self.lengths) if self.room is None else len(self.lengths) // _GPU_DISCOUNT
 
@@ -130,9 +130,12 @@ class ServedModel:
         if is_mapped and rows.shape[1] != dim:  # Triton checks this for the rows that it passes on
             return InputError(f"the mapped rows have dimension {rows.shape[1]}, not {dim}")
         if room is not None:
-            if len(room) < len(lengths) * dim + count:
+            if room.nbytes < output_bytes(len(lengths), count, dim):
                 return InputError("the mapped rows leave no room for the outputs")
-            rows = rows.cuda() if rows.is_cuda else rows  # the region may be on another GPU
+            try:
+                rows = rows.cuda() if rows.is_cuda else rows  # the region may be on another GPU
+            except RuntimeError:
+                return InputError("the model can't copy those rows of a shared memory region to its GPU")
         # The usual lone template, for which the full check would be a twentieth of the whole call.
         is_plain = type(rows) is np.ndarray and rows.shape == (count, dim) and 0 < count <= self.max_rows
         if is_plain and lengths.tolist() == [count] and roles.tolist() in ([0], [1]):
@@ -143,10 +146,12 @@ class ServedModel:
             return error.with_traceback(None)  # its frames would keep views of the server's memory alive
 
     def _run(self, requests: list[tuple[Request, Templates]]) -> list[Answer]:
-        """Computes requests together, or else one by one: if some are on the GPU, or if the batch fails."""
+        """Computes requests together, except those whose rows are on a GPU. If the batch fails, each runs alone."""
         parts = [templates for _, templates in requests]
         if len(parts) > 1 and not all(isinstance(request.rows, np.ndarray) for request, _ in requests):
-            return [self._run([one])[0] for one in requests]
+            on_host = [one for one in requests if isinstance(one[0].rows, np.ndarray)]
+            joined = iter(self._run(on_host) if on_host else ())
+            return [next(joined) if isinstance(one[0].rows, np.ndarray) else self._run([one])[0] for one in requests]
         try:
             outputs = self.engine.run(Templates.join(parts))
             if len(requests) == 1:

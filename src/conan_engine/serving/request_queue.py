@@ -115,7 +115,7 @@ class RequestQueue:
         with self._changed:
             self._changed.wait_for(lambda: time.monotonic() - self._batch_began < self._stall_seconds)
             for index, request in enumerate(requests):
-                size, templates = self._bytes + request.size, self._templates + request.templates
+                size, templates = self._bytes + request.queue_bytes, self._templates + request.queue_templates
                 if self._queue and (
                     size > QUEUE_BYTES or templates > QUEUE_TEMPLATES or len(self) >= self._sizes.max_requests
                 ):
@@ -137,14 +137,14 @@ class RequestQueue:
     def _admit(self, request: Request, caller: Caller) -> None:
         """Queues a request, or sheds it if it is large and the work ahead of it will outlast its timeout."""
         now = time.monotonic()
-        may_shed = request.size >= _LARGE_BYTES and len(self._shed) < self._sizes.max_requests
+        may_shed = request.queue_bytes >= _LARGE_BYTES and len(self._shed) < self._sizes.max_requests
         if may_shed and self._least_wait(caller.timeout, now) > caller.timeout:
             caller.drop_rows()
             self._shed.append(_Waiting(DROPPED, caller, now))
         else:
             self._queue.append(_Waiting(request, caller, now))
-            self._bytes += request.size
-            self._templates += request.templates
+            self._bytes += request.queue_bytes
+            self._templates += request.queue_templates
 
     def _least_wait(self, timeout: float, now: float) -> float:
         """Returns a low estimate of the seconds that the queued requests with at least this timeout will take.
@@ -171,7 +171,7 @@ class RequestQueue:
         batch_axis = templates = size = 0
         for request in requests:
             batch_axis += len(request.lengths) if request.signature is PADDED else 1
-            templates, size = templates + request.templates, size + request.size
+            templates, size = templates + request.queue_templates, size + request.queue_bytes
         if (
             len(requests) > max_requests
             or templates > max_batch
@@ -216,7 +216,7 @@ class RequestQueue:
             now = time.monotonic()
             while self._queue:
                 request = self._queue[0].request
-                more_templates, more_size = templates + request.templates, size + request.size
+                more_templates, more_size = templates + request.queue_templates, size + request.queue_bytes
                 if batch and (more_templates > self._sizes.max_batch or more_size > self._batch_bytes):
                     break
                 one = self._queue.popleft()
@@ -230,8 +230,8 @@ class RequestQueue:
                     templates, size = more_templates, more_size
             self._queue.extendleft(reversed(passed_over))
             for one in (*batch, *abandoned):
-                self._bytes -= one.request.size
-                self._templates -= one.request.templates
+                self._bytes -= one.request.queue_bytes
+                self._templates -= one.request.queue_templates
                 self.waited += now - one.since
             shed, self._shed = self._shed, []
             for one in shed:  # refused once it times out, or as soon as there is no work left
@@ -240,7 +240,7 @@ class RequestQueue:
 
     def _is_cancelled(self, one: _Waiting, age: float) -> bool:
         is_old = age > _CANCELLATION_SECONDS
-        is_cancelled = (is_old or one.request.size >= _LARGE_BYTES) and one.caller.is_cancelled()
+        is_cancelled = (is_old or one.request.queue_bytes >= _LARGE_BYTES) and one.caller.is_cancelled()
         if is_cancelled and is_old:
             self._cancellation_ages.append(age)
         return is_cancelled
@@ -279,7 +279,7 @@ class RequestQueue:
 
 def _totals(requests: list[Request]) -> tuple[int, int]:
     """Returns the bytes of these requests' rows, and the number of their templates."""
-    return sum(one.size for one in requests), sum(one.templates for one in requests)
+    return sum(one.queue_bytes for one in requests), sum(one.queue_templates for one in requests)
 
 
 def _reply(waiting: list[_Waiting], answers: Sequence[Answer]) -> None:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -15,7 +16,7 @@ from tritonclient.utils import InferenceServerException
 
 from conan_engine import Cause, Client, DeadlineError, TemplateError
 from conan_engine.client.cuda_region import CudaRegion
-from conan_engine.protocol import MappedRows
+from conan_engine.protocol import IDLE_SECONDS, MappedRows
 from conan_engine.templates import Templates
 from conan_export.repository import Layout
 from conan_export.serving.server import Timeouts, run_server
@@ -66,7 +67,8 @@ def cpu_as_gpu(monkeypatch):
 
     monkeypatch.setattr(Templates, "read", read_as_tensors)
     monkeypatch.setattr(cuda_memory, "allocate", allocate)
-    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+    for name in ("device", "stream"):
+        monkeypatch.setattr(torch.cuda, name, nullcontext)
     for name in ("Stream", "current_stream"):
         monkeypatch.setattr(torch.cuda, name, lambda _: stream)
 
@@ -88,6 +90,19 @@ def tensors(served, templates):
 def is_wiped(region):
     region.stream.synchronize()
     return not region.memory.any()
+
+
+@pytest.fixture(autouse=True)
+def fallbacks(caplog):
+    """fallbacks() gives the number of calls that went through the host. A test that has any must ask."""
+    caplog.set_level("INFO", "conan_engine.client.core")
+    asked = []
+
+    def found():
+        return [one.message for one in caplog.get_records("call") if "through the host" in one.message]
+
+    yield lambda: asked.append(True) or len(found())
+    assert asked or not found(), found()
 
 
 def check(client, served, templates):
@@ -156,19 +171,32 @@ def test_a_region_isnt_used_again_while_the_model_may_write_into_it(served, prot
 
 
 @pytest.mark.parametrize(("model", "offers"), [("on-cpu", 1), ("padded", 0)])
-def test_tensors_go_through_the_host_to_a_model_that_cant_map_them(served, protocol, regions, model, offers):
+def test_tensors_go_through_the_host_to_a_model_that_cant_map_them(served, protocol, regions, fallbacks, model, offers):
     with served.client(protocol, model) as client:
         check_layouts(client, served, np.float32)
-    assert len(regions) == offers and all(map(is_wiped, regions))
+    assert len(regions) == fallbacks() == offers and all(map(is_wiped, regions))
 
 
-def test_tensors_go_through_the_host_if_their_gpu_is_full(served, monkeypatch):
+def test_tensors_go_through_the_host_if_their_gpu_is_full(served, monkeypatch, fallbacks):
     def fail(*_):
         raise OSError("cudaErrorMemoryAllocation")
 
     monkeypatch.setattr(cuda_memory, "allocate", fail)
     with served.client("grpc") as client:
         check_layouts(client, served, np.float32)
+    assert fallbacks() == 4
+
+
+def test_requests_on_the_gpu_and_on_the_host_may_share_a_batch(served):
+    calls = [some_templates(*([1100] if seed % 4 == 0 else [3, 5]), seed=seed) for seed in range(16)]
+    held = [np.full((1, 128), HELD, np.float32)]
+    with served.client("grpc", batching=False) as client, ThreadPoolExecutor(17) as pool:
+        with holding(served, "conan") as wait:
+            pool.submit(client.aggregate, held, role="probe")
+            wait()
+            checks = [pool.submit(check, client, served, templates) for templates in calls]
+            eventually(lambda: len(client._core.replicas[0].in_flight) == 17)
+        assert [one.result() for one in checks] == [None] * 16
 
 
 def test_the_model_maps_only_a_region_whose_name_it_is_told(served):
@@ -180,15 +208,15 @@ def test_the_model_maps_only_a_region_whose_name_it_is_told(served):
     region.memory.view(torch.float32)[:] = 1
     is_wiped(region)  # which waits for the GPU
     name, offset, holder = region.location
-    rows = MappedRows(name, holder, offset, 4, 128, "float32")
+    rows, fitting = MappedRows(name, holder, offset, 4, 128, "float32"), region.size // 512
     assert not send(rows).as_numpy("packed_status").any()
-    changes = [{"region": name + "0"}, {"holder": "cuda:" + "2f6e6f" + "20" * 61}, {"holder": "cuda:00"}]
-    changes += [{"offset": 0}, {"offset": 257}, {"offset": 1 << 70}, {"rows": 2049}, {"rows": 1 << 70, "dim": 0}]
+    changes = [{"region": name + "0"}, {"holder": "cuda:00"}]
+    changes += [{"offset": 0}, {"offset": 257}, {"offset": 1 << 70}, {"rows": fitting + 1}, {"rows": 1 << 70, "dim": 0}]
     for change in changes:
         with pytest.raises(InferenceServerException, match="can't map those rows"):
             send(rows._replace(**change))
     with pytest.raises(InferenceServerException, match="no room for the outputs"):
-        send(rows._replace(rows=2048), [1] * 2048)
+        send(rows._replace(offset=offset + region.size - 4 * 512), [1] * 4)
     assert not send(rows._replace(offset=1024)).as_numpy("packed_status").any()
 
 
@@ -222,7 +250,22 @@ def test_a_killed_client_harms_nobody(served):
             killed.kill()
         for seed in range(20):
             check(client, served, some_templates(2000, seed=seed))
-    assert eventually(lambda: stubs_of(served.server) == stubs)
+        time.sleep(IDLE_SECONDS + 2)  # the model unmaps every region meanwhile
+        check(client, served, some_templates(2000))
+    assert stubs_of(served.server) == stubs
+
+
+@needs_gpu
+@pytest.mark.parametrize("delay", [None, 0])
+def test_regions_grow_and_are_replaced(served, regions, monkeypatch, delay):
+    """With no delay, a region is freed while the model has it mapped, as after a request that came very late."""
+    if delay is not None:
+        monkeypatch.setattr(cuda_memory, "_FREE_AFTER_SECONDS", delay)
+    for _ in range(4):
+        with served.client("grpc") as client:
+            for length in (1100, 9000, 20_000):
+                check(client, served, some_templates(length))
+                regions.clear()
 
 
 @needs_gpu
@@ -231,6 +274,7 @@ def test_host_rows_in_a_region_that_the_model_has_pinned(served, protocol):
         for seed, dtype in enumerate((np.float32, np.float16, np.float32)):
             templates = [rows.astype(dtype) for rows in some_templates(9000, 3, 9000, 9000, seed=seed)]
             assert_matches_oracle(client.aggregate(templates, role="probe"), served.checkpoint, templates, "probe")
+    assert not any("can't be pinned" in line for line in served.server.process.log)
 
 
 @needs_gpu
@@ -248,3 +292,12 @@ def test_nvidias_client_can_use_tritons_own_cuda_shared_memory(served):
         raw.unregister_cuda_shared_memory("raw")
         assert np.linalg.norm(vectors - client.aggregate([rows], role="probe").vectors) <= 1e-5
     shared.destroy_shared_memory_region(handle)
+
+
+def test_a_handle_that_is_none_is_refused(served):
+    columns = {"packed_lengths": np.int32([[4]]), "packed_roles": np.int32([[0]])}
+    rows = MappedRows("conan-client-0", "cuda:" + b"/no".ljust(64).hex(), 256, 4, 128, "float32")
+    with pytest.raises(InferenceServerException, match="can't map those rows"):
+        served.send("grpc", "conan", columns, parameters={"mapped_rows": str(rows)})
+    with served.client("grpc") as client:
+        check(client, served, some_templates(2000))

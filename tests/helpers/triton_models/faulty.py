@@ -21,7 +21,7 @@ class TritonPythonModel(Instance):
         self.answer, self.model.answer = self.model.answer, self.answer_with_faults
 
     def run_or_crash(self, templates):
-        if any(templates[i][0, 0] == CRASH for i in range(len(templates))):
+        if templates.device is None and any(templates[i][0, 0] == CRASH for i in range(len(templates))):
             raise OSError("/a/private/path")
         return self.run(templates)
 
