@@ -27,6 +27,8 @@ Strangers = Annotated[
 def connect(
     context: typer.Context, store: Annotated[str, typer.Option(help="A folder, or a Qdrant server's URL.")] = "store"
 ) -> None:
+    if "://" not in store and context.invoked_subcommand != "enrol" and not Path(store).is_dir():
+        raise typer.BadParameter(f"there is no store {store}: enrol somebody first")
     client = QdrantClient(url=store) if "://" in store else QdrantClient(path=store)
     context.obj = context.with_resource(closing(client))
 

@@ -1,8 +1,9 @@
 """A watchlist on Qdrant: enrols people, names live tracks or answers "unknown", removes people, upgrades the model.
 
 Each checkpoint has a collection of its own, named after its fingerprint, and an alias points to the one in use. A point
-holds a person's vector, and the embeddings from which another checkpoint can compute it again. The threshold is in
-the collection's metadata. Any number of processes may identify, but only one at a time may write.
+holds a person's vector, and the embeddings from which another checkpoint can compute it again. The threshold and
+the extractor's hash are in the collection's metadata. Any number of processes may identify, but only one at a time may
+write.
 """
 
 import uuid
@@ -16,6 +17,8 @@ from numpy.typing import NDArray
 from qdrant_client import QdrantClient, models
 
 from conan_engine import Client, Engine
+from conan_engine.data import Dataset
+from conan_engine.data.extractor import require_extractor
 from conan_engine.matching import calibrate, search
 
 ALIAS = "watchlist"
@@ -49,7 +52,7 @@ class Watchlist:
             raise WatchlistError("there is nobody to enrol")
         result = self.model.aggregate(list(people.values()), role="gallery")
         if self._in_use() is None:
-            collection = self._create(result.fingerprint, result.vectors.shape[1])
+            collection = self._create(result.fingerprint, result.vectors.shape[1], self._training_rows().extractor_hash)
         else:
             collection = self._require_in_use(result.fingerprint)
         # A larger gallery admits more strangers, so the threshold rises before the people are added.
@@ -79,9 +82,10 @@ class Watchlist:
             raise WatchlistError("nobody is enrolled yet")
         empty = self.model.aggregate([], role="gallery")
         if (new := _collection_of(empty.fingerprint)) != old:
-            self._create(empty.fingerprint, empty.vectors.shape[1])
+            extractor_hash = self._require_same_extractor(old)
+            self._create(empty.fingerprint, empty.vectors.shape[1], extractor_hash)
             for points in self._scroll(old, with_payload=True):
-                people = {_payload(one)["subject"]: np.array(_payload(one)["rows"], np.float32) for one in points}
+                people = _people(points)
                 result = self.model.aggregate(list(people.values()), role="gallery")
                 _require_fingerprint(new, result.fingerprint)
                 self._upsert(new, people, result.vectors)
@@ -90,6 +94,22 @@ class Watchlist:
         for collection in _collections(self.store) - {new}:
             self.store.delete_collection(collection)
         return threshold
+
+    def _training_rows(self) -> Any:
+        """Returns what the model knows of its training rows, such as their `dim` and `extractor_hash`."""
+        return self.model.config if isinstance(self.model, Engine) else self.model.limits
+
+    def _require_same_extractor(self, collection: str) -> str | None:
+        """Refuses a model of another extractor than a collection's embeddings. Returns that extractor's hash."""
+        model, stored = self._training_rows(), (self.store.get_collection(collection).config.metadata or {}).get("hash")
+        if people := _people(next(self._scroll(collection, with_payload=True))):
+            rows, lengths = np.concatenate(list(people.values())), np.array([len(one) for one in people.values()])
+            if rows.shape[1] != model.dim:
+                raise WatchlistError(f"the stored embeddings have dimension {rows.shape[1]}, and the model {model.dim}")
+            ids, as_gallery = np.array(list(people)), np.ones(len(people), np.int32)
+            sample = Dataset(rows, np.arange(len(rows)), lengths, ids, as_gallery, extractor_hash=stored or None)
+            require_extractor(sample, model, "the stored embeddings")
+        return model.extractor_hash or stored
 
     def _set_threshold(self, collection: str, gallery: Mapping[str, Any], strangers: Sequence[Track]) -> float:
         threshold = self._calibrate(collection, gallery, strangers) if gallery else 1.0
@@ -127,10 +147,11 @@ class Watchlist:
         create = models.CreateAliasOperation(create_alias=alias)
         self.store.update_collection_aliases([delete, create] if self._in_use() else [create])
 
-    def _create(self, fingerprint: int, dim: int) -> str:
+    def _create(self, fingerprint: int, dim: int, extractor_hash: str | None) -> str:
         """Returns a new, empty collection, in place of any that an interrupted run left."""
         self.store.delete_collection(collection := _collection_of(fingerprint))
-        self.store.create_collection(collection, models.VectorParams(size=dim, distance=models.Distance.COSINE))
+        vectors = models.VectorParams(size=dim, distance=models.Distance.COSINE)
+        self.store.create_collection(collection, vectors, metadata={"hash": extractor_hash or ""})
         return collection
 
     def _upsert(self, collection: str, people: Mapping[str, Rows], vectors: Rows) -> None:
@@ -192,6 +213,10 @@ def _require_fingerprint(collection: str, fingerprint: int) -> None:
 def _point_id(subject: str) -> str:
     """Returns a UUID for the subject, as Qdrant takes no other text as an id."""
     return str(uuid.uuid5(uuid.NAMESPACE_OID, subject))
+
+
+def _people(points: Iterable[models.Record]) -> dict[str, Rows]:
+    return {_payload(one)["subject"]: np.array(_payload(one)["rows"], np.float32) for one in points}
 
 
 def _payload(point: models.Record | models.ScoredPoint) -> dict[str, Any]:

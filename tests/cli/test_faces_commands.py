@@ -118,7 +118,7 @@ def test_embedded_files_give_the_same_matches(folder, tmp_path):
     tracks, photos = (file.with_suffix(".npz") for file in files)
     assert subjects(folder, tracks, photos) == [["=<b>1"], []]
     assert [len(found) for found in subjects(folder, tracks, photos, "--threshold", -1)] == [1, 1]
-    assert json.loads(succeeds(folder, "match", tracks, "--tracks", "--json").stdout)["threshold"] == 0.6
+    assert json.loads(succeeds(folder, "match", tracks, "--tracks", "--json").stdout)["threshold"] == 0.8
     assert "embed --role probe" in command("match", files[1], photos, *MATCH[:2], cwd=folder).stderr
 
 

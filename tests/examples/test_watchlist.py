@@ -128,6 +128,22 @@ def test_an_upgrade_that_is_interrupted_at_any_write_loses_nothing(engines, worl
     assert writes == 8
 
 
+@pytest.mark.parametrize(
+    ("other", "message"), [({"extractor_hash": "b"}, "two extractors"), ({"dim": 32}, "dimension")]
+)
+def test_an_upgrade_to_another_extractor_is_refused(model_file, world, other, message):
+    def engine(**settings):
+        return Engine.load(model_file(**{"dim": DIM, "hidden": [8], **settings})[0], "cpu")
+
+    (people, _, strangers), store = world, QdrantClient(":memory:")
+    Watchlist(store, engine(extractor_hash="a")).enrol(people, strangers)
+    Watchlist(store, unhashed := engine()).upgrade(strangers)
+    with pytest.raises((InputError, WatchlistError), match=message):
+        Watchlist(store, engine(**other)).upgrade(strangers)
+    assert [one.name for one in store.get_collections().collections] == [f"watchlist-{unhashed.fingerprint}"]
+    Watchlist(store, engine(extractor_hash="a", seed=1)).upgrade(strangers)
+
+
 def test_data_files_are_read_as_the_commands_read_them(engines, tmp_path):
     rows, engine = faces(np.random.default_rng(0), 4, DIM), engines[0]
     rows[[1, 3]] = np.nan

@@ -20,9 +20,6 @@ from conan_cli.output.matches import ORIGIN_KEYS, Found, by_probe, opened, write
 from conan_cli.output.stderr import note
 from conan_engine.errors import InputError, needs_extra
 
-# For faces from photos and video, when no threshold is given. docs/guides/match.md has their rates of false matches.
-_DEFAULT_THRESHOLD, _DEFAULT_TRACK_THRESHOLD = 0.4, 0.6
-
 _option = panel("Answering 'no match'")
 
 
@@ -129,6 +126,7 @@ def match(
 
 def _search(sides: Sides, top: int | None, threshold: float | None) -> tuple[Iterator[Found], dict[str, Any]]:
     """Returns each probe's entry, and the facts that head the JSON output."""
+    from conan_engine.matching.calibration import default_threshold
     from conan_engine.matching.top_k import top_k
 
     probes, searched = sides.vectors["probes"], sides.vectors[sides.searched]
@@ -136,7 +134,7 @@ def _search(sides: Sides, top: int | None, threshold: float | None) -> tuple[Ite
     if sides.calibration:
         threshold = sides.calibration.threshold
     elif threshold is None and has_defaults:
-        threshold = _DEFAULT_TRACK_THRESHOLD if sides.tracks else _DEFAULT_THRESHOLD
+        threshold = default_threshold(probes.dim, sides.tracks)
         note(f"the threshold is the default, {threshold}; --fpir sets one for your model and gallery")
     elif threshold is not None and threshold > 1:
         note("nothing can match, as scores are cosines, which are at most 1")

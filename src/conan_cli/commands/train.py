@@ -1,6 +1,8 @@
 """`conan-engine train`."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
@@ -52,6 +54,8 @@ def train(
         raise InputError(f"{state} holds an interrupted run: give --resume to continue it, or delete it")
     if resume and not state.exists():
         print(f"there is no {state}, so training starts afresh", file=sys.stderr)
+    elif resume:
+        print(f"resuming from {state}; any teacher is trained again first", file=sys.stderr)
     pretrained = Checkpoint.load(start) if start else None
     with training.suggesting_unlabelled(pretrained):
         dataset = load_training(reading, data, for_two_files=bool(validation.val), unlabelled=unlabelled)
@@ -68,7 +72,7 @@ def train(
         warn(warning)
 
     last = Progress()
-    with training_progress() as show:
+    with _suggesting_resume(state), training_progress() as show:
 
         def on_progress(progress: Progress) -> None:
             nonlocal last
@@ -97,3 +101,13 @@ def train(
         note(f"this model is sensitive to rounding, so int8 and fp16 keep {kept} in float32")
     run = {"epochs": last.epoch, "best_epoch": last.best_epoch, "validation_loss": last.best_loss}
     print_written(output, checkpoint, as_json, f"from epoch {last.best_epoch} of {last.epoch}", **run)
+
+
+@contextmanager
+def _suggesting_resume(state: Path) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        if state.exists():
+            note(f"the run is saved in {state}: to continue it, add --resume to the same command")
+        raise

@@ -13,7 +13,7 @@ from conan_cli.options.media import face_models, is_from_embed, origins_of
 from conan_cli.output.embedding import embed_with_notes
 from conan_cli.output.matches import calibration_notes
 from conan_cli.output.stderr import note
-from conan_engine.errors import InputError, Setting
+from conan_engine.errors import InputError, Setting, TemplateError
 from conan_engine.files import temporary_folder
 
 if TYPE_CHECKING:
@@ -182,7 +182,10 @@ def _as_vectors(parts: list[tuple[Path, Dataset]], aggregator: AggregatorOptions
     stored = []
     for path, part in parts:
         if part.fingerprint is None:
-            part = _aggregated(part, aggregator)
+            try:
+                part = _aggregated(part, aggregator)
+            except TemplateError as error:  # several files may have a template of that name
+                raise InputError(f"{path}: {error.message}", *error.settings) from None
             _require_fingerprint(known, part.fingerprint, aggregator)  # a server may have changed its model
             known[f"{path}, aggregated just now,"] = part.fingerprint or 0
         require_vectors(part, path)

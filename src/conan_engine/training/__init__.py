@@ -98,7 +98,7 @@ def train(
         network = trainer.fit(report, resume_file)
         samples = [training_data.batch(number, settings).templates for number in range(calibration.BATCHES)]
         limit = calibration.UNLABELLED_LIMIT if unlabelled else calibration.LIMIT
-        return calibration.with_float32_layers(network.finished(samples[0]), samples, limit)
+        return calibration.with_float32_layers(network.finished(samples[0], trainer.has_learned), samples, limit)
 
 
 @contextmanager

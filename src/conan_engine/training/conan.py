@@ -122,10 +122,10 @@ class PackedCoNAN(Method):
     def _summary(self, batch: PackedBatch) -> Tensor:
         return summarise(self.network, self._to_key, batch)
 
-    def finished(self, sample: Dataset) -> Checkpoint:
-        """Returns the checkpoint to write, suited to int8. Fine-tuning rounds nothing, as it may return its start."""
+    def finished(self, sample: Dataset, has_learned: bool = True) -> Checkpoint:
+        """Returns the checkpoint to write, suited to int8. A start that fine-tuning didn't improve isn't rounded."""
         checkpoint = equalised(self.to_checkpoint(), sample)
-        return with_int8_weights(checkpoint) if self._is_new else checkpoint
+        return with_int8_weights(checkpoint) if self._is_new or has_learned else checkpoint
 
     @torch.no_grad()
     def to_checkpoint(self) -> Checkpoint:

@@ -8,7 +8,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from copy import deepcopy
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -31,6 +31,8 @@ _EMA_STEP = 0.04
 _VALIDATION_TEMPLATES, _MAX_VALIDATION_MIXES = 1500, 4
 _RESUME_FORMAT = "conan-engine-training/4"
 _MAY_CHANGE_ON_RESUME = ("epochs", "patience", "device", "check_extractor")
+_SHOWN = {"unlabelled", *(field.name for field in fields(Settings))} - {"hidden", "summary"}
+"""The settings whose saved value a refused resume quotes."""
 
 M = TypeVar("M", bound=Method)
 
@@ -99,6 +101,11 @@ class Trainer(Generic[M]):
             on_progress(replace(progress))
         self._average.load_state_dict(self._best)
         return self._average
+
+    @property
+    def has_learned(self) -> bool:
+        """Whether any epoch did better than the start."""
+        return self._progress.best_epoch > 0
 
     def vectors(self, templates: Dataset, method: Method | None = None) -> Tensor:
         """Returns the vectors [T, width] of the averaged method or another, on the CPU. No rows give zeros."""
@@ -216,8 +223,9 @@ class ResumeFile:
         if not isinstance(state, dict) or state.get("format") != _RESUME_FORMAT:
             raise InputError(f"{self.path} is damaged, or no training state of this version: delete it to start afresh")
         if changed := [name for name, value in self._run.items() if state["run"].get(name, "None") != value]:
-            named = (f"{name} ({state['run'].get(name)})" if hasattr(Settings, name) else name for name in changed)
-            raise InputError(f"{self.path} is of a run with other {', '.join(named)}: delete it to start afresh")
+            advice = "resume with those, or delete it to start afresh"
+            named = (f"{name} ({state['run'].get(name)})" if name in _SHOWN else name for name in changed)
+            raise InputError(f"{self.path} is of a run with other {', '.join(named)}: {advice}")
         return state
 
 
