@@ -135,5 +135,5 @@ class CudaRegions:
             del self._idle[:1]
         try:
             return CudaRegion(size, device)
-        except (ImportError, OSError) as error:
+        except (ImportError, OSError, RuntimeError) as error:
             raise SharedMemoryError(f"GPU memory can't be shared: {error}") from None
