@@ -41,7 +41,10 @@ class _DeviceBytes:
 
 
 def allocate(size: int, device: torch.device) -> tuple[Tensor, bytes]:
-    """Returns at least `size` bytes on a GPU, and their handle. That of torch's memory would open other tensors too."""
+    """Allocates at least `size` bytes on a GPU, and returns them with their IPC handle.
+
+    It avoids torch's allocator, as a handle to one of its blocks would expose the other tensors in that block.
+    """
     if sum(_unfreed.copy().values()) >= _MAX_UNFREED_BYTES:
         raise OSError("too much GPU memory is waiting to be freed")
     size += -size % _BLOCK_BYTES

@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Mapping, Sequence
 from importlib import import_module
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self
 
@@ -26,7 +27,7 @@ CHECKPOINT_FILE = "model.safetensors"
 HANG_SECONDS, HANG_VARIABLE = 30.0, "CONAN_HANG_SECONDS"
 """A model that finishes no batch for this long is hung."""
 _GPU_DISCOUNT = 32
-"""Rows that are mapped on a GPU take none of the server's memory, and about this many times less of its time."""
+"""Divides the queue cost of rows that are mapped on a GPU, which the server needn't hold or copy. It is an estimate."""
 
 Answer = Tensors | Exception
 """A request's outputs, or the error to send instead."""
@@ -46,12 +47,12 @@ class Request(NamedTuple):
 
     @property
     def queue_bytes(self) -> int:
-        """The bytes that it counts for in a queue."""
+        """Its cost against the queue's limit on bytes."""
         return int(self.rows.nbytes if self.room is None else self.rows.nbytes // _GPU_DISCOUNT)
 
     @property
     def queue_templates(self) -> int:
-        """The templates that it counts for in a queue."""
+        """Its cost against the queue's limit on templates."""
         return len(self.lengths) if self.room is None else len(self.lengths) // _GPU_DISCOUNT
 
     @classmethod
@@ -148,10 +149,10 @@ class ServedModel:
     def _run(self, requests: list[tuple[Request, Templates]]) -> list[Answer]:
         """Computes requests together, except those whose rows are on a GPU. If the batch fails, each runs alone."""
         parts = [templates for _, templates in requests]
-        if len(parts) > 1 and not all(isinstance(request.rows, np.ndarray) for request, _ in requests):
-            on_host = [one for one in requests if isinstance(one[0].rows, np.ndarray)]
-            joined = iter(self._run(on_host) if on_host else ())
-            return [next(joined) if isinstance(one[0].rows, np.ndarray) else self._run([one])[0] for one in requests]
+        if len(parts) > 1 and not all(on_host := [isinstance(request.rows, np.ndarray) for request, _ in requests]):
+            joined = iter(self._run(list(compress(requests, on_host))) if any(on_host) else ())
+            pairs = zip(requests, on_host, strict=True)
+            return [next(joined) if is_on_host else self._run([one])[0] for one, is_on_host in pairs]
         try:
             outputs = self.engine.run(Templates.join(parts))
             if len(requests) == 1:

@@ -17,7 +17,10 @@ from conan_engine.engine import Engine
 
 BATCHES = 8
 LIMIT, UNLABELLED_LIMIT = 0.008, 0.006
-"""On the error of 99 % of the samples. The bound is 0.01, but new subjects fare worse, and so do gallery photos."""
+"""The largest error that 99 % of the samples may have.
+
+Both are below the bound of 0.01, as new subjects have larger errors, and unlabelled samples have no gallery photos.
+"""
 
 
 def with_float32_layers(checkpoint: Checkpoint, samples: Sequence[Dataset], limit: float = LIMIT) -> Checkpoint:

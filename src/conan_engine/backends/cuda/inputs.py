@@ -16,9 +16,9 @@ from conan_kernels.cuda.ragged import BatchDescriptor
 STAGED_BYTES = 8 << 20
 """The largest pinned buffer that one copy to the GPU uses."""
 PINNED_BYTES = 64 << 20
-"""The most rows that go to the GPU together, if they are pinned already."""
+"""The most bytes of rows that go to the GPU together, if they are pinned already."""
 _LARGE_ARRAY_BYTES = 256 << 10
-"""Smaller arrays are quicker to pack than to copy one by one, even if they are pinned."""
+"""Smaller arrays are packed even if they are pinned, to save a copy call for each."""
 
 
 def chunk_rows(dim: int, is_pinned: bool = False) -> int:
