@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 from conan_engine.errors import CheckpointError
+from conan_engine.tails import NonMatedTails
 from conan_kernels import STATISTICS
 
 PARTS = ("attention", "token", *STATISTICS)
@@ -36,6 +37,7 @@ class Config:
     row_sketch: str | None = field(default=None, repr=False)  # an encoded `RowSketch` of the training rows
     extractor_hash: str | None = None  # from the training data's column of that name
     float32_layers: tuple[int, ...] = ()  # of the MLP, from 0; a reduced precision leaves these alone
+    non_mated_tails: NonMatedTails | None = None  # for the default threshold of `match`
 
     def __post_init__(self) -> None:
         def require(holds: bool, rule: str) -> None:
@@ -68,6 +70,12 @@ class Config:
             _is_list(layers) and all(type(layer) is int and 0 <= layer <= len(self.hidden) for layer in layers),
             f"float32_layers must list layers of the MLP, from 0 to {len(self.hidden)}",
         )
+        if (tails := self.non_mated_tails) is not None:
+            require(_is_list(tails) and all(map(_is_real, tails)), "non_mated_tails must list numbers")
+            try:
+                object.__setattr__(self, "non_mated_tails", NonMatedTails.parse(tails))
+            except ValueError as error:
+                require(False, str(error))
         # One spelling per value, as the fingerprint hashes the JSON.
         object.__setattr__(self, "float32_layers", tuple(sorted(set(layers))))
         for name, kind in (("hidden", tuple), ("summary", tuple), ("temperature", float), ("negative_slope", float)):

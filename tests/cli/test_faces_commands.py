@@ -16,7 +16,10 @@ from conan_cli.main import app
 from conan_cli.output.errors import describe
 from conan_engine import ConanError
 from conan_engine.checkpoint import Checkpoint
+from conan_engine.config import Config
 from conan_engine.data import load_dataset
+from conan_engine.untrained import mean_pooling_checkpoint
+from conan_export.serving import serve
 from conan_faces.origins import Origins
 from conan_faces.packs import find_pack
 from conan_faces.report import Side, write_report
@@ -26,6 +29,7 @@ from helpers.support import command
 
 pytestmark = pytest.mark.slow
 
+TAILS = (0.25, 0.04, 0.4, 0.08)  # which give default thresholds of 0.55, and 0.813 for tracks
 FACES = ["--face-models", "pack", "--detector-size", "160"]
 MATCH = ["--model", "mean.safetensors", *FACES]
 
@@ -38,7 +42,8 @@ def folder(tmp_path_factory):
     write_people(folder / "photos", range(3))
     (folder / "photos/subject-1").rename(folder / "photos/=<b>1")
     write_video(folder / "clip.mkv", [draw([(1, 30 + i, 60, 40), *[(7, 125, 60, 40)] * (i >= 8)]) for i in range(20)])
-    assert command("init", "--dim", 64, "-o", "mean.safetensors", cwd=folder).returncode == 0
+    assert command("init", "--dim", 64, "--hidden", 8, "-o", "init.safetensors", cwd=folder).returncode == 0
+    mean_pooling_checkpoint(Config(dim=64, hidden=[8], non_mated_tails=TAILS)).save(folder / "mean.safetensors")
     return folder
 
 
@@ -84,7 +89,7 @@ def test_a_video_against_photos_with_a_report(folder, tmp_path):
         ["clip.mkv#2", "", 0.32, 0.76, 12],
     ]
     assert table.best_score[0] == float(table.score[0]) > 0.9 and table.best_score[1] < 0.4
-    assert "the threshold is the default" in done.stderr
+    assert "the threshold is the model's default, 0.55;" in done.stderr
 
     page = (tmp_path / "report.html").read_text()
     assert "=&lt;b&gt;1" in page and "=<b>1" not in page and "no match" in page and "0:00:00.3 to 0:00:00.8" in page
@@ -118,8 +123,32 @@ def test_embedded_files_give_the_same_matches(folder, tmp_path):
     tracks, photos = (file.with_suffix(".npz") for file in files)
     assert subjects(folder, tracks, photos) == [["=<b>1"], []]
     assert [len(found) for found in subjects(folder, tracks, photos, "--threshold", -1)] == [1, 1]
-    assert json.loads(succeeds(folder, "match", tracks, "--tracks", "--json").stdout)["threshold"] == 0.8
+    assert json.loads(succeeds(folder, "match", tracks, "--tracks", "--json").stdout)["threshold"] == 0.813
     assert "embed --role probe" in command("match", files[1], photos, *MATCH[:2], cwd=folder).stderr
+
+
+def test_a_model_that_has_no_default_threshold_needs_one_before_the_video_is_read(folder, tmp_path, monkeypatch):
+    untrained, tracks = ["--model", "init.safetensors"], tmp_path / "tracks.npy"
+    assert subjects(folder, "clip.mkv", "photos", *untrained, *FACES, "--threshold", 0.5) == [["=<b>1"], []]
+    succeeds(folder, "embed", "clip.mkv", *FACES, "-o", tracks)
+    succeeds(folder, "aggregate", tracks, *untrained, "-o", vectors := tmp_path / "vectors.npz")
+    monkeypatch.setattr("conan_faces.embedding.Video", lambda *_, **__: pytest.fail("the video was opened"))
+    for line in (["clip.mkv", "photos", *untrained, *FACES], [tracks, "--tracks", *untrained], [vectors, "--tracks"]):
+        with pytest.raises(ConanError, match="no default threshold"):
+            subjects(folder, *line)
+
+    np.savez(vectors, **dict(np.load(vectors)), non_mated_tails=[0, 0, np.nan, 0])
+    with pytest.raises(ConanError, match=r"vectors\.npz: non_mated_tails must be four finite numbers"):
+        subjects(folder, vectors, "--tracks")
+
+
+@pytest.mark.server
+def test_a_server_gives_its_models_default_threshold(folder, tmp_path):
+    succeeds(folder, "embed", "clip.mkv", *FACES, "-o", tracks := tmp_path / "tracks.npy")
+    with serve(folder / "mean.safetensors", backend="cpu") as server:
+        succeeds(folder, "aggregate", tracks, "--url", server.grpc_url, "-o", vectors := tmp_path / "vectors.npz")
+        for line in ([tracks, "--url", server.http_url], [vectors]):
+            assert json.loads(succeeds(folder, "match", *line, "--tracks", "--json").stdout)["threshold"] == 0.813
 
 
 def test_a_folder_with_both_photos_and_arrays(folder, tmp_path):
@@ -219,10 +248,10 @@ def test_from_photos_to_a_checkpoint_that_refuses_another_recogniser(folder, tmp
     pytest.importorskip("torch")
     data, model = tmp_path / "train.npy", tmp_path / "model.safetensors"
     succeeds(folder, "embed", write_people(tmp_path / "set", range(20, 36), 3), *FACES, "--simulate-range", "-o", data)
-    succeeds(folder, "train", data, "--hidden", 32, "--epochs", 2, "-o", model)
+    done = succeeds(folder, "train", data, "--hidden", 32, "--epochs", 2, "-o", model)
+    assert "a default threshold needs 100 or more labelled subjects" in done.stderr
     assert Checkpoint.load(model).config.extractor_hash == find_pack(folder / "pack").recogniser.hash
-    found = json.loads(succeeds(folder, "match", "clip.mkv", "photos", "--model", model, *FACES, "--json").stdout)
-    assert found["probes"][0]["matches"][0]["subject_id"] == "=<b>1"
+    assert subjects(folder, "clip.mkv", "photos", "--model", model, *FACES, "--threshold", 0.55)[0] == ["=<b>1"]
 
     other = write_pack(tmp_path / "other", seed=1)
     done = command("match", "clip.mkv", "photos", "--model", model, "--face-models", other, cwd=folder)

@@ -8,8 +8,9 @@ import pytest
 
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.config import PRESETS, Config
+from conan_engine.synthetic import write_dataset
 from conan_engine.untrained import mean_pooling_checkpoint
-from helpers.support import RELEASED, command
+from helpers.support import RELEASED, command, random_checkpoint
 
 pytestmark = pytest.mark.slow
 
@@ -40,6 +41,14 @@ def test_it_needs_no_torch_and_info_knows_it_and_its_exports(tmp_path):
     for name in ("m", "m.onnx"):
         assert "method: mean pooling (untrained)\n" in command("info", tmp_path / name).stdout
     assert "method: CoNAN\n" in command("info", RELEASED / "model.safetensors").stdout
+
+
+def test_evaluate_says_that_the_model_is_untrained(tmp_path):
+    write_dataset(tmp_path / "X.npy", people=10, dim=8, seed=0)
+    command("init", "--dim", 8, "--hidden", 8, "-o", "untrained", cwd=tmp_path)
+    random_checkpoint(dim=8, hidden=[8]).save(tmp_path / "other")
+    outputs = [command("evaluate", name, "X.npy", cwd=tmp_path).stdout for name in ("untrained", "other")]
+    assert [("CoNAN" in text, "The model is untrained" in text) for text in outputs] == [(True, True), (True, False)]
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ def test_unlabelled_ignores_subjects_and_counts_what_it_leaves_out(tmp_path):
     run = command("train", "X.npy", "--unlabelled", "--hidden", 8, "--epochs", 1, "-o", "m", cwd=tmp_path)
     assert "Teacher: epoch 24 of at most 24" in run.stderr and "CoNAN: epoch 1 of at most 1," in run.stderr
     assert run.returncode == 0 and "X.npy: tracks left out, as they have fewer than 4 faces: 2 of 10" in run.stderr
-    assert "their role is gallery: 1" in run.stderr
+    assert "their role is gallery: 1" in run.stderr and "With only 8 tracks" in run.stderr
 
 
 @pytest.mark.parametrize("table", ["template_id\na\nb\n", "template_id,subject_id\na,\nb,\n"])

@@ -118,6 +118,7 @@ def test_tensors_that_dont_match(path, tensors, message):
         *({"temperature": value} for value in (0, -1, float("nan"), float("inf"), "1", 10**400)),
         *({"summary": value} for value in ([], "max", ["min", "max"], ["max", "max"], ["sum"], [["max"]])),
         *({"row_norm": value} for value in (1, [1], [2, 1], [-1, 1], [0, None])),
+        *({"non_mated_tails": value} for value in (1, "1234", [1, 1], [0, 0, 0, -1], [0, 0, 0, "0"], [0, 0, 0, None])),
         {"negative_slope": None},
         {"pool_unit_rows": 1},
         {"float32_layers": [3]},

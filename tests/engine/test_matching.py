@@ -15,7 +15,6 @@ from conan_engine import InputError
 from conan_engine.data import Dataset, load_dataset
 from conan_engine.evaluation import mean_pooling
 from conan_engine.matching import calibrate, search
-from conan_engine.matching.calibration import default_threshold
 from conan_engine.matching.top_k import top_k
 from conan_engine.synthetic import write_dataset
 from helpers.support import LFW_FAR
@@ -189,9 +188,3 @@ def test_each_of_pandas_missing_ids_is_a_person_of_its_own(dtype):
     subjects, enrolled = pd.Series([1, None, None, None], dtype=dtype), pd.Series([2, None], dtype=dtype)
     found = calibrate(vectors[:4], vectors[4:], fpir=0.5, subjects=subjects, gallery_subjects=enrolled)
     assert (found.enrolled, found.people) == (0, 4)
-
-
-def test_the_default_threshold_is_higher_in_fewer_dimensions():
-    dims = (64, 128, 192, 256, 512, 1024)
-    assert [default_threshold(dim, tracks=False) for dim in dims] == [0.55, 0.55, 0.51, 0.48, 0.4, 0.4]
-    assert [default_threshold(dim, tracks=True) for dim in dims] == [0.8, 0.8, 0.74, 0.7, 0.6, 0.6]

@@ -185,11 +185,12 @@ def bound_batches(config: ModelConfig) -> None:
 
 
 def describe_rows(config: ModelConfig, model: Config) -> None:
-    """Sets the parameters that tell clients what rows the model expects."""
+    """Sets the parameters that tell clients what rows the model expects, and how it scores different people."""
     parameters = {
         "row_norm": model.row_norm and ",".join(map(repr, model.row_norm)),
         "row_sketch": model.row_sketch,
         "extractor_hash": model.extractor_hash,
+        "non_mated_tails": model.non_mated_tails and ",".join(map(repr, model.non_mated_tails)),
     }
     set_parameters(config, parameters)
 

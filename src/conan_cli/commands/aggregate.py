@@ -1,6 +1,7 @@
 """`conan-engine aggregate`: turns a data file into a vectors file."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,7 @@ import typer
 from conan_cli.options.aggregator import AggregatorOptions, Model
 from conan_cli.options.data import DATA_HELP, DataOptions
 from conan_cli.options.groups import with_groups
+from conan_cli.options.media import is_from_embed
 from conan_cli.options.output import AsJson, check_output
 from conan_cli.output.stderr import note
 from conan_engine.errors import InputError, MissingModelError
@@ -45,6 +47,8 @@ def aggregate(
     with atomic(output) as draft:
         out = scratch_matrix(len(dataset), dataset.dim, draft.parent)
         result = aggregator.aggregate(dataset, keep_misses=keep_misses, out=out)
+        if is_from_embed(dataset):  # for the default threshold, which `match` gives only such probes
+            dataset = replace(dataset, non_mated_tails=aggregator.expected_rows().non_mated_tails)
         write_vectors(draft, dataset, *result)
     vectors, weights, fingerprint = result
 

@@ -80,6 +80,8 @@ def evaluate(
     _score_mixed_tracks(found, poolings, scoring.bootstrap, seed)
     if fingerprint is not None:
         found.notes.append(f"The model's fingerprint is {fingerprint}.")
+    if aggregator.is_untrained():
+        found.notes.append("The model is untrained, so CoNAN's figures are those of mean pooling.")
     for name, metrics in found.methods.items():
         if metrics.misses:
             label = _LABELS.get(name, name)

@@ -13,7 +13,7 @@ from conan_cli.options.aggregator import AggregatorOptions, Model
 from conan_cli.options.data import DataOptions
 from conan_cli.options.faces import Detection, import_faces
 from conan_cli.options.groups import panel, with_groups
-from conan_cli.options.media import find_media, is_from_embed, origins_of
+from conan_cli.options.media import find_media, origins_of
 from conan_cli.options.output import AsJson, ExactIds, check_output
 from conan_cli.options.sides import Input, Sides
 from conan_cli.output.matches import ORIGIN_KEYS, Found, by_probe, opened, write_csv, write_json
@@ -106,9 +106,11 @@ def match(
             from conan_faces.report import Side, write_report
 
     with ExitStack() as stack:
-        sides = Sides(inputs, media, aggregator, tracks, thresholding.fpir, has_report=bool(report))
+        sides = Sides(
+            inputs, media, aggregator, tracks, thresholding.threshold, thresholding.fpir, has_report=bool(report)
+        )
         sides.load(detection, stack)
-        entries, facts = _search(sides, top, thresholding.threshold)
+        entries, facts = _search(sides, top)
         kept = list(entries) if report else None  # otherwise they are written as they are found
         with opened(output) as file:
             if as_json or (output and output.suffix.lower() == ".json"):
@@ -124,21 +126,20 @@ def match(
             write_report(report, kept, left, right, sides.weights, shown)
 
 
-def _search(sides: Sides, top: int | None, threshold: float | None) -> tuple[Iterator[Found], dict[str, Any]]:
+def _search(sides: Sides, top: int | None) -> tuple[Iterator[Found], dict[str, Any]]:
     """Returns each probe's entry, and the facts that head the JSON output."""
-    from conan_engine.matching.calibration import default_threshold
     from conan_engine.matching.top_k import top_k
 
     probes, searched = sides.vectors["probes"], sides.vectors[sides.searched]
-    has_defaults = sides.origins["probes"] or is_from_embed(probes)
+    threshold = sides.threshold
     if sides.calibration:
         threshold = sides.calibration.threshold
-    elif threshold is None and has_defaults:
-        threshold = default_threshold(probes.dim, sides.tracks)
-        note(f"the threshold is the default, {threshold}; --fpir sets one for your model and gallery")
+    elif sides.needs_default_threshold:
+        threshold = sides.non_mated_tails().threshold(len(searched), sides.tracks)
+        note(f"the threshold is the model's default, {threshold}; --fpir sets one from your own strangers")
     elif threshold is not None and threshold > 1:
         note("nothing can match, as scores are cosines, which are at most 1")
-    runs = top_k(probes, sides.vectors.get("gallery"), min(top or (1 if has_defaults else 10), len(searched)))
+    runs = top_k(probes, sides.vectors.get("gallery"), min(top or (1 if sides.has_face_probes else 10), len(searched)))
     first = next(runs)  # it reads the whole gallery, so a fault in that comes before any output
     facts = {
         "fingerprint": None if probes.fingerprint is None else str(probes.fingerprint),

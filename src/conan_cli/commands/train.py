@@ -12,11 +12,13 @@ import typer
 from conan_cli.options.checkpoint import Extractor, Output, print_written
 from conan_cli.options.data import DATA_HELP, DataOptions
 from conan_cli.options.groups import with_groups
+from conan_cli.options.media import is_from_embed
 from conan_cli.options.output import AsJson, check_output
 from conan_cli.options.training import TrainingOptions, Validation, load_training, training_progress, warn_of_overlap
 from conan_cli.output.stderr import note, warn
 from conan_engine import training
 from conan_engine.errors import InputError, needs_extra
+from conan_engine.tails import MIN_SUBJECTS
 from conan_engine.training.settings import SAVE_SECONDS, Progress
 
 
@@ -45,7 +47,7 @@ def train(
     with needs_extra("train"):
         from conan_engine.checkpoint import Checkpoint
         from conan_engine.training.mixing import mixing_warnings
-        from conan_engine.training.unlabelled import track_notes
+        from conan_engine.training.unlabelled import track_notes, track_warnings
 
     settings = replace(options.settings(), extractor=extractor)
     check_output(output, start, *reading.inputs(data), *validation.inputs(reading))
@@ -64,7 +66,7 @@ def train(
         for path, tracks in ((data, dataset), (validation.val, val)):
             for text in track_notes(tracks) if tracks else ():
                 note(f"{path}: {text}")
-        warnings = replace(dataset, subject_ids=dataset.template_ids).subject_warnings()  # such as a track named -1
+        warnings = track_warnings(dataset)
     else:
         warn_of_overlap({"DATA": dataset, "--val": val})
         warnings = dataset.subject_warnings() + mixing_warnings(dataset, settings)
@@ -96,6 +98,9 @@ def train(
         warn(f"no epoch did better than the start, so the start was written: {advice}")
     if not (checkpoint.config.row_sketch or checkpoint.config.extractor_hash):
         note("nothing in these rows identifies their extractor, so another's won't be noticed")
+    if is_from_embed(dataset) and not checkpoint.config.non_mated_tails:
+        needs = f"{MIN_SUBJECTS} or more labelled subjects who have both roles"
+        note(f"a default threshold needs {needs}, so with this model, give `match` --fpir or --threshold")
     if layers := checkpoint.config.float32_layers:
         kept = f"{len(layers)} of its {len(checkpoint.config.hidden) + 1} layers"
         note(f"this model is sensitive to rounding, so int8 and fp16 keep {kept} in float32")

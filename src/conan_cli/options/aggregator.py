@@ -108,6 +108,14 @@ class AggregatorOptions(ModelOrServer):
         with self.open() as opened:
             return opened.config if hasattr(opened, "config") else opened.limits
 
+    def is_untrained(self) -> bool:
+        """Returns whether there is a model file, and `init` wrote its checkpoint."""
+        if not self.model:
+            return False
+        from conan_engine.untrained import is_untrained
+
+        return is_untrained(self._engine.config, self._engine.fingerprint)
+
     def current_fingerprint(self) -> int:
         """Returns the fingerprint of the model file, or of the version that the server would use."""
         with self.open() as aggregator:

@@ -15,6 +15,7 @@ from conan_cli.output.matches import calibration_notes
 from conan_cli.output.stderr import note
 from conan_engine.errors import InputError, Setting, TemplateError
 from conan_engine.files import temporary_folder
+from conan_engine.tails import MIN_SUBJECTS
 
 if TYPE_CHECKING:
     from collections.abc import Collection
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from conan_engine.arguments import Floats
     from conan_engine.data import Dataset
     from conan_engine.matching import Calibration
+    from conan_engine.tails import NonMatedTails
     from conan_faces import FaceModels
     from conan_faces.origins import Origins
 
@@ -42,6 +44,7 @@ class Sides:
     media: Collection[Path]  # the inputs that are photos or video
     aggregator: AggregatorOptions
     tracks: bool
+    threshold: float | None
     fpir: float | None
     has_report: bool  # which needs the gallery's origins too
     templates: dict[str, Dataset] = field(default_factory=dict, init=False)
@@ -54,6 +57,29 @@ class Sides:
     def searched(self) -> str:
         """The side that is searched. Tracks that are searched among themselves have no gallery."""
         return "probes" if self.tracks and "gallery" not in self.inputs else "gallery"
+
+    @property
+    def has_face_probes(self) -> bool:
+        """Whether the probes are photos or video, or come from `embed`. Those get one match, above a threshold."""
+        return (
+            self.path("probes") in self.media or bool(self.origins["probes"]) or is_from_embed(self.templates["probes"])
+        )
+
+    @property
+    def needs_default_threshold(self) -> bool:
+        return self.has_face_probes and self.threshold is None and self.fpir is None
+
+    def non_mated_tails(self) -> NonMatedTails:
+        """Returns the tails that a vectors file records, or else the model's. It refuses to go on without any."""
+        tails = next(filter(None, (part.non_mated_tails for part in self.templates.values())), None)
+        if not tails and self.aggregator.is_given():
+            tails = self.aggregator.expected_rows().non_mated_tails
+        if not tails:
+            raise InputError(
+                f"this model has no default threshold, which `train` measures on {MIN_SUBJECTS} or more labelled "
+                "subjects: give --fpir with --strangers, or --threshold (-1 lists the nearest whatever their scores)"
+            )
+        return tails
 
     def path(self, side: str) -> Path:
         """Returns the path that a side comes from."""
@@ -80,6 +106,8 @@ class Sides:
             is_usable = has_face(stored, side)  # which reads every vector, and refuses a damaged one
             if side == "gallery" and not self.tracks and not is_usable.any():
                 raise InputError(f"{self.path(side)}: no gallery template has a usable face")
+        if self.needs_default_threshold:
+            self.non_mated_tails()  # which refuses a model without them
         folder = stack.enter_context(temporary_folder())
         for side in ("strangers", "gallery", "probes") if self.tracks else ("gallery", "strangers", "probes"):
             if side in self.inputs and self.path(side) in self.media:

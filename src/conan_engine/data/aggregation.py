@@ -68,7 +68,8 @@ def aggregate_dataset(
 
 def write_vectors(path: Path, dataset: Dataset, vectors: Floats, weights: Floats, fingerprint: int) -> None:
     """Writes a vectors file. Ids become fixed-width text a block at a time, as one long id widens them all."""
-    optional: dict[str, Any] = {"extractor_hash": dataset.extractor_hash} if dataset.extractor_hash else {}
+    facts = {"extractor_hash": dataset.extractor_hash, "non_mated_tails": dataset.non_mated_tails}
+    optional: dict[str, Any] = {name: value for name, value in facts.items() if value}
     with path.open("wb") as file:
         np.savez(file, vectors=vectors, fingerprint=np.int64(fingerprint), weights=weights, **optional)
     texts = {"template_id": dataset.template_ids, "role": np.array(ROLES)[dataset.roles]}

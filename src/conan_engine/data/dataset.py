@@ -13,6 +13,7 @@ from conan_engine.data.arrays import Matrix
 from conan_engine.data.ids import Ids, canonical
 from conan_engine.data.table import Column
 from conan_engine.errors import InputError, MissingSubjectError, Setting
+from conan_engine.tails import NonMatedTails
 from conan_engine.templates import chunk_bounds, zero_rows
 from conan_kernels.status import MIN_MAGNITUDE
 
@@ -39,6 +40,7 @@ class Dataset:
     galleries: Mapping[str, frozenset[str]] = field(default_factory=dict)  # if there are several: their template ids
     extractor_hash: str | None = None  # in lower case; it identifies the extractor that made the rows
     has_unhashed_rows: bool = False  # whether that column has empty cells, whose rows may be any extractor's
+    non_mated_tails: NonMatedTails | None = None  # the checkpoint's, if a vectors file records them
 
     @classmethod
     def grouped(cls, matrix: Matrix, templates: NDArray[np.integer], ids: Ids, *labels: Any, **more: Any) -> Self:

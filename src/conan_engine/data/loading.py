@@ -29,6 +29,7 @@ from conan_engine.data.table_files import (
 )
 from conan_engine.errors import InputError, MissingSubjectError, Setting
 from conan_engine.files import PathLike
+from conan_engine.tails import NonMatedTails
 
 _ROW_COLUMNS = ("template_id", "subject_id", "role", "media_id", "score", "path")
 _COLUMNS = (*_ROW_COLUMNS, "template_1", "template_2", "label")
@@ -110,7 +111,9 @@ def load_dataset(
         source = Path(rows.source)
         dataset = labels.group_rows(matrix, rows, need_subjects and not lists)
         scores = labels.read_scores(rows, reading.scores, reading.columns) if reading.weight_by_score else None
-        dataset = replace(dataset, scores=scores, fingerprint=_fingerprint(path, arrays))
+        dataset = replace(
+            dataset, scores=scores, fingerprint=_fingerprint(path, arrays), non_mated_tails=_tails(path, arrays)
+        )
     if lists:
         listed = [(labels.read_list(file, role, reading.columns).without(ignored), role) for file, role in lists]
         dataset = labels.join_lists(dataset, listed, need_subjects, reading.only_listed)
@@ -203,6 +206,13 @@ def _fingerprint(path: Path, arrays: Arrays) -> int | None:
         if len(found) != 1 or not str(found[0]).isdecimal():
             raise InputError("its fingerprint isn't one whole number, so its vectors aren't from one checkpoint")
     return int(found[0])
+
+
+def _tails(path: Path, arrays: Arrays) -> NonMatedTails | None:
+    try:
+        return NonMatedTails.parse(np.asarray(arrays["non_mated_tails"]())) if "non_mated_tails" in arrays else None
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from None
 
 
 def _filled_roles(dataset: Dataset, role: str | None, default_role: str | None, need_roles: bool) -> NDArray[np.int32]:

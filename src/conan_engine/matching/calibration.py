@@ -44,14 +44,6 @@ def calibrate_on(strangers: Dataset, gallery: Dataset, fpir: float) -> Calibrati
     return Calibration(threshold, float(fpir), len(gallery), len(kept), int(people.max()) + 1, enrolled, misses)
 
 
-def default_threshold(dim: int, tracks: bool) -> float:
-    """Returns a cautious threshold for faces from photos and video. In fewer dimensions, strangers score higher.
-
-    docs/guides/match.md has the rates of false matches that it gave at D = 128 and D = 512.
-    """
-    return round(float(np.interp(np.log2(dim), (7, 9), (0.8, 0.6) if tracks else (0.55, 0.4))), 2)
-
-
 def check_fpir(fpir: object) -> None:
     """Refuses anything but a number between 0 and 1."""
     if not (isinstance(fpir, Real) and 0 < float(fpir) < 1):

@@ -8,6 +8,7 @@ from typing import Any, Self
 from conan_engine.errors import ServerError
 from conan_engine.protocol.grouping import fixed_widths
 from conan_engine.protocol.signature import PADDED, SIGNATURES
+from conan_engine.tails import NonMatedTails
 
 MAX_SERVED_ROWS = 65_536
 
@@ -25,6 +26,7 @@ class Limits:
     packed: bool = False  # whether the server has the packed signature too
     extractor_hash: str | None = None  # the checkpoint's
     max_crops: int = 0  # in a template; 0 if the server has no recogniser
+    non_mated_tails: NonMatedTails | None = None  # the checkpoint's
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
@@ -34,6 +36,7 @@ class Limits:
             embeddings, *_ = [tensors[spec.name] for spec in PADDED.inputs + PADDED.outputs]
             settings = {key: value.get("string_value") for key, value in config.get("parameters", {}).items()}
             low, _, high = (settings.get("row_norm") or "").partition(",")
+            tails = settings.get("non_mated_tails")
             limits = cls(
                 dim=int(embeddings["dims"][1]),
                 max_batch=int(config["max_batch_size"]),
@@ -43,6 +46,7 @@ class Limits:
                 row_sketch=settings.get("row_sketch") or None,
                 extractor_hash=settings.get("extractor_hash") or None,
                 max_crops=int(settings.get("max_crops") or 0),
+                non_mated_tails=NonMatedTails.parse(tails.split(",")) if tails else None,
                 packed=all(spec.name in tensors for one in SIGNATURES for spec in one.inputs + one.outputs),
             )
         except (LookupError, TypeError, ValueError):

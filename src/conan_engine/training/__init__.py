@@ -4,7 +4,7 @@
 other people's rows to them. `trainer` runs Adam on the `loss` of any `method.Method`, which pools a
 `batch.PackedBatch`. `conan` is CoNAN as such a method, with its `attention` and its `agreement` terms, and `teacher` is
 the small one that it learns from. `unlabelled` trains both from tracks alone. `rescaling` and `calibration` suit the
-result to a reduced precision.
+result to a reduced precision, and `non_mated` measures how high it scores different people.
 
 Other methods go in `conan_engine.baselines`, and a new option is a field of `Settings`.
 """
@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -62,6 +63,7 @@ def train(
         from conan_engine.training import calibration
         from conan_engine.training.conan import PackedCoNAN
         from conan_engine.training.data import TrainingData
+        from conan_engine.training.non_mated import measure_tails
         from conan_engine.training.teacher import train_teacher
         from conan_engine.training.trainer import ResumeFile, Trainer
         from conan_engine.training.unlabelled import split_tracks, student_trainer
@@ -98,7 +100,10 @@ def train(
         network = trainer.fit(report, resume_file)
         samples = [training_data.batch(number, settings).templates for number in range(calibration.BATCHES)]
         limit = calibration.UNLABELLED_LIMIT if unlabelled else calibration.LIMIT
-        return calibration.with_float32_layers(network.finished(samples[0], trainer.has_learned), samples, limit)
+        checkpoint = calibration.with_float32_layers(network.finished(samples[0], trainer.has_learned), samples, limit)
+        # Tracks alone show neither how photos score, nor which pairs are of different people.
+        tails = None if unlabelled else measure_tails(checkpoint, training_data, settings.seed)
+        return replace(checkpoint, config=replace(checkpoint.config, non_mated_tails=tails))
 
 
 @contextmanager

@@ -33,6 +33,7 @@ from conan_engine.training.teacher import Teacher, train_teacher
 from conan_engine.training.trainer import Trainer
 
 _MIN_TRACKS = _MIN_ROWS = 4
+_ENOUGH_TRACKS = 200
 _GALLERY_SHARE, _GALLERY_ROWS = 0.25, (2, 3)
 _RIDGE = 0.4
 _PHOTO_NORM_MARGIN = 2
@@ -52,6 +53,16 @@ def track_notes(dataset: Dataset) -> list[str]:
     if others := len(dataset) - count:
         notes.append(f"templates left out, as their role is gallery: {others:,}")
     return notes
+
+
+def track_warnings(dataset: Dataset) -> list[str]:
+    """Returns warnings of a track id that looks like a placeholder, such as -1, and of too few tracks to learn from."""
+    warnings = replace(dataset, subject_ids=dataset.template_ids).subject_warnings()
+    if _MIN_TRACKS <= (count := len(_usable_tracks(dataset)[0])) < _ENOUGH_TRACKS:
+        warnings.append(
+            f"With only {count} tracks, the model may be worse than mean pooling. Use {_ENOUGH_TRACKS} or more."
+        )
+    return warnings
 
 
 def _usable_tracks(dataset: Dataset) -> tuple[Dataset, int]:

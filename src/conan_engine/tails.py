@@ -1,0 +1,45 @@
+"""How high a model scores pairs of different people, from which `match` sets its default threshold.
+
+The scores' spread depends on the extractor and on the training run, so no fixed threshold suits every checkpoint.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
+
+TAIL_FAR = 0.01
+"""The share of non-mated pairs that lie in a tail."""
+MIN_SUBJECTS = 100
+"""With fewer training subjects, new people score far higher than the tails say."""
+
+_FPIR = 0.001
+_MIN_GALLERY_SIZE = 1000  # the people of one small gallery can be more alike than training subjects are
+
+
+class NonMatedTails(NamedTuple):
+    """Two exponential tails of atanh(cosine): for probes against gallery templates, and for probes against probes.
+
+    A tail begins at its `start`, and its `scale` is the mean excess over that.
+    """
+
+    start: float
+    scale: float
+    track_start: float
+    track_scale: float
+
+    @classmethod
+    def parse(cls, values: Iterable[Any]) -> Self:
+        """Returns the tails that four numbers describe. Raises `ValueError` for anything else."""
+        try:
+            tails = cls(*map(float, values))
+            if all(map(math.isfinite, tails)) and min(tails.scale, tails.track_scale) >= 0:
+                return tails
+        except (TypeError, ValueError, OverflowError):
+            pass
+        raise ValueError("non_mated_tails must be four finite numbers, of which the second and fourth aren't negative")
+
+    def threshold(self, gallery_size: int, tracks: bool) -> float:
+        """Returns the cosine at which, going by the tail, 0.1 % of strangers get a match in a gallery of this size."""
+        start, scale = (self.track_start, self.track_scale) if tracks else (self.start, self.scale)
+        far = _FPIR / max(gallery_size, _MIN_GALLERY_SIZE)
+        return round(math.tanh(start + scale * math.log(TAIL_FAR / far)), 3)
