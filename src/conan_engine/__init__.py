@@ -2,8 +2,8 @@
 
 `Engine` runs a model in this process on one of the `backends`, and `Client` calls one that `serving` runs inside
 Triton, by the same `protocol`. A `checkpoint` comes from `training`, `importing` or `untrained`, and holds a `config`
-with a `row_sketch`. `data` reads embeddings from files, and `synthetic` generates some. `matching` searches a gallery,
-and `evaluation` measures accuracy, for a `report` or a comparison with the `baselines`.
+with a `row_sketch` and `tails`. `data` reads embeddings from files, and `synthetic` generates some. `matching` searches
+a gallery, and `evaluation` measures accuracy, for a `report` or a comparison with the `baselines`.
 """
 
 from importlib import import_module
