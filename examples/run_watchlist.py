@@ -24,13 +24,17 @@ Strangers = Annotated[
 
 
 @app.callback()
-def connect(
+def choose_store(
     context: typer.Context, store: Annotated[str, typer.Option(help="A folder, or a Qdrant server's URL.")] = "store"
 ) -> None:
-    if "://" not in store and context.invoked_subcommand != "enrol" and not Path(store).is_dir():
-        raise typer.BadParameter(f"there is no store {store}: enrol somebody first")
-    client = QdrantClient(url=store) if "://" in store else QdrantClient(path=store)
-    context.obj = context.with_resource(closing(client))
+    context.obj = store
+
+
+def connect(context: typer.Context, create: bool = False) -> QdrantClient:
+    store = context.obj
+    if "://" not in store and not create and not Path(store).is_dir():
+        raise WatchlistError(f"there is no folder {store!r}: enrol somebody first")
+    return context.with_resource(closing(QdrantClient(url=store) if "://" in store else QdrantClient(path=store)))
 
 
 @app.command()
@@ -41,7 +45,7 @@ def enrol(context: typer.Context, data: Path, model: Model, strangers: Strangers
         people[subject] = np.concatenate([people.get(subject, rows[:0]), rows])
     if faceless := [subject for subject, rows in people.items() if not len(rows)]:
         raise WatchlistError(f"{data} has no usable face of {faceless[0]!r}")
-    threshold = Watchlist(context.obj, engine).enrol(people, read_strangers(strangers, engine))
+    threshold = Watchlist(connect(context, create=True), engine).enrol(people, read_strangers(strangers, engine))
     print(f"enrolled {len(people)} people; the threshold is {threshold:.2f}")
 
 
@@ -51,14 +55,14 @@ def identify(context: typer.Context, data: Path, track: str, model: Model) -> No
     engine = Engine.load(model)
     if (found := read(data, "probe", engine).get(track)) is None or not len(found.rows):
         raise typer.BadParameter(f"{data} has no probe {track!r} with a usable face")
-    for subject in Watchlist(context.obj, engine).identify(found.rows):
+    for subject in Watchlist(connect(context), engine).identify(found.rows):
         print(subject or "unknown")
 
 
 @app.command()
 def remove(context: typer.Context, subject: str) -> None:
     """Delete a person's vector and embeddings."""
-    if not watchlist.remove(context.obj, subject):
+    if not watchlist.remove(connect(context), subject):
         raise typer.BadParameter(f"{subject!r} isn't enrolled")
     print(f"removed {subject}")
 
@@ -67,7 +71,7 @@ def remove(context: typer.Context, subject: str) -> None:
 def upgrade(context: typer.Context, model: Model, strangers: Strangers) -> None:
     """Compute every vector and the threshold again, with another checkpoint."""
     engine = Engine.load(model)
-    threshold = Watchlist(context.obj, engine).upgrade(read_strangers(strangers, engine))
+    threshold = Watchlist(connect(context), engine).upgrade(read_strangers(strangers, engine))
     print(f"upgraded; the threshold is {threshold:.2f}")
 
 

@@ -17,9 +17,11 @@ from numpy.typing import NDArray
 from qdrant_client import QdrantClient, models
 
 from conan_engine import Client, Engine
+from conan_engine.config import Config
 from conan_engine.data import Dataset
 from conan_engine.data.extractor import require_extractor
 from conan_engine.matching import calibrate, search
+from conan_engine.protocol import Limits
 
 ALIAS = "watchlist"
 FPIR = 0.01  # the share of strangers' tracks that may be given a name at some moment
@@ -95,7 +97,7 @@ class Watchlist:
             self.store.delete_collection(collection)
         return threshold
 
-    def _training_rows(self) -> Any:
+    def _training_rows(self) -> Config | Limits:
         """Returns what the model knows of its training rows, such as their `dim` and `extractor_hash`."""
         return self.model.config if isinstance(self.model, Engine) else self.model.limits
 
@@ -109,7 +111,8 @@ class Watchlist:
             ids, as_gallery = np.array(list(people)), np.ones(len(people), np.int32)
             sample = Dataset(rows, np.arange(len(rows)), lengths, ids, as_gallery, extractor_hash=stored or None)
             require_extractor(sample, model, "the stored embeddings")
-        return model.extractor_hash or stored
+            return model.extractor_hash or stored
+        return model.extractor_hash
 
     def _set_threshold(self, collection: str, gallery: Mapping[str, Any], strangers: Sequence[Track]) -> float:
         threshold = self._calibrate(collection, gallery, strangers) if gallery else 1.0
@@ -207,7 +210,8 @@ def _collections(store: QdrantClient) -> set[str]:
 
 def _require_fingerprint(collection: str, fingerprint: int) -> None:
     if collection != _collection_of(fingerprint):
-        raise WatchlistError(f"the model's fingerprint, {fingerprint}, isn't that of {collection}: upgrade first")
+        advice = "use the model that it was made with, or upgrade first"
+        raise WatchlistError(f"the model's fingerprint, {fingerprint}, isn't that of {collection}: {advice}")
 
 
 def _point_id(subject: str) -> str:

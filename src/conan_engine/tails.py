@@ -10,9 +10,10 @@ from typing import Any, NamedTuple, Self
 TAIL_FAR = 0.01
 """The share of non-mated pairs that lie in a tail."""
 MIN_SUBJECTS = 100
-"""With fewer training subjects, new people score far higher than the tails say."""
+"""The fewest subjects for which `train` measures the tails. With fewer, new people can score far higher."""
 
-_FPIR = 0.001
+_FPIR = 0.001  # the share of strangers that a default threshold aims to admit
+_TRACKS_FPIR = 0.0001  # lower, as the blurred tracks of another camera can be more alike than the training tracks
 _MIN_GALLERY_SIZE = 1000  # the people of one small gallery can be more alike than training subjects are
 
 
@@ -38,8 +39,12 @@ class NonMatedTails(NamedTuple):
             pass
         raise ValueError("non_mated_tails must be four finite numbers, of which the second and fourth aren't negative")
 
+    def for_poor_gallery(self) -> Self:
+        """Returns the tails for a gallery whose photos are as poor as a track's frames."""
+        return self._replace(start=self.track_start, scale=self.track_scale)
+
     def threshold(self, gallery_size: int, tracks: bool) -> float:
-        """Returns the cosine at which, going by the tail, 0.1 % of strangers get a match in a gallery of this size."""
+        """Returns the default threshold for a gallery of this size, or of 1,000 templates if it is smaller."""
         start, scale = (self.track_start, self.track_scale) if tracks else (self.start, self.scale)
-        far = _FPIR / max(gallery_size, _MIN_GALLERY_SIZE)
+        far = (_TRACKS_FPIR if tracks else _FPIR) / max(gallery_size, _MIN_GALLERY_SIZE)
         return round(math.tanh(start + scale * math.log(TAIL_FAR / far)), 3)

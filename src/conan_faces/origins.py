@@ -13,19 +13,22 @@ from conan_faces.columns import LANDMARK_COLUMNS
 
 
 class Origins:
-    """Each row's file with its size, and its frame, time and landmarks. A photo has NaN for its frame and its time."""
+    """Each row's file with its size, frame, time, face width and landmarks. A photo's frame and time are NaN."""
 
     def __init__(self, table: Path) -> None:
         types = {"path": "category", ESCAPED_COLUMN: "category"}
-        types |= dict.fromkeys(["bytes", "frame", "time"], "f8") | dict.fromkeys(LANDMARK_COLUMNS, "f4")
+        types |= dict.fromkeys(["bytes", "frame", "time"], "f8") | dict.fromkeys(
+            ["left", "right", *LANDMARK_COLUMNS], "f4"
+        )
         try:
             lines = pandas.read_csv(table, usecols=list(types), dtype=types, index_col=False)
         except ValueError as error:
-            raise InputError(f"{table}: a size, a frame, a time or a landmark isn't a number: {error}") from None
+            raise InputError(f"{table}: a size, a frame, a time, a box or a landmark isn't a number: {error}") from None
         self.folder, self.paths = table.parent.resolve(), lines["path"]
         if (lines[ESCAPED_COLUMN] == "yes").any():
             self.paths = self.paths.map(unescaped, na_action="ignore")
         self.sizes, self.frames, self.times = (lines[name].to_numpy() for name in ("bytes", "frame", "time"))
+        self.widths = (lines["right"] - lines["left"]).to_numpy()
         self.landmarks = lines[LANDMARK_COLUMNS].to_numpy().reshape(-1, 5, 2)
 
     def span(self, rows: Integers) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import io
 import json
 import re
 from contextlib import chdir
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -13,23 +14,26 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from conan_cli.main import app
+from conan_cli.output.embedding import embed_with_notes
 from conan_cli.output.errors import describe
 from conan_engine import ConanError
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.config import Config
 from conan_engine.data import load_dataset
 from conan_engine.untrained import mean_pooling_checkpoint
-from conan_export.serving import serve
+from conan_export.repository import write_repository
+from conan_export.serving import Layout, serve
 from conan_faces.origins import Origins
 from conan_faces.packs import find_pack
 from conan_faces.report import Side, write_report
 from helpers.drawings import draw, portrait, save_photo, write_people, write_video
 from helpers.face_models import write_pack
+from helpers.servers import eventually
 from helpers.support import command
 
 pytestmark = pytest.mark.slow
 
-TAILS = (0.25, 0.04, 0.4, 0.08)  # which give default thresholds of 0.55, and 0.813 for tracks
+TAILS = (0.25, 0.04, 0.4, 0.08)  # which give default thresholds of 0.55, and 0.867 for tracks
 FACES = ["--face-models", "pack", "--detector-size", "160"]
 MATCH = ["--model", "mean.safetensors", *FACES]
 
@@ -123,7 +127,7 @@ def test_embedded_files_give_the_same_matches(folder, tmp_path):
     tracks, photos = (file.with_suffix(".npz") for file in files)
     assert subjects(folder, tracks, photos) == [["=<b>1"], []]
     assert [len(found) for found in subjects(folder, tracks, photos, "--threshold", -1)] == [1, 1]
-    assert json.loads(succeeds(folder, "match", tracks, "--tracks", "--json").stdout)["threshold"] == 0.813
+    assert json.loads(succeeds(folder, "match", tracks, "--tracks", "--json").stdout)["threshold"] == 0.867
     assert "embed --role probe" in command("match", files[1], photos, *MATCH[:2], cwd=folder).stderr
 
 
@@ -142,13 +146,48 @@ def test_a_model_that_has_no_default_threshold_needs_one_before_the_video_is_rea
         subjects(folder, vectors, "--tracks")
 
 
+def threshold(folder, *arguments):
+    return json.loads(succeeds(folder, "match", *arguments, "--json").stdout)["threshold"]
+
+
+def test_the_default_threshold_rises_with_the_gallerys_size_and_for_small_faces(folder, tmp_path):
+    large, ids = tmp_path / "large.npz", np.arange(3000).astype(str)
+    fingerprint = Checkpoint.load(folder / "mean.safetensors").fingerprint
+    np.savez(large, vectors=np.ones((3000, 64)), template_id=ids, fingerprint=fingerprint)
+    assert threshold(folder, "clip.mkv", large, *MATCH) == 0.58
+
+    stills = write_people(tmp_path / "stills", range(2))
+    save_photo(stills / "subject-0/small.png", portrait(0, 24))
+    save_photo(stills / "subject-2/blank.png", draw([]))
+    assert threshold(folder, "clip.mkv", stills, *MATCH) == 0.55
+    save_photo(stills / "subject-2/small.png", portrait(2, 24))
+    succeeds(folder, "embed", stills, *FACES, "-o", rows := tmp_path / "stills.npy")
+    done = succeeds(folder, "aggregate", rows, *MATCH[:2], "-o", vectors := tmp_path / "stills.npz")
+    assert "raised, as 'subject-2' has no face of 32 pixels" in done.stderr
+    assert [threshold(folder, "clip.mkv", gallery, *MATCH) for gallery in (stills, rows, vectors)] == [0.813] * 3
+
+
 @pytest.mark.server
-def test_a_server_gives_its_models_default_threshold(folder, tmp_path):
+def test_each_served_version_has_its_own_default_threshold_and_a_run_keeps_its_version(folder, tmp_path, monkeypatch):
+    old = Checkpoint.load(folder / "mean.safetensors")
+    new = mean_pooling_checkpoint(replace(old.config, non_mated_tails=(0.1, 0, 0.2, 0)))
+    write_repository(old, repository := tmp_path / "repository", backend="cpu")
     succeeds(folder, "embed", "clip.mkv", *FACES, "-o", tracks := tmp_path / "tracks.npy")
-    with serve(folder / "mean.safetensors", backend="cpu") as server:
-        succeeds(folder, "aggregate", tracks, "--url", server.grpc_url, "-o", vectors := tmp_path / "vectors.npz")
-        for line in ([tracks, "--url", server.http_url], [vectors]):
-            assert json.loads(succeeds(folder, "match", *line, "--tracks", "--json").stdout)["threshold"] == 0.813
+    with serve(repository, keep_versions=2) as server:
+
+        def embed_during_an_upgrade(path, *arguments, **options):
+            if path.name == "clip.mkv":
+                write_repository(new, repository, backend="cpu", layout=Layout(version=2))
+                eventually(lambda: 2 in server.versions, 120)
+            return embed_with_notes(path, *arguments, **options)
+
+        monkeypatch.setattr("conan_cli.options.sides.embed_with_notes", embed_during_an_upgrade)
+        assert subjects(folder, "clip.mkv", "photos", "--url", server.grpc_url, *FACES) == [["=<b>1"], []]
+
+        pinned = ["--url", server.grpc_url, "--fingerprint", old.fingerprint]
+        succeeds(folder, "aggregate", tracks, *pinned, "-o", vectors := tmp_path / "vectors.npz")
+        lines = [tracks, "--url", server.http_url], [tracks, *pinned], [vectors]
+        assert [threshold(folder, *line, "--tracks") for line in lines] == [0.197, 0.867, 0.867]
 
 
 def test_a_folder_with_both_photos_and_arrays(folder, tmp_path):
@@ -266,7 +305,7 @@ def test_from_photos_to_a_checkpoint_that_refuses_another_recogniser(folder, tmp
         (["embed", "photos", *FACES, "--seed", 1, "-o", "x.npy"], "go with --simulate-range"),
         (["match", "clip.mkv", "photos", *MATCH[:2]], "(see --face-models)"),
         (["match", "clip.mkv", "photos", *FACES], "photos and video need either --model or --url"),
-        (["match", "clip.mkv", "clip.mkv", *MATCH], "clip.mkv: it has no photos"),
+        (["match", "clip.mkv", "clip.mkv", *MATCH], "clip.mkv: it has no photos to search among (see --tracks)"),
         (["match", "clip.mkv", "photos", *MATCH, "--report", "clip.mkv"], "it is one of the inputs"),
         (["match", "clip.mkv", "photos", *MATCH, "-o", "photos/subject-0/0.png"], "it is one of the inputs"),
         (["match", "a.npy", "b.npy", *MATCH], "go with photos or video"),

@@ -135,7 +135,7 @@ def test_training_stores_the_hash_and_refuses_another(trained, tmp_path):
     ):
         with pytest.raises(InputError, match=MIXED):
             refused()
-    with pytest.raises(InputError, match="a run with other extractor_hash"):
+    with pytest.raises(InputError, match="a run that differs in extractor_hash"):
         train(ours, state=tmp_path / "state", **QUICK)
     for data, start, check, expected in [
         (ours, unhashed, True, OURS),
@@ -174,7 +174,7 @@ def test_match_refuses_files_of_two_extractors_whatever_the_model(tmp_path, mode
         assert not cli(f"aggregate {name}.npy MODEL -o {name}.npz").exit_code
         for suffix in ("npy", "npz"):
             assert f"extractor_hash: {digest}\n" in cli(f"info {name}.{suffix}").stdout
-    assert not cli("match a.npy a.npz MODEL").exit_code
+    assert not cli("match a.npy a.npz MODEL --threshold 0").exit_code
     for files in ("a.npy b.npy MODEL", "a.npy b.npz MODEL", "a.npz b.npz", "a.npz --strangers b.npz --fpir 0.5"):
         assert f"'{OURS}' for a.np" in str(cli(f"match {files}").exception)
-        assert not cli(f"match {files} --no-check-extractor").exit_code
+        assert not cli(f"match {files} --no-check-extractor" + " --threshold 0" * ("fpir" not in files)).exit_code

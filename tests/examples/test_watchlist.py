@@ -9,6 +9,7 @@ from itertools import count
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 from conan_engine import Engine, InputError
 from conan_engine.checkpoint import Checkpoint
@@ -142,6 +143,19 @@ def test_an_upgrade_to_another_extractor_is_refused(model_file, world, other, me
         Watchlist(store, engine(**other)).upgrade(strangers)
     assert [one.name for one in store.get_collections().collections] == [f"watchlist-{unhashed.fingerprint}"]
     Watchlist(store, engine(extractor_hash="a", seed=1)).upgrade(strangers)
+
+    for name in people:
+        remove(store, name)
+    Watchlist(store, unhashed).upgrade(strangers)  # with nobody left, no extractor is remembered
+    Watchlist(store, unhashed).enrol(people, strangers)
+    Watchlist(store, engine(extractor_hash="b")).upgrade(strangers)
+
+
+def test_only_enrolling_makes_a_store(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert CliRunner().invoke(run_watchlist.app, ["identify", "--help"]).exit_code == 0
+    assert "no folder 'store'" in str(CliRunner().invoke(run_watchlist.app, ["remove", "somebody"]).exception)
+    assert not list(tmp_path.iterdir())
 
 
 def test_data_files_are_read_as_the_commands_read_them(engines, tmp_path):

@@ -88,6 +88,7 @@ def write_repository(
                 ensemble.check_new_version(existing, edited, checkpoint.config)
             config = edited
             triton.describe_rows(config, checkpoint.config)
+        triton.add_tails(config, checkpoint)
         layout.apply(config)
         triton.bound_batches(config)
         if graph:

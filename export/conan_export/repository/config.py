@@ -11,6 +11,7 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as schema
 
 from conan_engine.backends import BACKENDS
+from conan_engine.checkpoint import Checkpoint
 from conan_engine.config import Config
 from conan_engine.errors import InputError
 from conan_engine.protocol import (
@@ -25,6 +26,7 @@ from conan_engine.protocol import (
     fixed_widths,
     self_test_rows,
 )
+from conan_engine.protocol.limits import TAILS_PREFIX
 
 SOURCE = Path(__file__).with_name("model_repository") / MODEL_NAME
 CONFIG_FILE = "config.pbtxt"
@@ -185,14 +187,19 @@ def bound_batches(config: ModelConfig) -> None:
 
 
 def describe_rows(config: ModelConfig, model: Config) -> None:
-    """Sets the parameters that tell clients what rows the model expects, and how it scores different people."""
+    """Sets the parameters that tell clients what rows the model expects."""
     parameters = {
         "row_norm": model.row_norm and ",".join(map(repr, model.row_norm)),
         "row_sketch": model.row_sketch,
         "extractor_hash": model.extractor_hash,
-        "non_mated_tails": model.non_mated_tails and ",".join(map(repr, model.non_mated_tails)),
     }
     set_parameters(config, parameters)
+
+
+def add_tails(config: ModelConfig, checkpoint: Checkpoint) -> None:
+    """Adds the checkpoint's non-mated tails under a name with its fingerprint, as all versions share one config."""
+    if tails := checkpoint.config.non_mated_tails:
+        set_parameters(config, {f"{TAILS_PREFIX}{checkpoint.fingerprint}": ",".join(map(repr, tails))})
 
 
 def write_warmup(config: ModelConfig, model_folder: Path, model: Config, max_rows: int) -> None:

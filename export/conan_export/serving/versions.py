@@ -20,6 +20,7 @@ from conan_engine.serving.model import CHECKPOINT_FILE
 from conan_export.repository.config import (
     CONFIG_FILE,
     NATIVE_FILES,
+    add_tails,
     bound_batches,
     describe_rows,
     read_config,
@@ -192,7 +193,7 @@ def _files(folder: Path, keep: int | None) -> Iterator[Path]:
 
 
 def _update_config(folder: Path, keep: int | None) -> None:
-    """Writes a copy's number and version policy into its config, and describes the newest checkpoint's rows."""
+    """Writes a copy's number and version policy into its config, and describes the newest checkpoint."""
     config = read_config(folder)
     bound_batches(config)  # which version 0.1 didn't export
     if keep:
@@ -200,5 +201,7 @@ def _update_config(folder: Path, keep: int | None) -> None:
     config.parameters[_COPY_PARAMETER].string_value = folder.parent.name
     if path := _newest_checkpoint(folder):  # which may have been added by hand
         with suppress(ConanError):  # Triton reports a damaged checkpoint
-            describe_rows(config, Checkpoint.load(path).config)
+            checkpoint = Checkpoint.load(path)
+            describe_rows(config, checkpoint.config)
+            add_tails(config, checkpoint)
     write_config(config, folder)

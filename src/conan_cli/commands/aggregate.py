@@ -9,8 +9,9 @@ import typer
 
 from conan_cli.options.aggregator import AggregatorOptions, Model
 from conan_cli.options.data import DATA_HELP, DataOptions
+from conan_cli.options.default_threshold import suited_to_gallery
 from conan_cli.options.groups import with_groups
-from conan_cli.options.media import is_from_embed
+from conan_cli.options.media import is_from_embed, origins_of
 from conan_cli.options.output import AsJson, check_output
 from conan_cli.output.stderr import note
 from conan_engine.errors import InputError, MissingModelError
@@ -44,13 +45,14 @@ def aggregate(
     if output.suffix.lower() in {*ARRAY_FORMATS, *TABLE_FORMATS, *HDF5_SUFFIXES} - {".npz"}:
         raise InputError(f"can't write {output}: vectors are written as a .npz file, so give it that suffix")
     dataset = reading.load(data, media=aggregator.by_media)
+    tails = aggregator.non_mated_tails() if is_from_embed(dataset) else {}  # only such probes get a default threshold
+    origins = origins_of(data, reading) if tails else None
     with atomic(output) as draft:
         out = scratch_matrix(len(dataset), dataset.dim, draft.parent)
-        result = aggregator.aggregate(dataset, keep_misses=keep_misses, out=out)
-        if is_from_embed(dataset):  # for the default threshold, which `match` gives only such probes
-            dataset = replace(dataset, non_mated_tails=aggregator.expected_rows().non_mated_tails)
-        write_vectors(draft, dataset, *result)
-    vectors, weights, fingerprint = result
+        vectors, weights, fingerprint = aggregator.aggregate(dataset, keep_misses=keep_misses, out=out)
+        if fingerprint in tails:
+            dataset = replace(dataset, non_mated_tails=suited_to_gallery(tails[fingerprint], dataset, origins))
+        write_vectors(draft, dataset, vectors, weights, fingerprint)
 
     # Only a row with the weight 0 can have been skipped, so most files need no second look.
     if not weights.all() and (blank := len(dataset.row_indices) - len(dataset.with_faces().row_indices)):

@@ -27,7 +27,12 @@ _option = panel("Answering 'no match'")
 class Thresholding:
     """A threshold, or the rate and the strangers from which to set one."""
 
-    threshold: Annotated[float | None, _option("List only matches with at least this score.", metavar="COSINE")] = None
+    threshold: Annotated[
+        float | None,
+        _option(
+            "List only matches with at least this score. Default for photos and video: the model's.", metavar="COSINE"
+        ),
+    ] = None
     fpir: Annotated[
         float | None, _option("Set the threshold that gives this share of strangers a match.", metavar="RATE")
     ] = None
@@ -106,9 +111,7 @@ def match(
             from conan_faces.report import Side, write_report
 
     with ExitStack() as stack:
-        sides = Sides(
-            inputs, media, aggregator, tracks, thresholding.threshold, thresholding.fpir, has_report=bool(report)
-        )
+        sides = Sides(inputs, media, aggregator, tracks, thresholding.threshold, thresholding.fpir)
         sides.load(detection, stack)
         entries, facts = _search(sides, top)
         kept = list(entries) if report else None  # otherwise they are written as they are found
@@ -135,7 +138,7 @@ def _search(sides: Sides, top: int | None) -> tuple[Iterator[Found], dict[str, A
     if sides.calibration:
         threshold = sides.calibration.threshold
     elif sides.needs_default_threshold:
-        threshold = sides.non_mated_tails().threshold(len(searched), sides.tracks)
+        threshold = sides.default_threshold()
         note(f"the threshold is the model's default, {threshold}; --fpir sets one from your own strangers")
     elif threshold is not None and threshold > 1:
         note("nothing can match, as scores are cosines, which are at most 1")

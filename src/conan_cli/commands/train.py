@@ -11,6 +11,7 @@ import typer
 
 from conan_cli.options.checkpoint import Extractor, Output, print_written
 from conan_cli.options.data import DATA_HELP, DataOptions
+from conan_cli.options.default_threshold import NEEDS
 from conan_cli.options.groups import with_groups
 from conan_cli.options.media import is_from_embed
 from conan_cli.options.output import AsJson, check_output
@@ -18,7 +19,6 @@ from conan_cli.options.training import TrainingOptions, Validation, load_trainin
 from conan_cli.output.stderr import note, warn
 from conan_engine import training
 from conan_engine.errors import InputError, needs_extra
-from conan_engine.tails import MIN_SUBJECTS
 from conan_engine.training.settings import SAVE_SECONDS, Progress
 
 
@@ -57,7 +57,7 @@ def train(
     if resume and not state.exists():
         print(f"there is no {state}, so training starts afresh", file=sys.stderr)
     elif resume:
-        print(f"resuming from {state}; any teacher is trained again first", file=sys.stderr)
+        print(f"resuming from {state}" + ("" if start else "; any teacher is trained again first"), file=sys.stderr)
     pretrained = Checkpoint.load(start) if start else None
     with training.suggesting_unlabelled(pretrained):
         dataset = load_training(reading, data, for_two_files=bool(validation.val), unlabelled=unlabelled)
@@ -99,8 +99,7 @@ def train(
     if not (checkpoint.config.row_sketch or checkpoint.config.extractor_hash):
         note("nothing in these rows identifies their extractor, so another's won't be noticed")
     if is_from_embed(dataset) and not checkpoint.config.non_mated_tails:
-        needs = f"{MIN_SUBJECTS} or more labelled subjects who have both roles"
-        note(f"a default threshold needs {needs}, so with this model, give `match` --fpir or --threshold")
+        note(f"a default threshold needs {NEEDS}, so with this model, give `match` --fpir or --threshold")
     if layers := checkpoint.config.float32_layers:
         kept = f"{len(layers)} of its {len(checkpoint.config.hidden) + 1} layers"
         note(f"this model is sensitive to rounding, so int8 and fp16 keep {kept} in float32")

@@ -16,11 +16,14 @@ from conan_engine.backends import CHECKPOINT_BACKENDS
 from conan_engine.errors import InputError, Setting, needs_extra
 
 if TYPE_CHECKING:
+    from collections.abc import Mapping
+
     from conan_engine import Client, Engine
     from conan_engine.arguments import Floats
     from conan_engine.config import Config
     from conan_engine.data import Dataset
     from conan_engine.protocol import Limits
+    from conan_engine.tails import NonMatedTails
 
 model_option = panel("With a model file")
 server_option = panel("With a server")
@@ -95,8 +98,9 @@ class AggregatorOptions(ModelOrServer):
 
     def open(self) -> "AbstractContextManager[Engine | Client]":
         """Returns the engine or a client of the server, for a `with` block."""
-        if self.model:
-            return nullcontext(self._engine)
+        return nullcontext(self._engine) if self.model else self._client()
+
+    def _client(self) -> "Client":
         from conan_engine import Client
 
         return Client(
@@ -107,6 +111,14 @@ class AggregatorOptions(ModelOrServer):
         """Returns what the model file or the served model says of the rows that it takes."""
         with self.open() as opened:
             return opened.config if hasattr(opened, "config") else opened.limits
+
+    def non_mated_tails(self) -> "Mapping[int, NonMatedTails]":
+        """Returns the tails of the model file, or of the server's versions, by fingerprint."""
+        if self.model:
+            tails = self._engine.config.non_mated_tails
+            return {self._engine.fingerprint: tails} if tails else {}
+        with self._client() as client:
+            return client.limits.non_mated_tails
 
     def is_untrained(self) -> bool:
         """Returns whether there is a model file, and `init` wrote its checkpoint."""

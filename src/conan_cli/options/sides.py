@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from conan_cli.options.aggregator import AggregatorOptions
 from conan_cli.options.data import DataOptions
+from conan_cli.options.default_threshold import require_tails, suited_to_gallery
 from conan_cli.options.faces import Detection
 from conan_cli.options.media import face_models, is_from_embed, origins_of
 from conan_cli.output.embedding import embed_with_notes
@@ -15,7 +16,6 @@ from conan_cli.output.matches import calibration_notes
 from conan_cli.output.stderr import note
 from conan_engine.errors import InputError, Setting, TemplateError
 from conan_engine.files import temporary_folder
-from conan_engine.tails import MIN_SUBJECTS
 
 if TYPE_CHECKING:
     from collections.abc import Collection
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from conan_engine.arguments import Floats
     from conan_engine.data import Dataset
     from conan_engine.matching import Calibration
-    from conan_engine.tails import NonMatedTails
     from conan_faces import FaceModels
     from conan_faces.origins import Origins
 
@@ -46,7 +45,6 @@ class Sides:
     tracks: bool
     threshold: float | None
     fpir: float | None
-    has_report: bool  # which needs the gallery's origins too
     templates: dict[str, Dataset] = field(default_factory=dict, init=False)
     vectors: dict[str, Dataset] = field(default_factory=dict, init=False)
     origins: dict[str, Origins | None] = field(default_factory=dict, init=False)
@@ -69,17 +67,12 @@ class Sides:
     def needs_default_threshold(self) -> bool:
         return self.has_face_probes and self.threshold is None and self.fpir is None
 
-    def non_mated_tails(self) -> NonMatedTails:
-        """Returns the tails that a vectors file records, or else the model's. It refuses to go on without any."""
-        tails = next(filter(None, (part.non_mated_tails for part in self.templates.values())), None)
-        if not tails and self.aggregator.is_given():
-            tails = self.aggregator.expected_rows().non_mated_tails
-        if not tails:
-            raise InputError(
-                f"this model has no default threshold, which `train` measures on {MIN_SUBJECTS} or more labelled "
-                "subjects: give --fpir with --strangers, or --threshold (-1 lists the nearest whatever their scores)"
-            )
-        return tails
+    def default_threshold(self) -> float:
+        """Returns the model's default threshold for the side that is searched."""
+        searched = self.vectors[self.searched]
+        tails = require_tails([searched, self.vectors["probes"]], self.aggregator, searched.fingerprint)
+        tails = suited_to_gallery(tails, self.templates[self.searched], self.origins[self.searched])
+        return tails.threshold(len(searched), self.tracks)
 
     def path(self, side: str) -> Path:
         """Returns the path that a side comes from."""
@@ -107,7 +100,7 @@ class Sides:
             if side == "gallery" and not self.tracks and not is_usable.any():
                 raise InputError(f"{self.path(side)}: no gallery template has a usable face")
         if self.needs_default_threshold:
-            self.non_mated_tails()  # which refuses a model without them
+            require_tails(list(self.vectors.values()), self.aggregator, self.aggregator.current_fingerprint())
         folder = stack.enter_context(temporary_folder())
         for side in ("strangers", "gallery", "probes") if self.tracks else ("gallery", "strangers", "probes"):
             if side in self.inputs and self.path(side) in self.media:
@@ -145,6 +138,8 @@ class Sides:
                 if self._has_both(side) and not (found.photos and found.videos):
                     lacks = "videos to search with" if found.photos else "photos to search among"
                     raise InputError(f"{path}: it has no {lacks}: give GALLERY as well", Setting("tracks", True))
+                if side == "gallery" and not self.tracks and found.videos and not found.photos:
+                    raise InputError(f"{path}: it has no photos to search among", Setting("tracks", True))
 
     def _embed(self, side: str, data: Path, models: FaceModels, stride: int) -> None:
         role = self._role(side)
@@ -164,7 +159,7 @@ class Sides:
         )
         if side == "gallery" and self.tracks and not len(dataset.with_role("probe")):
             dataset = _as_probes(dataset, self.path(side))
-        origins = origins_of(data, reading) if side == "probes" or (side == "gallery" and self.has_report) else None
+        origins = None if side == "strangers" else origins_of(data, reading)
         for name, own in ({"probes": "probe", "gallery": "gallery"} if has_both else {side: role}).items():
             self.templates[name], self.origins[name] = _with_role(dataset, own, self.path(side)), origins
         if (self.tracks or side == "strangers") and (others := len(dataset) - len(self.templates[side])):
@@ -182,6 +177,8 @@ class Sides:
             choose_strangers(strangers, searched or strangers.select(np.arange(0)), self.fpir, strangers.lengths > 0)
         named = [(self.path(side), part) for side, part in parts.items()]
         self.vectors = dict(zip(parts, _as_vectors(named, self.aggregator), strict=True))
+        if self.aggregator.url and self.vectors:  # the server may get a new version while a later side is embedded
+            self.aggregator = replace(self.aggregator, fingerprint=str(next(iter(self.vectors.values())).fingerprint))
         if self.fpir is not None and strangers and searched and not self.calibration:
             self.calibration = calibrate_on(self.vectors["strangers"], self.vectors[self.searched], self.fpir)
             for text in calibration_notes(self.calibration, strangers):
@@ -259,7 +256,8 @@ def _pool(part: Dataset, aggregator: AggregatorOptions, out: Floats | None = Non
 def _with_role(dataset: Dataset, role: str, path: Path) -> Dataset:
     if not len(indices := dataset.with_role(role)):
         hint = "; to search with photos, run `embed --role probe`" if role == "probe" and is_from_embed(dataset) else ""
-        raise InputError(f"{path}: it has no {role} template{hint}")
+        settings = [Setting("tracks", True)] if role == "gallery" else []
+        raise InputError(f"{path}: it has no {role} template{hint}", *settings)
     return dataset.select(indices)
 
 

@@ -76,7 +76,7 @@ class Replica:
         if self._target.fingerprint is not None:
             self._version, self._is_newest = await self._find_version(limits, timeout)
             if not self._is_newest:  # the config describes the newest version's rows
-                limits = replace(limits, row_norm=None, row_sketch=None, extractor_hash=None, non_mated_tails=None)
+                limits = replace(limits, row_norm=None, row_sketch=None, extractor_hash=None)
         self.limits = limits
         return limits
 

@@ -11,6 +11,7 @@ from conan_engine.protocol.signature import PADDED, SIGNATURES
 from conan_engine.tails import NonMatedTails
 
 MAX_SERVED_ROWS = 65_536
+TAILS_PREFIX = "non_mated_tails_"
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Limits:
     packed: bool = False  # whether the server has the packed signature too
     extractor_hash: str | None = None  # the checkpoint's
     max_crops: int = 0  # in a template; 0 if the server has no recogniser
-    non_mated_tails: NonMatedTails | None = None  # the checkpoint's
+    non_mated_tails: Mapping[int, NonMatedTails] = field(default_factory=dict, hash=False)  # by fingerprint
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
@@ -36,7 +37,11 @@ class Limits:
             embeddings, *_ = [tensors[spec.name] for spec in PADDED.inputs + PADDED.outputs]
             settings = {key: value.get("string_value") for key, value in config.get("parameters", {}).items()}
             low, _, high = (settings.get("row_norm") or "").partition(",")
-            tails = settings.get("non_mated_tails")
+            tails = {
+                int(key.removeprefix(TAILS_PREFIX)): NonMatedTails.parse((text or "").split(","))
+                for key, text in settings.items()
+                if key.startswith(TAILS_PREFIX)
+            }
             limits = cls(
                 dim=int(embeddings["dims"][1]),
                 max_batch=int(config["max_batch_size"]),
@@ -46,7 +51,7 @@ class Limits:
                 row_sketch=settings.get("row_sketch") or None,
                 extractor_hash=settings.get("extractor_hash") or None,
                 max_crops=int(settings.get("max_crops") or 0),
-                non_mated_tails=NonMatedTails.parse(tails.split(",")) if tails else None,
+                non_mated_tails=tails,
                 packed=all(spec.name in tensors for one in SIGNATURES for spec in one.inputs + one.outputs),
             )
         except (LookupError, TypeError, ValueError):

@@ -11,22 +11,25 @@ from conan_engine.training.calibration import engine_vectors
 from conan_engine.training.data import TrainingData
 from conan_engine.training.sampling import sample
 
+_MIN_TRAINING_SUBJECTS = MIN_SUBJECTS * 9 // 10  # as a tenth may be held out for validation
 _MAX_COSINE = 0.9999  # two subjects may share a photo, and atanh(1) is infinite
 
 
 def measure_tails(checkpoint: Checkpoint, data: TrainingData, seed: int) -> NonMatedTails | None:
-    """Returns the tails of a sample of the training subjects, or None if the data has too few subjects.
+    """Returns the tails of a sample of the training subjects, or None if the data can't show them.
 
     Training pushes its own subjects apart, so a tail is stretched if the validation subjects' scores are larger. Those
     subjects may be too few to show a tail themselves.
     """
-    subjects = [sample(data.training, "the training data", np.random.default_rng([seed, 5])), data.validation]
-    if sum(len(part.subjects()) for part in subjects) < MIN_SUBJECTS:
+    training = sample(data.training, "the training data", np.random.default_rng([seed, 5]))
+    is_of_tracks = np.median(training.lengths[training.with_role("probe")]) > 1
+    if len(training.subjects()) < _MIN_TRAINING_SUBJECTS or not is_of_tracks:
         return None
-    vectors = [engine_vectors(checkpoint, "fp32", (chunk for _, chunk in part.chunks())) for part in subjects]
+    parts = [training, data.validation]
+    vectors = [engine_vectors(checkpoint, "fp32", (chunk for _, chunk in part.chunks())) for part in parts]
     numbers = []
     for role in ("gallery", "probe"):
-        trained, held_out = (_non_mated_scores(*pair, role) for pair in zip(subjects, vectors, strict=True))
+        trained, held_out = (_non_mated_scores(*pair, role) for pair in zip(parts, vectors, strict=True))
         start = np.quantile(trained, 1 - TAIL_FAR)
         spread, held_out_spread = (float(np.sqrt(np.mean(scores**2))) for scores in (trained, held_out))
         stretch = max(held_out_spread / spread, 1) if spread else 1

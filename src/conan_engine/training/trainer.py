@@ -31,7 +31,7 @@ _EMA_STEP = 0.04
 _VALIDATION_TEMPLATES, _MAX_VALIDATION_MIXES = 1500, 4
 _RESUME_FORMAT = "conan-engine-training/4"
 _MAY_CHANGE_ON_RESUME = ("epochs", "patience", "device", "check_extractor")
-_SHOWN = {"unlabelled", *(field.name for field in fields(Settings))} - {"hidden", "summary"}
+_SHOWN = {"unlabelled", *(field.name for field in fields(Settings))}
 """The settings whose saved value a refused resume quotes."""
 
 M = TypeVar("M", bound=Method)
@@ -223,9 +223,9 @@ class ResumeFile:
         if not isinstance(state, dict) or state.get("format") != _RESUME_FORMAT:
             raise InputError(f"{self.path} is damaged, or no training state of this version: delete it to start afresh")
         if changed := [name for name, value in self._run.items() if state["run"].get(name, "None") != value]:
-            advice = "resume with those, or delete it to start afresh"
-            named = (f"{name} ({state['run'].get(name)})" if name in _SHOWN else name for name in changed)
-            raise InputError(f"{self.path} is of a run with other {', '.join(named)}: {advice}")
+            named = (f"{name} (it was {state['run'].get(name)})" if name in _SHOWN else name for name in changed)
+            advice = "repeat that run's command, or delete the file to start afresh"
+            raise InputError(f"{self.path} is of a run that differs in {', '.join(named)}: {advice}")
         return state
 
 

@@ -37,7 +37,8 @@ def test_the_default_threshold_keeps_strangers_out_whatever_the_extractor(tmp_pa
         scores, is_mated = vectors[probes] @ vectors[others].T, test.people[probes, None] == test.people[others]
         best = np.where(is_mated, -1, scores).max(1)
         threshold = checkpoint.config.non_mated_tails.threshold(len(others), tracks=role == "probe")
-        assert np.quantile(best, 0.995) < threshold < best.max() + 0.15
+        # Of these 1,000 strangers, an FPIR of 0.001 admits more than 3 in one sample out of fifty.
+        assert (best >= threshold).sum() <= 3 and threshold < best.max() + 0.15
 
 
 def test_only_a_hundred_labelled_subjects_give_tails(tmp_path):
@@ -52,8 +53,16 @@ def test_only_a_hundred_labelled_subjects_give_tails(tmp_path):
         assert train(data, **options).config.non_mated_tails is None
 
 
+def test_neither_validation_subjects_nor_single_photos_make_up_for_tracks(tmp_path):
+    many, few = (generated(tmp_path, f"X{seed}", people=n, dim=16, seed=seed) for seed, n in enumerate((120, 4)))
+    photos = many.with_rows(np.arange(len(many)), [many.rows_of(index)[:1] for index in range(len(many))])
+    model = mean_pooling_checkpoint(Config(dim=16, hidden=[8]))
+    found = [measure_tails(model, TrainingData(*data, 0), 0) for data in ((many, few), (few, many), (photos, None))]
+    assert found[0] and found[1:] == [None, None]
+
+
 def test_validation_subjects_who_score_higher_stretch_the_tails(tmp_path):
-    data, val = (generated(tmp_path, f"X{seed}", people=60, dim=64, seed=seed) for seed in (0, 1))
+    data, val = (generated(tmp_path, f"X{seed}", people=100, dim=64, seed=seed) for seed in (0, 1))
     data, val = (replace(one, matrix=one.matrix - one.matrix[:].mean(0)) for one in (data, val))
     model = mean_pooling_checkpoint(Config(dim=64, hidden=[8]))
     plain, alike = (
@@ -66,7 +75,7 @@ def test_validation_subjects_who_score_higher_stretch_the_tails(tmp_path):
 def test_the_threshold_extends_the_tail_to_the_far_that_the_gallery_needs():
     tails = NonMatedTails(0.18, 0.03, 0.3, 0.06)
     found = [[tails.threshold(size, tracks) for size in (1, 1000, 10**6)] for tracks in (False, True)]
-    assert found == [[0.427, 0.427, 0.581], [0.692, 0.692, 0.853]]
+    assert found == [[0.427, 0.427, 0.581], [0.758, 0.758, 0.886]]
 
 
 @given(st.floats(-5, 5), st.floats(0, 1e300), st.integers(1, 10**9), st.integers(0, 10**9))

@@ -10,6 +10,7 @@ from conan_engine.config import Config
 from conan_engine.data import aggregate_dataset
 from conan_engine.evaluation import AllPairs
 from conan_engine.training import train
+from conan_engine.training.rescaling import with_int8_weights
 from conan_engine.untrained import mean_pooling_checkpoint
 from helpers import learning
 from helpers.learning import DEVICES, QUICK, engine_of, generated
@@ -50,11 +51,11 @@ def test_another_runs_state_is_refused_and_kept(small, tmp_path):
     interrupt(small, state := tmp_path / "state", 15, **LONGER)
     saved = state.read_bytes()
     for data, change, message in (
-        (small, {"seed": 1, "memory": 3}, r"other seed \(0\), memory \(\d+\), data:"),
-        (small, {"hidden": [8]}, "other hidden"),
-        (small, {"unlabelled": True}, "other unlabelled"),
-        (replace(small, matrix=small.matrix[::-1]), {}, "other data"),
-        (replace(small, roles=1 - small.roles), {}, "other data"),
+        (small, {"seed": 1, "memory": 3}, r"differs in seed \(it was 0\), memory \(it was \d+\), data:"),
+        (small, {"hidden": [8]}, "differs in hidden"),
+        (small, {"unlabelled": True}, "differs in unlabelled"),
+        (replace(small, matrix=small.matrix[::-1]), {}, "differs in data"),
+        (replace(small, roles=1 - small.roles), {}, "differs in data"),
     ):
         with pytest.raises(InputError, match=message):
             train(data, state=state, **LONGER | change)
@@ -88,6 +89,13 @@ def test_fine_tuning_adapts_to_other_probes(tmp_path):
         for model in (start, train(data, val, start=start, epochs=6, device="cpu"))
     )
     assert after > before + 0.05
+
+
+def test_fine_tuned_weights_are_rounded_for_int8(small):
+    seen = []
+    tuned = train(small, small, start=train(small, **QUICK), progress=seen.append, **TUNING)
+    assert seen[-1].best_epoch
+    np.testing.assert_allclose(with_int8_weights(tuned).tensors["mlp.1.weight"], tuned.tensors["mlp.1.weight"], 1e-5)
 
 
 @pytest.mark.parametrize(
