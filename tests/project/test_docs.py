@@ -45,10 +45,10 @@ def write_data(dim):
     return {"clip": rows[:20], "photos": rows[20:23], "tracks": iter([rows[:20], rows[20:23]]), **crops}
 
 
-def write_faces(dim):
+def write_faces(dim, people=12):
     """Writes the face models, photos and video that the examples assume, and returns two templates of their rows."""
     models = FaceModels.load(write_pack(Path("buffalo_l"), dim), detector_size=160)
-    write_people(Path("people"), range(10, 22))
+    write_people(Path("people"), range(10, 10 + people))
     for folder in map(Path, ("enrolled", "site")):
         save_photo(write_people(folder, range(3)) / "subject-1/passport.jpg", portrait(1))
     for path in map(Path, ("video.mp4", "site/video.mp4")):
@@ -105,7 +105,7 @@ def assert_same_output(printed, shown):
 @pytest.mark.parametrize("page", WALKTHROUGHS)
 def test_a_walkthrough_works_and_shows_its_real_output(page, tmp_path):
     with chdir(tmp_path), ExitStack() as stack:
-        reader, printed = Reader(stack, write_faces(32)), None
+        reader, printed = Reader(stack, write_faces(32, people=110)), None
         for language, code in blocks(page):
             if language == "text":
                 assert_same_output(printed, code)

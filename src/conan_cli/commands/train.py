@@ -11,7 +11,7 @@ import typer
 
 from conan_cli.options.checkpoint import Extractor, Output, print_written
 from conan_cli.options.data import DATA_HELP, DataOptions
-from conan_cli.options.default_threshold import NEEDS
+from conan_cli.options.default_threshold import TRAINING_NEEDS
 from conan_cli.options.groups import with_groups
 from conan_cli.options.media import is_from_embed
 from conan_cli.options.output import AsJson, check_output
@@ -99,7 +99,7 @@ def train(
     if not (checkpoint.config.row_sketch or checkpoint.config.extractor_hash):
         note("nothing in these rows identifies their extractor, so another's won't be noticed")
     if is_from_embed(dataset) and not checkpoint.config.non_mated_tails:
-        note(f"a default threshold needs {NEEDS}, so with this model, give `match` --fpir or --threshold")
+        note(f"a default threshold needs {TRAINING_NEEDS}, so with this model, give `match` --fpir or --threshold")
     if layers := checkpoint.config.float32_layers:
         kept = f"{len(layers)} of its {len(checkpoint.config.hidden) + 1} layers"
         note(f"this model is sensitive to rounding, so int8 and fp16 keep {kept} in float32")

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from conan_engine.data import Dataset
     from conan_faces.origins import Origins
 
-NEEDS = f"{MIN_SUBJECTS} or more labelled subjects who have both tracks and gallery photos"
+TRAINING_NEEDS = f"{MIN_SUBJECTS} or more labelled subjects who have both tracks and gallery photos"
 """What `train` needs to measure the tails."""
 
 _SMALL_FACE = 32  # pixels of width; with smaller faces in the gallery, strangers scored higher
@@ -27,7 +27,7 @@ def require_tails(parts: list[Dataset], aggregator: AggregatorOptions, fingerpri
     if tails:
         return tails
     if aggregator.is_given():
-        fault = f"this model has no default threshold, which `train` measures on {NEEDS}: give"
+        fault = f"this model has no default threshold, which `train` measures on {TRAINING_NEEDS}: give"
     else:
         fault = "these vectors record no default threshold: give --model if theirs has one, or"
     raise InputError(f"{fault} --fpir with --strangers, or --threshold (-1 lists the nearest whatever their scores)")
