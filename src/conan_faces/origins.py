@@ -17,9 +17,8 @@ class Origins:
 
     def __init__(self, table: Path) -> None:
         types = {"path": "category", ESCAPED_COLUMN: "category"}
-        types |= dict.fromkeys(["bytes", "frame", "time"], "f8") | dict.fromkeys(
-            ["left", "right", *LANDMARK_COLUMNS], "f4"
-        )
+        types |= dict.fromkeys(["bytes", "frame", "time"], "f8")
+        types |= dict.fromkeys(["left", "right", *LANDMARK_COLUMNS], "f4")
         try:
             lines = pandas.read_csv(table, usecols=list(types), dtype=types, index_col=False)
         except ValueError as error:

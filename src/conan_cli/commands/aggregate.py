@@ -46,7 +46,7 @@ def aggregate(
         raise InputError(f"can't write {output}: vectors are written as a .npz file, so give it that suffix")
     dataset = reading.load(data, media=aggregator.by_media)
     tails = aggregator.non_mated_tails() if is_from_embed(dataset) else {}  # only such probes get a default threshold
-    origins = origins_of(data, reading) if tails else None
+    origins = origins_of(data, reading) if tails and len(dataset.with_role("gallery")) else None
     with atomic(output) as draft:
         out = scratch_matrix(len(dataset), dataset.dim, draft.parent)
         vectors, weights, fingerprint = aggregator.aggregate(dataset, keep_misses=keep_misses, out=out)

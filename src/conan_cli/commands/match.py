@@ -111,7 +111,7 @@ def match(
             from conan_faces.report import Side, write_report
 
     with ExitStack() as stack:
-        sides = Sides(inputs, media, aggregator, tracks, thresholding.threshold, thresholding.fpir)
+        sides = Sides(inputs, media, aggregator, tracks, thresholding.threshold, thresholding.fpir, bool(report))
         sides.load(detection, stack)
         entries, facts = _search(sides, top)
         kept = list(entries) if report else None  # otherwise they are written as they are found

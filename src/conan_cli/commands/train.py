@@ -47,7 +47,7 @@ def train(
     with needs_extra("train"):
         from conan_engine.checkpoint import Checkpoint
         from conan_engine.training.mixing import mixing_warnings
-        from conan_engine.training.unlabelled import track_notes, track_warnings
+        from conan_engine.training.unlabelled import describe_tracks
 
     settings = replace(options.settings(), extractor=extractor)
     check_output(output, start, *reading.inputs(data), *validation.inputs(reading))
@@ -63,10 +63,10 @@ def train(
         dataset = load_training(reading, data, for_two_files=bool(validation.val), unlabelled=unlabelled)
         val = validation.load(reading, unlabelled)
     if unlabelled:
-        for path, tracks in ((data, dataset), (validation.val, val)):
-            for text in track_notes(tracks) if tracks else ():
+        notes, warnings = describe_tracks(dataset)
+        for path, texts in ((data, notes), (validation.val, describe_tracks(val)[0] if val else [])):
+            for text in texts:
                 note(f"{path}: {text}")
-        warnings = track_warnings(dataset)
     else:
         warn_of_overlap({"DATA": dataset, "--val": val})
         warnings = dataset.subject_warnings() + mixing_warnings(dataset, settings)

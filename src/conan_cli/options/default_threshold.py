@@ -34,7 +34,7 @@ def require_tails(parts: list[Dataset], aggregator: AggregatorOptions, fingerpri
 
 
 def suited_to_gallery(tails: NonMatedTails, dataset: Dataset, origins: Origins | None) -> NonMatedTails:
-    """Returns stricter tails, with a note, if a gallery template has only small faces. Other tracks resemble those."""
+    """Returns stricter tails, with a note, if a gallery template has only small faces, which strangers resemble."""
     if origins:
         gallery = dataset.select(dataset.with_role("gallery"))
         for index, name in enumerate(gallery.template_ids.tolist()):

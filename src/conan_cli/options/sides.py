@@ -45,6 +45,7 @@ class Sides:
     tracks: bool
     threshold: float | None
     fpir: float | None
+    has_report: bool  # which needs the gallery's origins, as the default threshold does
     templates: dict[str, Dataset] = field(default_factory=dict, init=False)
     vectors: dict[str, Dataset] = field(default_factory=dict, init=False)
     origins: dict[str, Origins | None] = field(default_factory=dict, init=False)
@@ -65,6 +66,7 @@ class Sides:
 
     @property
     def needs_default_threshold(self) -> bool:
+        """Whether the probes get a threshold although no option sets one."""
         return self.has_face_probes and self.threshold is None and self.fpir is None
 
     def default_threshold(self) -> float:
@@ -159,7 +161,8 @@ class Sides:
         )
         if side == "gallery" and self.tracks and not len(dataset.with_role("probe")):
             dataset = _as_probes(dataset, self.path(side))
-        origins = None if side == "strangers" else origins_of(data, reading)
+        needs_origins = side == "probes" or (side == "gallery" and (self.has_report or self.needs_default_threshold))
+        origins = origins_of(data, reading) if needs_origins else None
         for name, own in ({"probes": "probe", "gallery": "gallery"} if has_both else {side: role}).items():
             self.templates[name], self.origins[name] = _with_role(dataset, own, self.path(side)), origins
         if (self.tracks or side == "strangers") and (others := len(dataset) - len(self.templates[side])):

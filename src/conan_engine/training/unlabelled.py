@@ -44,25 +44,19 @@ _TEACHER_LOSS_FACTOR = 8  # it stands in for the contrastive loss too
 _SPLIT_TEMPERATURE_FACTOR = 3
 
 
-def track_notes(dataset: Dataset) -> list[str]:
-    """Returns a note for each kind of template that `split_tracks` leaves out."""
+def describe_tracks(dataset: Dataset) -> tuple[list[str], list[str]]:
+    """Returns notes on the templates that `split_tracks` leaves out, and warnings about training on the others."""
     tracks, count = _usable_tracks(dataset)
     notes = []
     if short := count - len(tracks):
         notes.append(f"tracks left out, as they have fewer than {_MIN_ROWS} faces: {short:,} of {count:,}")
     if others := len(dataset) - count:
         notes.append(f"templates left out, as their role is gallery: {others:,}")
-    return notes
-
-
-def track_warnings(dataset: Dataset) -> list[str]:
-    """Returns warnings of a track id that looks like a placeholder, such as -1, and of too few tracks to learn from."""
-    warnings = replace(dataset, subject_ids=dataset.template_ids).subject_warnings()
-    if _MIN_TRACKS <= (count := len(_usable_tracks(dataset)[0])) < _ENOUGH_TRACKS:
-        warnings.append(
-            f"With only {count} tracks, the model may be worse than mean pooling. Use {_ENOUGH_TRACKS} or more."
-        )
-    return warnings
+    warnings = replace(dataset, subject_ids=dataset.template_ids).subject_warnings()  # such as a track named -1
+    if _MIN_TRACKS <= len(tracks) < _ENOUGH_TRACKS:
+        advice = f"Use {_ENOUGH_TRACKS} or more."
+        warnings.append(f"With only {len(tracks)} tracks, the model may be worse than mean pooling. {advice}")
+    return notes, warnings
 
 
 def _usable_tracks(dataset: Dataset) -> tuple[Dataset, int]:
