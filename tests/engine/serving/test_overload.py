@@ -162,7 +162,11 @@ def test_a_short_soak(model_file):
 
 
 def test_repeating_a_workload_takes_no_more_memory(pair):
-    """The measured rounds send 2,400 requests with 250 MB of rows, so a leak of 2 kB for each request shows."""
+    """Each measured window sends 2,400 requests with 250 MB of rows, so a leak of 2 kB for each request shows.
+
+    A leak grows in every window. A heap with no leak also grows now and then, by huge pages of 2 MiB, when no free
+    block happens to fit a request. So private memory is judged by the median window.
+    """
     rng, triton = np.random.default_rng(0), psutil.Process(pair.server.process.pid)
     small, queued = [faces(rng, 50, 128)], [faces(rng, 1, 128)] * 600
 
@@ -177,5 +181,6 @@ def test_repeating_a_workload_takes_no_more_memory(pair):
 
     with pair.client("grpc", "repeated") as grpc, pair.client("http", "repeated") as http:
         clients = [grpc, http]
-        warm, after = run(400), run(300)  # glibc's thread caches take a few hundred rounds to fill
-    assert after[0] - warm[0] < 4 and after[1] - warm[1] < 4, (warm, after)
+        # The first sample comes once glibc's thread caches have filled, which takes a few hundred rounds.
+        private, shared = np.transpose([run(rounds) for rounds in (400, 300, 300, 300)])
+    assert np.median(np.diff(private)) < 4 and shared[-1] - shared[0] < 4, (private, shared)
