@@ -1,7 +1,8 @@
 """Writes a Triton model repository. Only the `serve` extra is needed, unless the model is exported as a graph.
 
 `config` makes the model's `config.pbtxt` from the signatures and the backend's row in `conan_engine.backends.BACKENDS`.
-`updates` adds a model or a version to a repository that exists. `ensemble` adds the models that take crops.
+`updates` adds a model or a version to a repository that exists. `descriptions` tells clients of each version's rows.
+`ensemble` adds the models that take crops.
 """
 
 import shutil
@@ -21,6 +22,7 @@ from conan_export.profile import Profile
 from conan_export.repository import config as triton
 from conan_export.repository import ensemble
 from conan_export.repository.config import NATIVE_FILES, Layout
+from conan_export.repository.descriptions import describe_versions, readable_models
 from conan_export.repository.updates import check_compatible, draft_model
 
 if TYPE_CHECKING:
@@ -87,8 +89,8 @@ def write_repository(
             if not recogniser:
                 ensemble.check_new_version(existing, edited, checkpoint.config)
             config = edited
-            triton.describe_rows(config, checkpoint.config)
-        triton.add_tails(config, checkpoint)
+        others = readable_models(triton.version_folders(existing)) if existing.exists() else ()
+        describe_versions(config, checkpoint, others)
         layout.apply(config)
         triton.bound_batches(config)
         if graph:

@@ -11,7 +11,6 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as schema
 
 from conan_engine.backends import BACKENDS
-from conan_engine.checkpoint import Checkpoint
 from conan_engine.config import Config
 from conan_engine.errors import InputError
 from conan_engine.protocol import (
@@ -26,7 +25,6 @@ from conan_engine.protocol import (
     fixed_widths,
     self_test_rows,
 )
-from conan_engine.protocol.limits import TAILS_PREFIX
 
 SOURCE = Path(__file__).with_name("model_repository") / MODEL_NAME
 CONFIG_FILE = "config.pbtxt"
@@ -147,7 +145,6 @@ def new_config(model: Config, backend: str, precision: str, check_row_norm: bool
         parameters["enable_mem_pattern"] = "0"  # it would keep a memory plan for every input shape that it has met
     config.parameters.clear()
     set_parameters(config, parameters)
-    describe_rows(config, model)
     return config
 
 
@@ -184,22 +181,6 @@ def bound_batches(config: ModelConfig) -> None:
     if config.HasField("dynamic_batching") and config.max_batch_size:
         preferred = batching.preferred_batch_size or [limit]
         batching.preferred_batch_size[:] = sorted({min(size, config.max_batch_size) for size in preferred})
-
-
-def describe_rows(config: ModelConfig, model: Config) -> None:
-    """Sets the parameters that tell clients what rows the model expects."""
-    parameters = {
-        "row_norm": model.row_norm and ",".join(map(repr, model.row_norm)),
-        "row_sketch": model.row_sketch,
-        "extractor_hash": model.extractor_hash,
-    }
-    set_parameters(config, parameters)
-
-
-def add_tails(config: ModelConfig, checkpoint: Checkpoint) -> None:
-    """Adds the checkpoint's non-mated tails under a name with its fingerprint, as all versions share one config."""
-    if tails := checkpoint.config.non_mated_tails:
-        set_parameters(config, {f"{TAILS_PREFIX}{checkpoint.fingerprint}": ",".join(map(repr, tails))})
 
 
 def write_warmup(config: ModelConfig, model_folder: Path, model: Config, max_rows: int) -> None:

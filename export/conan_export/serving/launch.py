@@ -21,6 +21,7 @@ from conan_engine.result import Result
 from conan_engine.serving.model import CHECKPOINT_FILE
 from conan_export.repository import Layout, write_repository
 from conan_export.repository.config import CONFIG_FILE, read_config
+from conan_export.repository.descriptions import read_model
 from conan_export.serving.endpoints import PRIVATE, Endpoints
 from conan_export.serving.install import server_on_path
 from conan_export.serving.placement import check_placement, warn_of_unused_gpu
@@ -28,7 +29,7 @@ from conan_export.serving.process import run_folder
 from conan_export.serving.security import Security
 from conan_export.serving.server import Server, Timeouts, Versions, public_paths_in_errors, run_server
 from conan_export.serving.supervisor import Supervisor, in_background
-from conan_export.serving.versions import StagedRepository, read_model, served_versions
+from conan_export.serving.versions import StagedRepository, served_versions
 
 if TYPE_CHECKING:
     from conan_faces.recogniser import ModelFile
@@ -162,14 +163,14 @@ def _verify(server: Server, folder: Path) -> Versions:
 
 def _verify_version(server: Server, version: Path, is_newest: bool) -> int | None:
     """Runs the self-test on each open port, and returns the fingerprint. It is None if the version can't be called."""
-    fingerprint = config = None
+    fingerprint = None
     if not is_newest:  # a client finds it by the fingerprint in its file
         if (model := read_model(version)) is None:
             return None
-        fingerprint, config = model.fingerprint, model.config
+        fingerprint = model.fingerprint
     try:
         for url in filter(None, (server.http_url, server.grpc_url)):
-            templates, roles, result = server.health_check(url=url, fingerprint=fingerprint).self_test(config)
+            templates, roles, result = server.health_check(url=url, fingerprint=fingerprint).self_test()
     except ConanError as error:
         raise UnavailableError(f"version {version.name} failed its self-test: {error.message}") from None
     _compare_with_checkpoint(version, templates, roles, result)

@@ -10,24 +10,21 @@ import os
 import shutil
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from pathlib import Path
 
-from conan_engine.backends.labels import Label, check_export, read_label
-from conan_engine.checkpoint import Checkpoint
+from conan_engine.backends.labels import check_export
 from conan_engine.errors import ConanError, InputError, Setting, UnavailableError
 from conan_engine.serving.model import CHECKPOINT_FILE
 from conan_export.repository.config import (
     CONFIG_FILE,
     NATIVE_FILES,
-    add_tails,
     bound_batches,
-    describe_rows,
     read_config,
     version_folders,
     with_companions,
     write_config,
 )
+from conan_export.repository.descriptions import describe_versions, readable_models
 from conan_export.serving.server import Server, Versions, public_paths_in_errors
 
 Trial = Callable[[Path, threading.Event], Versions]
@@ -130,7 +127,7 @@ class StagedRepository:
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, target)
             target.chmod(path.stat().st_mode | 0o600)
-        if is_watched or _newest_checkpoint(copy):
+        if is_watched or any(copy.glob(f"*/{CHECKPOINT_FILE}")):
             _update_config(copy, keep)
         for graph in (version / name for version in version_folders(copy) for name in NATIVE_FILES.values()):
             if graph.is_file() and is_watched:  # Triton's own backends would run a damaged one
@@ -156,22 +153,6 @@ def served_versions(folder: Path, keep: int | None = None) -> list[Path]:
     return folders if policy.HasField("all") else folders[-(keep or policy.latest.num_versions or 1) :]
 
 
-def _newest_checkpoint(folder: Path) -> Path | None:
-    """Returns the checkpoint of the version that answers requests which name none, if that version has one."""
-    versions = served_versions(folder)
-    return versions[-1] / CHECKPOINT_FILE if versions and (versions[-1] / CHECKPOINT_FILE).is_file() else None
-
-
-def read_model(version: Path) -> Checkpoint | Label | None:
-    """Returns a version's checkpoint or its graph's label, or None if no reader for its file is installed."""
-    if (version / CHECKPOINT_FILE).is_file():
-        return Checkpoint.load(version / CHECKPOINT_FILE)
-    graphs = [version / name for name in NATIVE_FILES.values() if (version / name).is_file()]
-    with suppress(UnavailableError):
-        return read_label(graphs[0]) if graphs else None
-    return None
-
-
 def describe_older(versions: Versions) -> str:
     """Returns the text that follows the newest version in a message. It is empty if only that one is loaded."""
     older = list(versions.items())[1:]
@@ -193,15 +174,13 @@ def _files(folder: Path, keep: int | None) -> Iterator[Path]:
 
 
 def _update_config(folder: Path, keep: int | None) -> None:
-    """Writes a copy's number and version policy into its config, and describes the newest checkpoint."""
+    """Writes a copy's number and version policy into its config, and describes the versions that it serves."""
     config = read_config(folder)
     bound_batches(config)  # which version 0.1 didn't export
     if keep:
         config.version_policy.latest.num_versions = keep
     config.parameters[_COPY_PARAMETER].string_value = folder.parent.name
-    if path := _newest_checkpoint(folder):  # which may have been added by hand
-        with suppress(ConanError):  # Triton reports a damaged checkpoint
-            checkpoint = Checkpoint.load(path)
-            describe_rows(config, checkpoint.config)
-            add_tails(config, checkpoint)
+    # A version may have been added by hand. A damaged one is reported when it is checked or loaded.
+    if models := list(readable_models(served_versions(folder, keep))):
+        describe_versions(config, models[-1], models[:-1])
     write_config(config, folder)

@@ -9,7 +9,6 @@ from typing import Any
 
 from conan_engine import errors
 from conan_engine.client.blocking import Client
-from conan_engine.config import Config
 from conan_engine.files import atomic
 from conan_engine.protocol import check_crops_test, check_self_test, self_test_crops, self_test_request
 from conan_engine.result import Result
@@ -28,14 +27,11 @@ class HealthCheck:
         """Returns a new client. Each check has its own, so that a server which accepts no more connections fails."""
         return Client(**self._arguments, retry_for=0)
 
-    def self_test(self, older: Config | None = None) -> tuple[list[Any], list[str], Result]:
-        """Sends the self-test and checks the result. Returns the templates and roles that it sent, and that result.
-
-        `older` is the config of a pinned older version, as the server tells only the newest one's row norm.
-        """
+    def self_test(self) -> tuple[list[Any], list[str], Result]:
+        """Sends the self-test and checks the result. Returns the templates and roles that it sent, and that result."""
         with self.connect() as client:
-            row_norm = (older or client.limits).row_norm
-            templates, roles = self_test_request(client.limits.dim, row_norm, client.limits.max_rows)
+            limits = client.limits
+            templates, roles = self_test_request(limits.dim, limits.row_norm, limits.max_rows)
             if not client.query("ModelReady")[0].get("ready"):  # newer servers know when one instance of several died
                 raise errors.UnreachableError(f"the model {client.model} isn't ready")
             try:

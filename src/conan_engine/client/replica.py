@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Collection
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -26,6 +25,7 @@ from conan_engine.errors import (
     UnknownModelError,
 )
 from conan_engine.protocol import RECOGNISER, SEALED, Limits, Tensors
+from conan_engine.protocol.limits import versions_differ
 
 _LARGE_BYTES = 1 << 19
 """From this size on, a request isn't sent to a server that may still hold an abandoned one."""
@@ -72,11 +72,14 @@ class Replica:
 
     async def fetch_limits(self, timeout: float) -> Limits:
         """Reads the limits from the server, and caches them. With a pinned fingerprint, it also finds its version."""
-        limits = Limits.from_config((await self.query("ModelConfig", timeout)).get("config", {}))
-        if self._target.fingerprint is not None:
+        config = (await self.query("ModelConfig", timeout)).get("config", {})
+        limits, fingerprint = Limits.from_config(config), self._target.fingerprint
+        if fingerprint is not None:
             self._version, self._is_newest = await self._find_version(limits, timeout)
-            if not self._is_newest:  # the config describes the newest version's rows
-                limits = replace(limits, row_norm=None, row_sketch=None, extractor_hash=None)
+        if versions_differ(config):
+            if fingerprint is None:  # after a rollback, the version that answers isn't the latest export
+                fingerprint = await self._ask_fingerprint(limits, "", timeout)
+            limits = Limits.from_config(config, fingerprint)
         self.limits = limits
         return limits
 

@@ -1,5 +1,6 @@
 """What a served model takes, as its Triton config says."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,7 +12,8 @@ from conan_engine.protocol.signature import PADDED, SIGNATURES
 from conan_engine.tails import NonMatedTails
 
 MAX_SERVED_ROWS = 65_536
-TAILS_PREFIX = "non_mated_tails_"
+ROWS_PREFIX, TAILS_PREFIX = "expected_rows_", "non_mated_tails_"
+"""With a fingerprint, these name the parameters that describe one version."""
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,16 @@ class Limits:
     non_mated_tails: Mapping[int, NonMatedTails] = field(default_factory=dict, hash=False)  # by fingerprint
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> Self:
-        """Reads the JSON form of a `config.pbtxt`, whose model must have the padded signature."""
+    def from_config(cls, config: Mapping[str, Any], fingerprint: int | None = None) -> Self:
+        """Reads the JSON form of a `config.pbtxt`, whose model must have the padded signature.
+
+        The rows are those that the version with this fingerprint expects, and by default the latest export.
+        """
         try:
             tensors = {tensor["name"]: tensor for tensor in (*config["input"], *config["output"])}
             embeddings, *_ = [tensors[spec.name] for spec in PADDED.inputs + PADDED.outputs]
             settings = {key: value.get("string_value") for key, value in config.get("parameters", {}).items()}
+            settings |= json.loads(settings.get(f"{ROWS_PREFIX}{fingerprint}") or "{}")
             low, _, high = (settings.get("row_norm") or "").partition(",")
             tails = {
                 int(key.removeprefix(TAILS_PREFIX)): NonMatedTails.parse((text or "").split(","))
@@ -64,3 +70,8 @@ class Limits:
     def widths(self) -> tuple[int, ...]:
         """The sizes to pad to, or none if any size will do."""
         return () if self.ragged else fixed_widths(self.max_rows)
+
+
+def versions_differ(config: Mapping[str, Any]) -> bool:
+    """Returns whether the versions in the JSON form of a `config.pbtxt` expect different rows."""
+    return any(key.startswith(ROWS_PREFIX) for key in config.get("parameters", {}))

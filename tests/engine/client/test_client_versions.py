@@ -1,4 +1,6 @@
-"""A client that is pinned to a fingerprint, on a server that has two versions loaded."""
+"""Clients of a model that has several versions: those that are pinned to a fingerprint, and those after a rollback."""
+
+import shutil
 
 import numpy as np
 import pytest
@@ -41,7 +43,7 @@ def test_each_fingerprint_gets_its_version(upgraded, protocol, connect):
         client.wait_until_ready()
         check(client, checkpoint, some_templates(3, 20))
         assert {one.fingerprint for one in client.stream(some_templates(2, 2), role=0)} == {checkpoint.fingerprint}
-        assert client.limits.row_norm == (None if checkpoint is old else (0.1, 1e5))
+        assert client.limits.row_norm == checkpoint.config.row_norm
 
 
 def test_a_fingerprint_that_is_not_loaded_is_named_at_once(upgraded, protocol, connect):
@@ -79,6 +81,26 @@ def test_the_command_takes_a_fingerprint(upgraded, tmp_path):
     server = ["--url", upgraded.url("grpc"), "--name", "d128", "--fingerprint", old.fingerprint]
     done = command("aggregate", tmp_path / "x.npy", *server, "-o", tmp_path / "out.npz")
     assert done.stdout.endswith(f"fingerprint {old.fingerprint}\n"), done.stderr
+
+
+def test_after_a_rollback_the_rows_of_the_remaining_version_are_expected(tmp_path):
+    """No `serve` updates this config, as in a Triton server that someone else runs."""
+    old = random_checkpoint(1, **SMALL, row_norm=[0.1, 50.0], extractor_hash="old")
+    new = random_checkpoint(2, **SMALL, row_norm=[60.0, 90.0], extractor_hash="new")
+    for number, checkpoint in enumerate((old, new), 1):
+        write_repository(checkpoint, repository := tmp_path / "models", backend="cpu", layout=Layout(version=number))
+    shutil.rmtree(repository / "conan/2")
+    np.save(tmp_path / "x.npy", some_templates(3)[0])
+
+    def aggregate(extractor):
+        (tmp_path / "x.csv").write_text("template_id,role,extractor_hash\n" + f"a,probe,{extractor}\n" * 3)
+        return command("aggregate", tmp_path / "x.npy", "--url", server.grpc_url, "-o", tmp_path / f"{extractor}.npz")
+
+    with run_server(repository) as server:
+        assert "rows of two extractors can't be compared" in aggregate("new").stderr
+        assert aggregate("old").stdout.endswith(f"fingerprint {old.fingerprint}\n")
+        assert server.health_check(url=server.http_url).check() == old.fingerprint
+        server.stop(drain=False)
 
 
 @pytest.mark.parametrize("fingerprint", [-1, 1.5e18, "", "abc", True, "1" * 20])

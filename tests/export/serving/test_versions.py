@@ -14,6 +14,7 @@ import pytest
 from conan_engine import Client, Engine, InputError
 from conan_export.repository import Layout, write_repository
 from conan_export.repository.config import read_config, version_folders, write_config
+from conan_export.repository.descriptions import read_model
 from conan_export.serving import serve, versions
 from conan_export.serving.endpoints import Endpoints
 from conan_export.serving.install import Installation, find_server
@@ -290,7 +291,7 @@ def test_a_native_version_brings_its_own_warm_up(model_file, tmp_path):
     write_repository(model_file(**SMALL, row_norm=[0.1, 50.0])[1], out, backend="onnx", max_rows=8, layout=layout)
     config, after = read_config(out / "conan"), tree(out)
     assert after.keys() - before.keys() == {"conan/2", "conan/2/model.onnx"}
-    assert versions.read_model(out / "conan/1").fingerprint == model_file(**SMALL)[1].fingerprint
+    assert read_model(out / "conan/1").fingerprint == model_file(**SMALL)[1].fingerprint
     assert after["conan/warmup/embeddings-8"] != before["conan/warmup/embeddings-8"]
     assert [sample.batch_size for sample in config.model_warmup] == [1, 4]
     assert config.dynamic_batching.default_queue_policy.max_queue_size == 9

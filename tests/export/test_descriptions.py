@@ -1,0 +1,91 @@
+"""What the one config of a model tells clients about each of its versions."""
+
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from google.protobuf.json_format import MessageToDict
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from conan_engine.backends.labels import Label
+from conan_engine.protocol import Limits
+from conan_engine.protocol.limits import versions_differ
+from conan_engine.row_sketch import RowSketch
+from conan_export.repository import Layout, write_repository
+from conan_export.repository.config import parameter, read_config
+from conan_export.repository.descriptions import describe_versions
+from conan_export.serving.versions import StagedRepository
+from helpers.support import random_checkpoint
+
+SKETCH = RowSketch(np.ones(16) / 16, np.ones((1, 16))).encode()
+KINDS = [
+    {},
+    {"non_mated_tails": (0.1, 0.0, 0.2, 0.0)},
+    {"row_norm": [0.5, 2.0], "extractor_hash": 'a "quoted" one'},
+    {"row_norm": [0.5, 2.0], "row_sketch": SKETCH, "non_mated_tails": (0.3, 0.0, 0.4, 0.0)},
+]
+MODELS = [random_checkpoint(seed, dim=16, hidden=[8], **kind) for seed, kind in enumerate(KINDS)]
+
+
+def as_served(folder):
+    return MessageToDict(read_config(folder), preserving_proto_field_name=True)
+
+
+def assert_described(folder, model):
+    limits = Limits.from_config(as_served(folder), model.fingerprint)
+    for name in ("row_norm", "row_sketch", "extractor_hash"):
+        assert getattr(limits, name) == getattr(model.config, name)
+    assert limits.non_mated_tails.get(model.fingerprint) == model.config.non_mated_tails
+
+
+@settings(max_examples=30)
+@given(st.lists(st.tuples(st.integers(1, 4), st.sampled_from(MODELS)), min_size=1, max_size=7))
+def test_every_version_is_described_after_any_exports_and_removals(tmp_path_factory, steps):
+    """A step removes its version if that exists, and otherwise exports it."""
+    out, present = tmp_path_factory.mktemp("described") / "out", {}
+    for number, model in steps:
+        if present.pop(number, None):
+            shutil.rmtree(out / f"conan/{number}")
+        else:
+            write_repository(model, out, backend="cpu", layout=Layout(version=number))
+            present[number] = model
+            text = (out / "conan/config.pbtxt").read_text()
+            assert {one.fingerprint for one in MODELS if str(one.fingerprint) in text} <= {
+                one.fingerprint for one in present.values()
+            }
+        for one in present.values():
+            assert_described(out / "conan", one)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "onnx"])
+def test_serve_describes_a_version_that_was_added_by_hand(tmp_path, backend):
+    pytest.importorskip("onnxruntime")
+    write_repository(MODELS[2], out := tmp_path / "out", backend=backend, max_rows=8)
+    write_repository(MODELS[3], tmp_path / "other", backend=backend, max_rows=8)
+    (tmp_path / "other/conan/1").rename(out / "conan/2")
+    for keep, served in ((None, MODELS[3:]), (2, MODELS[2:])):
+        (scratch := tmp_path / str(keep)).mkdir()
+        live = StagedRepository(out, "conan", scratch, keep).live / "conan"
+        assert versions_differ(as_served(live)) == (len(served) > 1)
+        for model in served:
+            assert_described(live, model)
+
+
+def test_a_damaged_version_does_not_block_the_next(tmp_path):
+    write_repository(MODELS[2], tmp_path / "out")
+    (tmp_path / "out/conan/1/model.safetensors").write_bytes(b"cut")
+    write_repository(MODELS[3], tmp_path / "out", layout=Layout(version=2))
+    assert_described(tmp_path / "out/conan", MODELS[3])
+
+
+@pytest.mark.parametrize(("row_norm", "expected"), [((0.5, 2.0), SKETCH), ((3.0, 4.0), "")])
+def test_a_plan_without_room_for_its_sketch_keeps_only_its_own(tmp_path, row_norm, expected):
+    write_repository(MODELS[3], tmp_path / "out")
+    config, labelled = (
+        read_config(tmp_path / "out/conan"),
+        replace(MODELS[3].config, row_sketch=None, row_norm=row_norm),
+    )
+    describe_versions(config, Label(labelled, 1, "fp32", True))
+    assert parameter(config, "row_sketch") == expected
