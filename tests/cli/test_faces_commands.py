@@ -20,6 +20,7 @@ from conan_engine import ConanError
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.config import Config
 from conan_engine.data import load_dataset
+from conan_engine.tails import NonMatedTails
 from conan_engine.untrained import mean_pooling_checkpoint
 from conan_export.repository import write_repository
 from conan_export.serving import Layout, serve
@@ -165,6 +166,16 @@ def test_the_default_threshold_rises_with_the_gallerys_size_and_for_small_faces(
     done = succeeds(folder, "aggregate", rows, *MATCH[:2], "-o", vectors := tmp_path / "stills.npz")
     assert "raised, as 'subject-2' has no face of 32 pixels" in done.stderr
     assert [threshold(folder, "clip.mkv", gallery, *MATCH) for gallery in (stills, rows, vectors)] == [0.813] * 3
+
+    succeeds(folder, "embed", "clip.mkv", *FACES, "-o", tracks := tmp_path / "tracks.npy")
+    succeeds(folder, "aggregate", tracks, *MATCH[:2], "-o", probes := tmp_path / "probes.npz")
+    np.savez(probes, **{**np.load(probes), "non_mated_tails": np.load(vectors)["non_mated_tails"]})
+    assert threshold(folder, probes, "photos", *MATCH) == 0.55  # those tails were raised for another gallery
+
+
+def test_small_faces_never_lower_the_default_threshold():
+    tails = NonMatedTails(0.3, 0.05, 0.28, 0.04)
+    assert tails.for_poor_gallery() == tails
 
 
 @pytest.mark.server

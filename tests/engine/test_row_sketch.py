@@ -142,6 +142,7 @@ def test_the_commands_refuse_unless_told_not_to(trained):
         done = command(*line)
         assert (done.returncode, done.stdout) == (1, "") and FOREIGN in done.stderr
         assert "(see --no-check-extractor)" in done.stderr
+    assert "foreign.npy: the rows" in done.stderr  # as `match` may have three files
     assert not command(*aggregate, "--no-check-extractor").returncode
 
 

@@ -20,10 +20,9 @@ _SMALL_FACE = 32  # pixels of width; with smaller faces in the gallery, stranger
 
 
 def require_tails(parts: list[Dataset], aggregator: AggregatorOptions, fingerprint: int | None) -> NonMatedTails:
-    """Returns the tails of the first part that records any, or else the model's for this fingerprint, or refuses."""
-    tails = next((part.non_mated_tails for part in parts if part.non_mated_tails), None)
-    if not tails and aggregator.is_given() and fingerprint is not None:
-        tails = aggregator.non_mated_tails().get(fingerprint)
+    """Returns the model's tails for this fingerprint, or else those of the first part that records any, or refuses."""
+    tails = aggregator.non_mated_tails().get(fingerprint) if aggregator.is_given() and fingerprint else None
+    tails = tails or next((part.non_mated_tails for part in parts if part.non_mated_tails), None)
     if tails:
         return tails
     if aggregator.is_given():

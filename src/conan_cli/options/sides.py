@@ -71,8 +71,9 @@ class Sides:
 
     def default_threshold(self) -> float:
         """Returns the model's default threshold for the side that is searched."""
-        searched = self.vectors[self.searched]
-        tails = require_tails([searched, self.vectors["probes"]], self.aggregator, searched.fingerprint)
+        searched, probes = self.vectors[self.searched], self.vectors["probes"]
+        # A file's tails may have been raised for its own gallery, so the probes' are the last choice.
+        tails = searched.non_mated_tails or require_tails([probes], self.aggregator, searched.fingerprint)
         tails = suited_to_gallery(tails, self.templates[self.searched], self.origins[self.searched])
         return tails.threshold(len(searched), self.tracks)
 
@@ -212,7 +213,9 @@ def _as_vectors(parts: list[tuple[Path, Dataset]], aggregator: AggregatorOptions
         if part.fingerprint is None:
             try:
                 part = _aggregated(part, aggregator)
-            except TemplateError as error:  # several files may have a template of that name
+            except InputError as error:
+                if not isinstance(error, TemplateError) and Setting("check_extractor", False) not in error.settings:
+                    raise  # the fault isn't this file's
                 raise InputError(f"{path}: {error.message}", *error.settings) from None
             _require_fingerprint(known, part.fingerprint, aggregator)  # a server may have changed its model
             known[f"{path}, aggregated just now,"] = part.fingerprint or 0
