@@ -125,8 +125,9 @@ def _row_norm_detail(rows: Array, row_norm: RowNorm) -> str:
     norm = np.sqrt(np.einsum("nd,nd->n", rows, rows, dtype=np.float64, casting="same_kind")).mean()
     allowed = f", and the range is {row_norm[0]:g} to {row_norm[1]:g}" if row_norm else ""
     return (
-        f"the norm is {norm:{'.3g' if norm >= 0.1 else '.2e'}}{allowed}. L2-normalise rows only if the training rows "
-        "were normalised, or turn this check off where the model is loaded, served or exported"
+        f"the norm is {norm:{'.3g' if norm >= 0.1 else '.2e'}}{allowed}. Use the training rows' extractor, and "
+        "L2-normalise only if they were normalised, or turn this check off where the model is loaded, served or "
+        "exported"
     )
 
 

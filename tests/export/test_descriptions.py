@@ -14,7 +14,7 @@ from conan_engine.protocol import Limits
 from conan_engine.protocol.limits import versions_differ
 from conan_engine.row_sketch import RowSketch
 from conan_export.repository import Layout, write_repository
-from conan_export.repository.config import parameter, read_config
+from conan_export.repository.config import read_config, write_config
 from conan_export.repository.descriptions import describe_versions
 from conan_export.serving.versions import StagedRepository
 from helpers.support import random_checkpoint
@@ -33,8 +33,8 @@ def as_served(folder):
     return MessageToDict(read_config(folder), preserving_proto_field_name=True)
 
 
-def assert_described(folder, model):
-    limits = Limits.from_config(as_served(folder), model.fingerprint)
+def assert_described(folder, number, model):
+    limits = Limits.from_config(as_served(folder), str(number))
     for name in ("row_norm", "row_sketch", "extractor_hash"):
         assert getattr(limits, name) == getattr(model.config, name)
     assert limits.non_mated_tails.get(model.fingerprint) == model.config.non_mated_tails
@@ -51,12 +51,10 @@ def test_every_version_is_described_after_any_exports_and_removals(tmp_path_fact
         else:
             write_repository(model, out, backend="cpu", layout=Layout(version=number))
             present[number] = model
-            text = (out / "conan/config.pbtxt").read_text()
-            assert {one.fingerprint for one in MODELS if str(one.fingerprint) in text} <= {
-                one.fingerprint for one in present.values()
-            }
-        for one in present.values():
-            assert_described(out / "conan", one)
+            tails = Limits.from_config(as_served(out / "conan")).non_mated_tails
+            assert tails.keys() <= {one.fingerprint for one in present.values()}
+        for version in present.items():
+            assert_described(out / "conan", *version)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "onnx"])
@@ -65,27 +63,38 @@ def test_serve_describes_a_version_that_was_added_by_hand(tmp_path, backend):
     write_repository(MODELS[2], out := tmp_path / "out", backend=backend, max_rows=8)
     write_repository(MODELS[3], tmp_path / "other", backend=backend, max_rows=8)
     (tmp_path / "other/conan/1").rename(out / "conan/2")
-    for keep, served in ((None, MODELS[3:]), (2, MODELS[2:])):
+    for keep, served in ((None, {2: MODELS[3]}), (2, {1: MODELS[2], 2: MODELS[3]})):
         (scratch := tmp_path / str(keep)).mkdir()
         live = StagedRepository(out, "conan", scratch, keep).live / "conan"
         assert versions_differ(as_served(live)) == (len(served) > 1)
-        for model in served:
-            assert_described(live, model)
+        for version in served.items():
+            assert_described(live, *version)
 
 
-def test_a_damaged_version_does_not_block_the_next(tmp_path):
-    write_repository(MODELS[2], tmp_path / "out")
-    (tmp_path / "out/conan/1/model.safetensors").write_bytes(b"cut")
-    write_repository(MODELS[3], tmp_path / "out", layout=Layout(version=2))
-    assert_described(tmp_path / "out/conan", MODELS[3])
+@pytest.mark.parametrize("backend", ["cpu", "onnx"])
+def test_a_damaged_version_does_not_block_the_next(tmp_path, backend):
+    pytest.importorskip("onnxruntime")
+    write_repository(MODELS[2], out := tmp_path / "out", backend=backend, max_rows=8)
+    for path in out.glob("conan/1/*"):
+        path.write_bytes(b"cut")
+    write_repository(MODELS[3], out, backend=backend, max_rows=8, layout=Layout(version=2))
+    assert_described(out / "conan", 2, MODELS[3])
 
 
-@pytest.mark.parametrize(("row_norm", "expected"), [((0.5, 2.0), SKETCH), ((3.0, 4.0), "")])
+@pytest.mark.parametrize(("row_norm", "expected"), [((0.5, 2.0), SKETCH), ((3.0, 4.0), None)], ids=["own", "other"])
 def test_a_plan_without_room_for_its_sketch_keeps_only_its_own(tmp_path, row_norm, expected):
     write_repository(MODELS[3], tmp_path / "out")
-    config, labelled = (
-        read_config(tmp_path / "out/conan"),
-        replace(MODELS[3].config, row_sketch=None, row_norm=row_norm),
-    )
-    describe_versions(config, Label(labelled, 1, "fp32", True))
-    assert parameter(config, "row_sketch") == expected
+    config = read_config(folder := tmp_path / "out/conan")
+    plan = Label(replace(MODELS[3].config, row_sketch=None, row_norm=row_norm), 1, "fp32", True)
+    for models in ({1: plan}, {1: plan, 2: MODELS[0]}, {1: plan, 2: MODELS[0], 3: MODELS[2]}, {1: plan}):
+        describe_versions(config, models)
+        write_config(config, folder)
+        assert Limits.from_config(as_served(folder), "1").row_sketch == expected
+
+
+def test_servers_that_differ_only_in_an_older_version_have_equal_limits(tmp_path):
+    write_repository(MODELS[1], tmp_path / "both")
+    for name in ("both", "one"):
+        write_repository(MODELS[3], tmp_path / name, layout=Layout(version=2))
+    both, one = (Limits.from_config(as_served(tmp_path / name / "conan"), "2") for name in ("both", "one"))
+    assert both == one and both.non_mated_tails != one.non_mated_tails

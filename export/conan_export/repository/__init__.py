@@ -83,14 +83,15 @@ def write_repository(
             checkpoint.save(version / CHECKPOINT_FILE)
             saved = Checkpoint.load(version / CHECKPOINT_FILE)  # which checks the contents against the fingerprint
             result = ExportResult(version, saved.fingerprint, precision, error=None)
-        if (existing := Path(path, folder.name)).exists():
+        existing = Path(path, folder.name)
+        others = readable_models(triton.version_folders(existing)) if existing.exists() else {}
+        if existing.exists():
             edited = triton.read_config(existing)  # the user's changes to it are kept
-            check_compatible(existing, edited, config, graph)
+            check_compatible(existing, others.values(), edited, config, graph)
             if not recogniser:
                 ensemble.check_new_version(existing, edited, checkpoint.config)
             config = edited
-        others = readable_models(triton.version_folders(existing)) if existing.exists() else ()
-        describe_versions(config, checkpoint, others)
+        describe_versions(config, others | {int(version.name): checkpoint})
         layout.apply(config)
         triton.bound_batches(config)
         if graph:

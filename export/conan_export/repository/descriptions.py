@@ -1,7 +1,7 @@
 """Describes a model's versions in the one config that they share, from which clients read their `Limits`."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,31 +26,41 @@ def read_model(version: Path) -> Model | None:
     return None
 
 
-def readable_models(versions: Iterable[Path]) -> Iterator[Model]:
-    """Yields the models of these versions. It skips a damaged one, which must not block the export that replaces it."""
+def readable_models(versions: Iterable[Path]) -> dict[int, Model]:
+    """Returns the models of these versions by number. A damaged one is skipped, so that it can be replaced."""
+    models = {}
     for version in versions:
         with suppress(ConanError):
             if model := read_model(version):
-                yield model
+                models[int(version.name)] = model
+    return models
 
 
-def describe_versions(config: ModelConfig, latest: Model, others: Iterable[Model] = ()) -> None:
+def describe_versions(config: ModelConfig, models: Mapping[int, Model]) -> None:
     """Sets the parameters that tell clients which rows each version expects, and its non-mated tails.
 
-    The plain parameters describe `latest`. A version that expects other rows has its own description under its
-    fingerprint, as it may answer a pinned client, or every client after a rollback that leaves the config as it is.
+    The plain parameters describe the highest version. One that expects other rows has a parameter of its own, as it may
+    answer a pinned client, or every client after a rollback that leaves the config as it is.
     """
-    rows = _expected_rows(latest.config)
-    if isinstance(latest, Label) and rows["row_norm"] == parameter(config, "row_norm"):
-        # A large model's plan has no room for the sketch, so keep the one that its export wrote.
-        rows["row_sketch"] = rows["row_sketch"] or parameter(config, "row_sketch") or None
-    parameters = dict.fromkeys(key for key in config.parameters if key.startswith((ROWS_PREFIX, TAILS_PREFIX))) | rows
-    for model in (latest, *others):
+    rows = {number: _expected_rows(model.config) for number, model in models.items()}
+    for number, own in rows.items():
+        if isinstance(models[number], Label) and not own["row_sketch"]:  # a large model's plan has no room for it
+            own["row_sketch"] = _exported_sketch(config, number, own["row_norm"])
+    plain = rows[max(rows)]
+    parameters = dict.fromkeys(key for key in config.parameters if key.startswith((ROWS_PREFIX, TAILS_PREFIX))) | plain
+    for number, model in models.items():
         if tails := model.config.non_mated_tails:
             parameters[f"{TAILS_PREFIX}{model.fingerprint}"] = ",".join(map(repr, tails))
-        if model.fingerprint != latest.fingerprint and (own := _expected_rows(model.config)) != rows:
-            parameters[f"{ROWS_PREFIX}{model.fingerprint}"] = json.dumps(own)
+        if rows[number] != plain:
+            parameters[f"{ROWS_PREFIX}{number}"] = json.dumps(rows[number])
     set_parameters(config, parameters)
+
+
+def _exported_sketch(config: ModelConfig, version: int, row_norm: str | None) -> str | None:
+    """Returns the sketch that the config has for a version, unless the row norm shows that it is another model's."""
+    rows = {key: parameter(config, key) or None for key in ("row_norm", "row_sketch")}
+    rows |= json.loads(parameter(config, f"{ROWS_PREFIX}{version}") or "{}")
+    return rows["row_sketch"] if rows["row_norm"] == row_norm else None
 
 
 def _expected_rows(model: Config) -> dict[str, str | None]:

@@ -1,14 +1,15 @@
 """Adds a model or a version to a repository, so that a server which watches it never sees a partial or unfit one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from conan_engine.backends.labels import read_label
+from conan_engine.backends.labels import Label, read_label
 from conan_engine.errors import InputError, Setting
 from conan_engine.files import atomic, temporary_folder
 from conan_engine.protocol import MODEL_NAME, RECOGNISER_HASH
-from conan_export.repository.config import CONFIG_FILE, Layout, ModelConfig, parameter, version_folders, with_companions
+from conan_export.repository.config import CONFIG_FILE, Layout, ModelConfig, parameter, with_companions
+from conan_export.repository.descriptions import Model
 
 
 @contextmanager
@@ -39,14 +40,17 @@ def draft_model(repository: Path, layout: Layout) -> Iterator[Path]:
             path.rename(stack.enter_context(atomic(target)))
 
 
-def check_compatible(model: Path, old: ModelConfig, new: ModelConfig, new_graph: Path | None) -> None:
-    """Refuses a new version that was exported with other options than the model in the folder `model`."""
+def check_compatible(
+    model: Path, versions: Iterable[Model], old: ModelConfig, new: ModelConfig, new_graph: Path | None
+) -> None:
+    """Refuses a new version that was exported with other options than the `versions` in the folder `model`."""
     before, after = _export_options(old), _export_options(new)
     if recogniser := parameter(new, RECOGNISER_HASH):
         before["recogniser"], after["recogniser"] = parameter(old, RECOGNISER_HASH) or "none", recogniser
-    # A graph's options aren't in the config, so they are compared with those of the newest graph.
-    if new_graph and (graphs := [path for one in version_folders(model) for path in one.glob(new_graph.name)]):
-        labels = read_label(graphs[-1]), read_label(new_graph)
+    # A graph's options aren't in the config, so they are compared with those of the newest intact graph.
+    graphs = [one for one in versions if isinstance(one, Label)]
+    if new_graph and graphs:
+        labels = graphs[-1], read_label(new_graph)
         for options, label in zip((before, after), labels, strict=True):
             options["precision"] = label.precision
             options["check_row_norm"] = label.checks_row_norm and all(one.config.row_norm for one in labels)

@@ -181,6 +181,6 @@ def _update_config(folder: Path, keep: int | None) -> None:
         config.version_policy.latest.num_versions = keep
     config.parameters[_COPY_PARAMETER].string_value = folder.parent.name
     # A version may have been added by hand. A damaged one is reported when it is checked or loaded.
-    if models := list(readable_models(served_versions(folder, keep))):
-        describe_versions(config, models[-1], models[:-1])
+    if models := readable_models(served_versions(folder, keep)):
+        describe_versions(config, models)
     write_config(config, folder)

@@ -28,6 +28,10 @@ class AsyncClient(BaseClient):
         """Returns the model's dimension and limits, read from the server."""
         return await self._core.limits()
 
+    async def refresh_limits(self, fingerprint: int | None = None) -> Limits:
+        """See `Client.refresh_limits`."""
+        return await self._core.refresh_limits(fingerprint)
+
     async def aggregate(
         self, templates: Any, *, role: Role, lengths: Any = None, strict: bool = True, weights: bool = True
     ) -> Result:

@@ -27,6 +27,10 @@ class Client(BaseClient):
         """The model's dimension and limits, read from the server."""
         return run_blocking(self._core.limits())
 
+    def refresh_limits(self, fingerprint: int | None = None) -> Limits:
+        """Reads the limits again. Of several servers, it prefers one that last answered with this fingerprint."""
+        return run_blocking(self._core.refresh_limits(fingerprint))
+
     @eager
     def aggregate(
         self, templates: Any, *, role: Role, lengths: Any = None, strict: bool = True, weights: bool = True

@@ -23,9 +23,11 @@ from conan_engine.client.retry import RetryPolicy, RetryState
 from conan_engine.client.runtime import Runtime, Task
 from conan_engine.client.settings import Target, seconds
 from conan_engine.errors import (
+    Cause,
     DeadlineError,
     InputError,
     ModelChangedError,
+    OverloadedError,
     ServerError,
     SharedMemoryError,
     TemplateError,
@@ -70,7 +72,16 @@ class Core:
         raise TypeError("a client holds connections, so it can't be pickled or deep-copied: make one in each process")
 
     async def limits(self) -> Limits:
-        return (await self._pin_replica(self._policy))[1]
+        replica, limits, _ = await self._pin_replica(self._policy)
+        replica.read_before_use = True
+        return limits
+
+    async def refresh_limits(self, fingerprint: int | None) -> Limits:
+        self.check_usable()
+        source = next((one for one in self.replicas if fingerprint and one.fingerprint == fingerprint), None)
+        for replica in self.replicas:
+            replica.read_before_use = True
+        return await self._fetch_limits(source, self._policy)
 
     async def aggregate(
         self, templates: Any, role: Role, lengths: Any, wanted: Wanted, policy: RetryPolicy | None = None
@@ -143,6 +154,9 @@ class Core:
 
         return await self._with_retries(fetch, policy)
 
+    async def _fetch_limits(self, pinned: Replica | None, policy: RetryPolicy) -> Limits:
+        return await self._with_retries(lambda replica: replica.fetch_limits(policy.timeout), policy, pinned)
+
     async def _aggregate(self, templates: Any, role: Role, lengths: Any, wanted: Wanted, policy: RetryPolicy) -> Result:
         pinned, limits, is_cached = await self._pin_replica(policy)
         if wanted.crops and not limits.max_crops:
@@ -171,6 +185,8 @@ class Core:
             outputs, fingerprint = await self._batcher.submit(self._compute, checked.on_host(), pinned, limits, wanted)
         else:
             outputs, fingerprint = await self._compute(checked, pinned, limits, wanted)
+        if pinned.limits is not limits and Cause.ROW_NORM in outputs.status:  # the message gives the new model's range
+            limits = pinned.limits or await self._fetch_limits(pinned, policy)
         result = outputs.result(checked, fingerprint, limits.row_norm, wanted.strict)
         if not wanted.weights:
             result.weights.packed = None
@@ -180,11 +196,9 @@ class Core:
         self, refusals: Iterable[TemplateError], pinned: Replica, limits: Limits, policy: RetryPolicy
     ) -> None:
         """Restarts the call if cached limits that refused a template are out of date."""
-        if any(map(may_be_stale, refusals)):
-            fresh = await self._with_retries(lambda replica: replica.fetch_limits(policy.timeout), policy, pinned)
-            if fresh != limits:
-                pinned.limits = None
-                raise ModelChangedError from None
+        if any(map(may_be_stale, refusals)) and await self._fetch_limits(pinned, policy) != limits:
+            pinned.limits = None
+            raise ModelChangedError from None
 
     async def _compute(self, templates: Templates, pinned: Replica, limits: Limits, wanted: Wanted) -> Answer:
         """Sends checked templates by the best route that every server has, as any of them may get a request."""
@@ -287,6 +301,7 @@ class Core:
             finally:
                 replica.in_flight.discard(attempt)
             now = time.monotonic()
+            self._had_contact |= isinstance(failure, OverloadedError)  # so the address is right
             replica.record_failure(failure, now - began)
             retry = retry or RetryState(policy, self._had_contact, now)
             retry.record_failure(replica, failure)

@@ -39,7 +39,7 @@ class HealthCheck:
             except errors.TemplateError as error:
                 raise errors.UnavailableError(f"the server refused the self-test, which is valid: {error}") from None
             check_self_test(templates, roles, result)
-            if client.limits.max_crops:
+            if limits.max_crops:
                 check_crops_test(client.aggregate_crops([self_test_crops(1)], role="gallery", strict=False))
         return templates, roles, result
 

@@ -38,6 +38,7 @@ class Replica:
         self.url = target.url
         self.limits: Limits | None = None
         self.fingerprint: int | None = None  # of its latest response
+        self.read_before_use = False  # whether a user has read the limits, so that they may predate the first call
         self.in_flight: set[object] = set()
         self.last_used = self.cooldown_until = 0.0
         self._target, self._is_blocking, self._connecting = target, is_blocking, threading.Lock()
@@ -73,14 +74,12 @@ class Replica:
     async def fetch_limits(self, timeout: float) -> Limits:
         """Reads the limits from the server, and caches them. With a pinned fingerprint, it also finds its version."""
         config = (await self.query("ModelConfig", timeout)).get("config", {})
-        limits, fingerprint = Limits.from_config(config), self._target.fingerprint
-        if fingerprint is not None:
-            self._version, self._is_newest = await self._find_version(limits, timeout)
-        if versions_differ(config):
-            if fingerprint is None:  # after a rollback, the version that answers isn't the latest export
-                fingerprint = await self._ask_fingerprint(limits, "", timeout)
-            limits = Limits.from_config(config, fingerprint)
-        self.limits = limits
+        if self._target.fingerprint is not None:
+            self._version, self._is_newest = await self._find_version(Limits.from_config(config), timeout)
+        version = self._version
+        if not version and versions_differ(config):  # after a rollback, the config's highest version isn't loaded
+            version = next(iter(await self._loaded_versions(timeout)), "")
+        self.limits = limits = Limits.from_config(config, version)
         return limits
 
     async def infer(self, call: Call[Any], part: Any, timeout: float) -> Tensors:
@@ -109,7 +108,8 @@ class Replica:
         if self._target.fingerprint not in (None, fingerprint):  # its version number now stands for another checkpoint
             self.limits = None
             raise ModelChangedError
-        if self.fingerprint not in (None, fingerprint):
+        # A first fingerprint can't show whether the model has changed since a user read the limits.
+        if fingerprint != self.fingerprint and (self.fingerprint is not None or self.read_before_use):
             self.limits = None
         self.fingerprint = fingerprint
         return answer
@@ -135,11 +135,14 @@ class Replica:
         sealed = list((await self._transport.infer(request._replace(header=first), "", timeout)).values())
         return await self._transport.infer(request._replace(header=second, rows=sealed), self._version, timeout)
 
+    async def _loaded_versions(self, timeout: float) -> list[str]:
+        """Returns the numbers of the loaded versions, the newest first."""
+        listed = (await self.query("ModelMetadata", timeout)).get("versions", ())
+        return sorted((one for one in listed if one.isdecimal()), key=int, reverse=True)
+
     async def _find_version(self, limits: Limits, timeout: float) -> tuple[str, bool]:
         """Returns the loaded version that has the pinned fingerprint, and whether it is the newest."""
-        listed = (await self.query("ModelMetadata", timeout)).get("versions", ())
-        versions = sorted((one for one in listed if one.isdecimal()), key=int, reverse=True)
-        others = []
+        versions, others = await self._loaded_versions(timeout), []
         for version in versions:
             if (fingerprint := await self._ask_fingerprint(limits, version, timeout)) is None:
                 continue

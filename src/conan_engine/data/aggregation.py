@@ -47,9 +47,12 @@ def aggregate_dataset(
         raise InputError("pooling per medium needs a media_id column")
     if not keep_misses and not dataset.lengths.all():
         raise TemplateError(dataset.first_id(dataset.lengths == 0), Cause.NO_ROWS)
-    model = getattr(aggregator, "config", None) or getattr(aggregator, "limits", None)
-    if check_extractor and model and model.dim == dataset.dim:
-        require_extractor(dataset, model)
+
+    def check(model: Any) -> None:
+        if check_extractor and model and model.dim == dataset.dim:
+            require_extractor(dataset, model)
+
+    check(model := _current_model(aggregator))
     vectors = np.empty((len(dataset), dataset.dim), np.float32) if out is None else out
     weights = np.zeros(len(dataset.matrix), np.float32)
     for attempt in restarts():
@@ -63,7 +66,16 @@ def aggregate_dataset(
             break
     if pooling.fingerprint is None:
         raise InputError("no template has a usable face")
+    if (answering := _current_model(aggregator, pooling.fingerprint)) != model:  # another version did the work
+        check(answering)
     return vectors, weights, pooling.fingerprint
+
+
+def _current_model(aggregator: Any, fingerprint: int | None = None) -> Any:
+    """Returns an engine's config, or a client's limits as they are now. The server may have changed its model."""
+    if hasattr(aggregator, "refresh_limits"):
+        return aggregator.refresh_limits(fingerprint)
+    return getattr(aggregator, "config", None)
 
 
 def write_vectors(path: Path, dataset: Dataset, vectors: Floats, weights: Floats, fingerprint: int) -> None:

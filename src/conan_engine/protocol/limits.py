@@ -12,8 +12,8 @@ from conan_engine.protocol.signature import PADDED, SIGNATURES
 from conan_engine.tails import NonMatedTails
 
 MAX_SERVED_ROWS = 65_536
-ROWS_PREFIX, TAILS_PREFIX = "expected_rows_", "non_mated_tails_"
-"""With a fingerprint, these name the parameters that describe one version."""
+ROWS_PREFIX = "expected_rows_of_version_"  # and its number
+TAILS_PREFIX = "non_mated_tails_"  # and a fingerprint
 
 
 @dataclass(frozen=True)
@@ -29,19 +29,20 @@ class Limits:
     packed: bool = False  # whether the server has the packed signature too
     extractor_hash: str | None = None  # the checkpoint's
     max_crops: int = 0  # in a template; 0 if the server has no recogniser
-    non_mated_tails: Mapping[int, NonMatedTails] = field(default_factory=dict, hash=False)  # by fingerprint
+    # By fingerprint. They aren't compared, as two servers of one model may hold different older versions.
+    non_mated_tails: Mapping[int, NonMatedTails] = field(default_factory=dict, compare=False)
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], fingerprint: int | None = None) -> Self:
+    def from_config(cls, config: Mapping[str, Any], version: str = "") -> Self:
         """Reads the JSON form of a `config.pbtxt`, whose model must have the padded signature.
 
-        The rows are those that the version with this fingerprint expects, and by default the latest export.
+        The expected rows are those of `version`. By default they are those of the highest version in the config.
         """
         try:
             tensors = {tensor["name"]: tensor for tensor in (*config["input"], *config["output"])}
             embeddings, *_ = [tensors[spec.name] for spec in PADDED.inputs + PADDED.outputs]
             settings = {key: value.get("string_value") for key, value in config.get("parameters", {}).items()}
-            settings |= json.loads(settings.get(f"{ROWS_PREFIX}{fingerprint}") or "{}")
+            settings |= json.loads(settings.get(f"{ROWS_PREFIX}{version}") or "{}")
             low, _, high = (settings.get("row_norm") or "").partition(",")
             tails = {
                 int(key.removeprefix(TAILS_PREFIX)): NonMatedTails.parse((text or "").split(","))

@@ -1,16 +1,19 @@
 """Clients of a model that has several versions: those that are pinned to a fingerprint, and those after a rollback."""
 
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from conan_engine import Client, InputError, UnreachableError
+from conan_engine import Client, InputError, TemplateError, UnreachableError
+from conan_engine.data import Dataset, aggregate_dataset
 from conan_export.repository import Layout, write_repository
 from conan_export.repository.config import read_config, write_config
 from conan_export.serving.server import run_server
 from helpers.clients import several_requests, some_templates
-from helpers.servers import SMALL, Fleet
+from helpers.servers import HELD, SMALL, Fleet, eventually, holding, metric
 from helpers.support import assert_matches_oracle, command, random_checkpoint
 
 pytestmark = pytest.mark.server
@@ -101,6 +104,62 @@ def test_after_a_rollback_the_rows_of_the_remaining_version_are_expected(tmp_pat
         assert aggregate("old").stdout.endswith(f"fingerprint {old.fingerprint}\n")
         assert server.health_check(url=server.http_url).check() == old.fingerprint
         server.stop(drain=False)
+
+
+def test_open_clients_follow_a_rollback(tmp_path, connect):
+    old = random_checkpoint(1, **SMALL, row_norm=[0.1, 50.0], extractor_hash="old")
+    new = random_checkpoint(2, **SMALL, row_norm=[0.2, 90.0], extractor_hash="new")
+    for number, checkpoint in enumerate((old, new), 1):
+        write_repository(checkpoint, repository := tmp_path / "models", backend="cpu", layout=Layout(version=number))
+    (rows,) = some_templates(3)
+
+    def aggregate(client, extractor):
+        ids, roles = np.array(["a"]), np.zeros(1, np.int32)
+        data = Dataset(rows, np.arange(3), np.array([3]), ids, roles, extractor_hash=extractor)
+        return aggregate_dataset(client, data)[2]
+
+    def roll_back():
+        shutil.rmtree(repository / "conan/2")
+        eventually(lambda: server.health_check().check() == old.fingerprint, 120)
+
+    with run_server(repository, poll=True) as server:
+        unused, refused, wrong, right, overtaken = (connect(server.grpc_url, "conan") for _ in range(5))
+        assert unused.limits.extractor_hash == "new"
+        assert {aggregate(client, "new") for client in (refused, wrong, right)} == {new.fingerprint}
+        send = overtaken.aggregate
+        overtaken.aggregate = lambda *arguments, **options: roll_back() or send(*arguments, **options)
+        for client in (overtaken, wrong):  # the rollback comes between the first one's check and its request
+            with pytest.raises(InputError, match="rows of two extractors"):
+                aggregate(client, "new")
+        assert aggregate(right, "old") == old.fingerprint
+        with pytest.raises(TemplateError, match=r"the range is 0\.1 to 50"):
+            refused.aggregate([rows * 1000], role="probe")
+        unused.aggregate([rows], role="probe")
+        assert unused.limits.extractor_hash == "old"
+        server.stop(drain=False)
+
+
+def test_a_new_pinned_client_waits_for_an_overloaded_server(spare):
+    held, rows = some_templates(3, 3)
+    held[0, 0], checkpoint = HELD, spare.checkpoints["faulty"]
+
+    def count(name, **labels):
+        return metric(spare.server.metrics_url, f"conan_{name}", model="narrow", **labels)
+
+    other = spare.client("grpc", "narrow", batching=False)
+    pinned = spare.client("grpc", "narrow", fingerprint=checkpoint.fingerprint)
+    with other, pinned, ThreadPoolExecutor() as pool:
+        with holding(spare, "narrow") as await_busy:
+            calls = [pool.submit(other.aggregate, [held], role="probe")]
+            await_busy()
+            calls.append(pool.submit(other.aggregate, [rows], role="probe"))
+            eventually(lambda: count("queued_requests"))
+            before = count("refusals_total", cause="OVERLOADED")
+            calls.append(pool.submit(check, pinned, checkpoint, [rows]))
+            eventually(lambda: count("refusals_total", cause="OVERLOADED") > before)
+            time.sleep(1.5)  # longer than a client tries an address that has never answered
+        for call in calls:
+            call.result()
 
 
 @pytest.mark.parametrize("fingerprint", [-1, 1.5e18, "", "abc", True, "1" * 20])
