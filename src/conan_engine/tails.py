@@ -40,9 +40,13 @@ class NonMatedTails(NamedTuple):
         raise ValueError("non_mated_tails must be four finite numbers, of which the second and fourth aren't negative")
 
     def for_poor_gallery(self) -> Self:
-        """Returns the tails for a gallery whose photos are as poor as a track's frames, unless those are laxer."""
-        poor = self._replace(start=self.track_start, scale=self.track_scale)
-        return max(poor, self, key=lambda tails: tails.threshold(_MIN_GALLERY_SIZE, tracks=False))
+        """Returns the tails for a gallery whose photos are as poor as a track's frames.
+
+        Their threshold is at least that of either tail, at every size of gallery.
+        """
+        scale, depth = max(self.scale, self.track_scale), math.log(TAIL_FAR / _FPIR * _MIN_GALLERY_SIZE)
+        start = max(self.start + (self.scale - scale) * depth, self.track_start + (self.track_scale - scale) * depth)
+        return self._replace(start=start, scale=scale)
 
     def threshold(self, gallery_size: int, tracks: bool) -> float:
         """Returns the default threshold for a gallery of this size, or of 1,000 templates if it is smaller."""

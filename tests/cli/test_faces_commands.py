@@ -20,7 +20,6 @@ from conan_engine import ConanError
 from conan_engine.checkpoint import Checkpoint
 from conan_engine.config import Config
 from conan_engine.data import load_dataset
-from conan_engine.tails import NonMatedTails
 from conan_engine.untrained import mean_pooling_checkpoint
 from conan_export.repository import write_repository
 from conan_export.serving import Layout, serve
@@ -171,11 +170,6 @@ def test_the_default_threshold_rises_with_the_gallerys_size_and_for_small_faces(
     succeeds(folder, "aggregate", tracks, *MATCH[:2], "-o", probes := tmp_path / "probes.npz")
     np.savez(probes, **{**np.load(probes), "non_mated_tails": np.load(vectors)["non_mated_tails"]})
     assert threshold(folder, probes, "photos", *MATCH) == 0.55  # those tails were raised for another gallery
-
-
-def test_small_faces_never_lower_the_default_threshold():
-    tails = NonMatedTails(0.3, 0.05, 0.28, 0.04)
-    assert tails.for_poor_gallery() == tails
 
 
 @pytest.mark.server

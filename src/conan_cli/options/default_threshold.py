@@ -34,11 +34,11 @@ def require_tails(parts: list[Dataset], aggregator: AggregatorOptions, fingerpri
 
 def suited_to_gallery(tails: NonMatedTails, dataset: Dataset, origins: Origins | None) -> NonMatedTails:
     """Returns stricter tails, with a note, if a gallery template has only small faces, which strangers resemble."""
-    if origins:
+    if origins and (raised := tails.for_poor_gallery()) != tails:
         gallery = dataset.select(dataset.with_role("gallery"))
         for index, name in enumerate(gallery.template_ids.tolist()):
             widths = origins.widths[gallery.rows_of(index)]
             if (widths < _SMALL_FACE).any() and not (widths >= _SMALL_FACE).any():  # a photo with no face has NaN
                 note(f"the default threshold is raised, as {name!r} has no face of {_SMALL_FACE} pixels' width or more")
-                return tails.for_poor_gallery()
+                return raised
     return tails

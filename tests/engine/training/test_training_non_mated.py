@@ -82,3 +82,9 @@ def test_the_threshold_extends_the_tail_to_the_far_that_the_gallery_needs():
 def test_the_threshold_is_a_cosine_that_never_falls_as_the_gallery_grows(start, scale, size, added):
     tails = NonMatedTails.parse([start, scale] * 2)
     assert -1 <= tails.threshold(size, False) <= tails.threshold(size + added, False) <= 1
+
+
+@given(st.tuples(*[st.floats(0, 0.5), st.floats(0, 0.1)] * 2), st.integers(1, 10**8))
+def test_a_poor_gallery_gets_at_least_the_threshold_of_either_tail(values, size):
+    either = [NonMatedTails(*tail, 0, 0).threshold(size, tracks=False) for tail in (values[:2], values[2:])]
+    assert NonMatedTails(*values).for_poor_gallery().threshold(size, tracks=False) >= max(either)
