@@ -28,7 +28,7 @@ class Client(BaseClient):
         return run_blocking(self._core.limits())
 
     def refresh_limits(self, fingerprint: int | None = None) -> Limits:
-        """Reads the limits again. Of several servers, it prefers one that last answered with this fingerprint."""
+        """Reads the limits again. Of several servers, it asks those that last answered with `fingerprint`, if any."""
         return run_blocking(self._core.refresh_limits(fingerprint))
 
     @eager

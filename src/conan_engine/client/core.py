@@ -73,15 +73,18 @@ class Core:
 
     async def limits(self) -> Limits:
         replica, limits, _ = await self._pin_replica(self._policy)
-        replica.read_before_use = True
+        replica.has_shown_limits = True
         return limits
 
     async def refresh_limits(self, fingerprint: int | None) -> Limits:
         self.check_usable()
-        source = next((one for one in self.replicas if fingerprint and one.fingerprint == fingerprint), None)
-        for replica in self.replicas:
-            replica.read_before_use = True
-        return await self._fetch_limits(source, self._policy)
+
+        async def fetch(replica: Replica) -> Limits:
+            replica.has_shown_limits = True
+            return await replica.fetch_limits(self._policy.timeout)
+
+        answered = [one for one in self.replicas if fingerprint is not None and one.fingerprint == fingerprint]
+        return await self._with_retries(fetch, self._policy, among=answered)
 
     async def aggregate(
         self, templates: Any, role: Role, lengths: Any, wanted: Wanted, policy: RetryPolicy | None = None
@@ -154,7 +157,7 @@ class Core:
 
         return await self._with_retries(fetch, policy)
 
-    async def _fetch_limits(self, pinned: Replica | None, policy: RetryPolicy) -> Limits:
+    async def _fetch_limits(self, pinned: Replica, policy: RetryPolicy) -> Limits:
         return await self._with_retries(lambda replica: replica.fetch_limits(policy.timeout), policy, pinned)
 
     async def _aggregate(self, templates: Any, role: Role, lengths: Any, wanted: Wanted, policy: RetryPolicy) -> Result:
@@ -285,9 +288,14 @@ class Core:
         policy: RetryPolicy,
         pinned: Replica | None = None,
         call: Call[Any] | None = None,
+        among: list[Replica] | None = None,
     ) -> T:
-        """Makes `attempt` on one server after another, in rounds, for as long as the policy allows."""
-        retry, replica = None, choose_replica(self.replicas, (), pinned)
+        """Makes `attempt` on one server after another, in rounds, for as long as the policy allows.
+
+        It uses the servers of `among`, or all if that has none.
+        """
+        replicas = among or self.replicas
+        retry, replica = None, choose_replica(replicas, (), pinned)
         while True:
             assert replica is not None
             began = time.monotonic()
@@ -306,7 +314,7 @@ class Core:
             retry = retry or RetryState(policy, self._had_contact, now)
             retry.record_failure(replica, failure)
             self.check_usable()
-            while not (replica := choose_replica(self.replicas, retry.tried, pinned)):
+            while not (replica := choose_replica(replicas, retry.tried, pinned)):
                 if (pause := retry.next_round(time.monotonic())) is None:
                     raise failure
                 await self.runtime.sleep(pause)

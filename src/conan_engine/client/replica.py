@@ -38,7 +38,7 @@ class Replica:
         self.url = target.url
         self.limits: Limits | None = None
         self.fingerprint: int | None = None  # of its latest response
-        self.read_before_use = False  # whether a user has read the limits, so that they may predate the first call
+        self.has_shown_limits = False  # to a user, who may make the first call much later
         self.in_flight: set[object] = set()
         self.last_used = self.cooldown_until = 0.0
         self._target, self._is_blocking, self._connecting = target, is_blocking, threading.Lock()
@@ -109,7 +109,7 @@ class Replica:
             self.limits = None
             raise ModelChangedError
         # A first fingerprint can't show whether the model has changed since a user read the limits.
-        if fingerprint != self.fingerprint and (self.fingerprint is not None or self.read_before_use):
+        if fingerprint != self.fingerprint and (self.fingerprint is not None or self.has_shown_limits):
             self.limits = None
         self.fingerprint = fingerprint
         return answer

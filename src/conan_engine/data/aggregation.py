@@ -47,16 +47,19 @@ def aggregate_dataset(
         raise InputError("pooling per medium needs a media_id column")
     if not keep_misses and not dataset.lengths.all():
         raise TemplateError(dataset.first_id(dataset.lengths == 0), Cause.NO_ROWS)
+    model = _current_model(aggregator)
+    if check_extractor:
+        _require_extractor(dataset, model)
 
-    def check(model: Any) -> None:
-        if check_extractor and model and model.dim == dataset.dim:
-            require_extractor(dataset, model)
+    def check_answering_model(fingerprint: int) -> None:  # another server or version may have taken the work
+        if check_extractor and (answering := _current_model(aggregator, fingerprint)) != model:
+            _require_extractor(dataset, answering)
 
-    check(model := _current_model(aggregator))
     vectors = np.empty((len(dataset), dataset.dim), np.float32) if out is None else out
     weights = np.zeros(len(dataset.matrix), np.float32)
     for attempt in restarts():
-        pooling = _Pooling(aggregator, keep_misses, by_media, bool(model and dataset.dim == 2 * model.dim))
+        is_double_width = bool(model and dataset.dim == 2 * model.dim)
+        pooling = _Pooling(aggregator, keep_misses, by_media, is_double_width, check_answering_model)
         pool = pooling.by_media if by_media else pooling.flat
         with attempt:
             for span, chunk in dataset.chunks():
@@ -66,8 +69,6 @@ def aggregate_dataset(
             break
     if pooling.fingerprint is None:
         raise InputError("no template has a usable face")
-    if (answering := _current_model(aggregator, pooling.fingerprint)) != model:  # another version did the work
-        check(answering)
     return vectors, weights, pooling.fingerprint
 
 
@@ -75,7 +76,12 @@ def _current_model(aggregator: Any, fingerprint: int | None = None) -> Any:
     """Returns an engine's config, or a client's limits as they are now. The server may have changed its model."""
     if hasattr(aggregator, "refresh_limits"):
         return aggregator.refresh_limits(fingerprint)
-    return getattr(aggregator, "config", None)
+    return getattr(aggregator, "config", None) or getattr(aggregator, "limits", None)
+
+
+def _require_extractor(dataset: Dataset, model: Any) -> None:
+    if model and model.dim == dataset.dim:  # another dimension has a refusal of its own
+        require_extractor(dataset, model)
 
 
 def write_vectors(path: Path, dataset: Dataset, vectors: Floats, weights: Floats, fingerprint: int) -> None:
@@ -116,6 +122,7 @@ class _Pooling:
     keep_misses: bool
     pools_media: bool
     is_double_width: bool  # whether the rows are twice as wide as the model's
+    on_first_answer: Callable[[int], None]  # is given its fingerprint
     fingerprint: int | None = None  # of the vectors so far
 
     def flat(self, chunk: Dataset) -> tuple[Floats, Floats]:
@@ -134,7 +141,9 @@ class _Pooling:
         except TemplateError as error:
             raise self._explained(error, str(part.template_ids[int(error.template)])) from None
         if len(result.errors) < len(part):
-            if self.fingerprint not in (None, result.fingerprint):
+            if self.fingerprint is None:
+                self.on_first_answer(result.fingerprint)
+            elif self.fingerprint != result.fingerprint:
                 raise ModelChangedError
             self.fingerprint = result.fingerprint
         vectors[chunk.lengths > 0] = result.vectors

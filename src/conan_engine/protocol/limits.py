@@ -36,7 +36,7 @@ class Limits:
     def from_config(cls, config: Mapping[str, Any], version: str = "") -> Self:
         """Reads the JSON form of a `config.pbtxt`, whose model must have the padded signature.
 
-        The expected rows are those of `version`. By default they are those of the highest version in the config.
+        The expected rows are those of `version`. If the config has none for it, they are in the plain parameters.
         """
         try:
             tensors = {tensor["name"]: tensor for tensor in (*config["input"], *config["output"])}

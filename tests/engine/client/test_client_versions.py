@@ -18,6 +18,9 @@ from helpers.support import assert_matches_oracle, command, random_checkpoint
 
 pytestmark = pytest.mark.server
 
+OLD = random_checkpoint(1, **SMALL, row_norm=[0.1, 50.0], extractor_hash="old")
+NEW = random_checkpoint(2, **SMALL, row_norm=[0.2, 90.0], extractor_hash="new")
+
 
 @pytest.fixture(scope="module")
 def upgraded(tmp_path_factory):
@@ -86,12 +89,22 @@ def test_the_command_takes_a_fingerprint(upgraded, tmp_path):
     assert done.stdout.endswith(f"fingerprint {old.fingerprint}\n"), done.stderr
 
 
+def export_old_and_new(repository):
+    for number, checkpoint in enumerate((OLD, NEW), 1):
+        write_repository(checkpoint, repository, backend="cpu", layout=Layout(version=number))
+    return repository
+
+
+def aggregate_rows_of(extractor, client, progress=None):
+    """Aggregates a dataset that has this extractor's hash, and returns the fingerprint."""
+    ids, roles = np.array(["a"]), np.zeros(1, np.int32)
+    data = Dataset(some_templates(3)[0], np.arange(3), np.array([3]), ids, roles, extractor_hash=extractor)
+    return aggregate_dataset(client, data, progress)[2]
+
+
 def test_after_a_rollback_the_rows_of_the_remaining_version_are_expected(tmp_path):
     """No `serve` updates this config, as in a Triton server that someone else runs."""
-    old = random_checkpoint(1, **SMALL, row_norm=[0.1, 50.0], extractor_hash="old")
-    new = random_checkpoint(2, **SMALL, row_norm=[60.0, 90.0], extractor_hash="new")
-    for number, checkpoint in enumerate((old, new), 1):
-        write_repository(checkpoint, repository := tmp_path / "models", backend="cpu", layout=Layout(version=number))
+    repository = export_old_and_new(tmp_path / "models")
     shutil.rmtree(repository / "conan/2")
     np.save(tmp_path / "x.npy", some_templates(3)[0])
 
@@ -101,37 +114,46 @@ def test_after_a_rollback_the_rows_of_the_remaining_version_are_expected(tmp_pat
 
     with run_server(repository) as server:
         assert "rows of two extractors can't be compared" in aggregate("new").stderr
-        assert aggregate("old").stdout.endswith(f"fingerprint {old.fingerprint}\n")
-        assert server.health_check(url=server.http_url).check() == old.fingerprint
+        assert aggregate("old").stdout.endswith(f"fingerprint {OLD.fingerprint}\n")
+        with Client(server.http_url) as client:
+            assert client.limits.row_norm == OLD.config.row_norm
         server.stop(drain=False)
 
 
-def test_open_clients_follow_a_rollback(tmp_path, connect):
-    old = random_checkpoint(1, **SMALL, row_norm=[0.1, 50.0], extractor_hash="old")
-    new = random_checkpoint(2, **SMALL, row_norm=[0.2, 90.0], extractor_hash="new")
-    for number, checkpoint in enumerate((old, new), 1):
-        write_repository(checkpoint, repository := tmp_path / "models", backend="cpu", layout=Layout(version=number))
-    (rows,) = some_templates(3)
+def test_of_two_servers_a_dataset_is_checked_against_the_one_that_answers(tmp_path):
+    rolled_back, upgraded = (export_old_and_new(tmp_path / name) for name in "ab")
+    shutil.rmtree(rolled_back / "conan/2")
+    with run_server(rolled_back) as old, run_server(upgraded) as new:
+        with Client([old.grpc_url, new.grpc_url], retry_for=0) as client:
+            assert aggregate_rows_of("old", client) == OLD.fingerprint
+            assert client.refresh_limits(OLD.fingerprint).extractor_hash == "old"
+            # The second server is asked first, as it has had no work, and then the first computes.
+            send, idle = client.aggregate, client._core.replicas[1]
+            client.aggregate = lambda *arguments, **options: idle.in_flight.add("busy") or send(*arguments, **options)
+            with pytest.raises(InputError, match="rows of two extractors"):
+                aggregate_rows_of("new", client)
+        with Client(new.grpc_url, retry_for=0) as client:  # finished work needs no more of the server
+            assert aggregate_rows_of("new", client, lambda _: new.stop(drain=False)) == NEW.fingerprint
+        old.stop(drain=False)
 
-    def aggregate(client, extractor):
-        ids, roles = np.array(["a"]), np.zeros(1, np.int32)
-        data = Dataset(rows, np.arange(3), np.array([3]), ids, roles, extractor_hash=extractor)
-        return aggregate_dataset(client, data)[2]
+
+def test_open_clients_follow_a_rollback(tmp_path, connect):
+    repository, (rows,) = export_old_and_new(tmp_path / "models"), some_templates(3)
 
     def roll_back():
         shutil.rmtree(repository / "conan/2")
-        eventually(lambda: server.health_check().check() == old.fingerprint, 120)
+        eventually(lambda: server.health_check().check() == OLD.fingerprint, 120)
 
     with run_server(repository, poll=True) as server:
         unused, refused, wrong, right, overtaken = (connect(server.grpc_url, "conan") for _ in range(5))
         assert unused.limits.extractor_hash == "new"
-        assert {aggregate(client, "new") for client in (refused, wrong, right)} == {new.fingerprint}
+        assert {aggregate_rows_of("new", client) for client in (refused, wrong, right)} == {NEW.fingerprint}
         send = overtaken.aggregate
         overtaken.aggregate = lambda *arguments, **options: roll_back() or send(*arguments, **options)
         for client in (overtaken, wrong):  # the rollback comes between the first one's check and its request
             with pytest.raises(InputError, match="rows of two extractors"):
-                aggregate(client, "new")
-        assert aggregate(right, "old") == old.fingerprint
+                aggregate_rows_of("new", client)
+        assert aggregate_rows_of("old", right) == OLD.fingerprint
         with pytest.raises(TemplateError, match=r"the range is 0\.1 to 50"):
             refused.aggregate([rows * 1000], role="probe")
         unused.aggregate([rows], role="probe")
