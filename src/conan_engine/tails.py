@@ -44,8 +44,11 @@ class NonMatedTails(NamedTuple):
 
         Their threshold is at least that of either tail, at every size of gallery.
         """
-        scale, depth = max(self.scale, self.track_scale), math.log(TAIL_FAR / _FPIR * _MIN_GALLERY_SIZE)
-        start = max(self.start + (self.scale - scale) * depth, self.track_start + (self.track_scale - scale) * depth)
+        # A threshold is a line in log(1 / FAR). This one starts at the higher of the two, and has the steeper slope.
+        scale, log_ratio = max(self.scale, self.track_scale), math.log(TAIL_FAR / _FPIR * _MIN_GALLERY_SIZE)
+        start = max(
+            self.start + (self.scale - scale) * log_ratio, self.track_start + (self.track_scale - scale) * log_ratio
+        )
         return self._replace(start=start, scale=scale)
 
     def threshold(self, gallery_size: int, tracks: bool) -> float:

@@ -15,7 +15,7 @@ from conan_engine.protocol.limits import versions_differ
 from conan_engine.row_sketch import RowSketch
 from conan_export.repository import Layout, write_repository
 from conan_export.repository.config import read_config, write_config
-from conan_export.repository.descriptions import describe_versions
+from conan_export.repository.descriptions import ModelInfo, describe_versions
 from conan_export.serving.versions import StagedRepository
 from helpers.support import random_checkpoint
 
@@ -85,8 +85,10 @@ def test_a_damaged_version_does_not_block_the_next(tmp_path, backend):
 def test_a_plan_without_room_for_its_sketch_keeps_only_its_own(tmp_path, row_norm, expected):
     write_repository(MODELS[3], tmp_path / "out")
     config = read_config(folder := tmp_path / "out/conan")
-    plan = Label(replace(MODELS[3].config, row_sketch=None, row_norm=row_norm), 1, "fp32", True)
-    for models in ({1: plan}, {1: plan, 2: MODELS[0]}, {1: plan, 2: MODELS[0], 3: MODELS[2]}, {1: plan}):
+    label = Label(replace(MODELS[3].config, row_sketch=None, row_norm=row_norm), 1, "fp32", True)
+    plan = ModelInfo(label.config, label.fingerprint, label)
+    second, third = (ModelInfo(one.config, one.fingerprint) for one in (MODELS[0], MODELS[2]))
+    for models in ({1: plan}, {1: plan, 2: second}, {1: plan, 2: second, 3: third}, {1: plan}):
         describe_versions(config, models)
         write_config(config, folder)
         assert Limits.from_config(as_served(folder), "1").row_sketch == expected

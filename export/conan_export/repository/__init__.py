@@ -22,7 +22,7 @@ from conan_export.profile import Profile
 from conan_export.repository import config as triton
 from conan_export.repository import ensemble
 from conan_export.repository.config import NATIVE_FILES, Layout
-from conan_export.repository.descriptions import describe_versions, readable_models
+from conan_export.repository.descriptions import ModelInfo, describe_versions, readable_models
 from conan_export.repository.updates import check_compatible, draft_model
 
 if TYPE_CHECKING:
@@ -83,15 +83,15 @@ def write_repository(
             checkpoint.save(version / CHECKPOINT_FILE)
             saved = Checkpoint.load(version / CHECKPOINT_FILE)  # which checks the contents against the fingerprint
             result = ExportResult(version, saved.fingerprint, precision, error=None)
-        existing = Path(path, folder.name)
-        others = readable_models(triton.version_folders(existing)) if existing.exists() else {}
-        if existing.exists():
+        others = {}
+        if (existing := Path(path, folder.name)).exists():
+            others = readable_models(triton.version_folders(existing))
             edited = triton.read_config(existing)  # the user's changes to it are kept
             check_compatible(existing, others.values(), edited, config, graph)
             if not recogniser:
                 ensemble.check_new_version(existing, edited, checkpoint.config)
             config = edited
-        describe_versions(config, others | {int(version.name): checkpoint})
+        describe_versions(config, others | {int(version.name): ModelInfo(checkpoint.config, checkpoint.fingerprint)})
         layout.apply(config)
         triton.bound_batches(config)
         if graph:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from conan_engine.backends.labels import Label, read_label
 from conan_engine.checkpoint import Checkpoint
@@ -13,20 +14,28 @@ from conan_engine.protocol.limits import ROWS_PREFIX, TAILS_PREFIX
 from conan_engine.serving.model import CHECKPOINT_FILE
 from conan_export.repository.config import NATIVE_FILES, ModelConfig, parameter, set_parameters
 
-Model = Checkpoint | Label
+
+class ModelInfo(NamedTuple):
+    """A version's model without its weights, so that those of many versions fit in memory."""
+
+    config: Config
+    fingerprint: int
+    label: Label | None = None  # if it is a graph
 
 
-def read_model(version: Path) -> Model | None:
-    """Returns a version's checkpoint or its graph's label, or None if no reader for its file is installed."""
+def read_model(version: Path) -> ModelInfo | None:
+    """Reads a version's checkpoint or its graph's label. Returns None if no reader for its file is installed."""
     if (version / CHECKPOINT_FILE).is_file():
-        return Checkpoint.load(version / CHECKPOINT_FILE)
-    graphs = [version / name for name in NATIVE_FILES.values() if (version / name).is_file()]
-    with suppress(UnavailableError):
-        return read_label(graphs[0]) if graphs else None
+        checkpoint = Checkpoint.load(version / CHECKPOINT_FILE)
+        return ModelInfo(checkpoint.config, checkpoint.fingerprint)
+    if graphs := [version / name for name in NATIVE_FILES.values() if (version / name).is_file()]:
+        with suppress(UnavailableError):
+            label = read_label(graphs[0])
+            return ModelInfo(label.config, label.fingerprint, label)
     return None
 
 
-def readable_models(versions: Iterable[Path]) -> dict[int, Model]:
+def readable_models(versions: Iterable[Path]) -> dict[int, ModelInfo]:
     """Returns the models of these versions by number. A damaged one is skipped, so that it can be replaced."""
     models = {}
     for version in versions:
@@ -36,7 +45,7 @@ def readable_models(versions: Iterable[Path]) -> dict[int, Model]:
     return models
 
 
-def describe_versions(config: ModelConfig, models: Mapping[int, Model]) -> None:
+def describe_versions(config: ModelConfig, models: Mapping[int, ModelInfo]) -> None:
     """Sets the parameters that tell clients which rows each version expects, and its non-mated tails.
 
     The plain parameters describe the highest version. One that expects other rows has a parameter of its own, as it may
@@ -44,7 +53,7 @@ def describe_versions(config: ModelConfig, models: Mapping[int, Model]) -> None:
     """
     rows = {number: _expected_rows(model.config) for number, model in models.items()}
     for number, own in rows.items():
-        if isinstance(models[number], Label) and not own["row_sketch"]:  # a large model's plan has no room for it
+        if models[number].label and not own["row_sketch"]:  # a large model's plan has no room for it
             own["row_sketch"] = _exported_sketch(config, number, own["row_norm"])
     plain = rows[max(rows)]
     parameters = dict.fromkeys(key for key in config.parameters if key.startswith((ROWS_PREFIX, TAILS_PREFIX))) | plain

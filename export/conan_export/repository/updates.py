@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from conan_engine.backends.labels import Label, read_label
+from conan_engine.backends.labels import read_label
 from conan_engine.errors import InputError, Setting
 from conan_engine.files import atomic, temporary_folder
 from conan_engine.protocol import MODEL_NAME, RECOGNISER_HASH
 from conan_export.repository.config import CONFIG_FILE, Layout, ModelConfig, parameter, with_companions
-from conan_export.repository.descriptions import Model
+from conan_export.repository.descriptions import ModelInfo
 
 
 @contextmanager
@@ -41,14 +41,14 @@ def draft_model(repository: Path, layout: Layout) -> Iterator[Path]:
 
 
 def check_compatible(
-    model: Path, versions: Iterable[Model], old: ModelConfig, new: ModelConfig, new_graph: Path | None
+    model: Path, versions: Iterable[ModelInfo], old: ModelConfig, new: ModelConfig, new_graph: Path | None
 ) -> None:
     """Refuses a new version that was exported with other options than the `versions` in the folder `model`."""
     before, after = _export_options(old), _export_options(new)
     if recogniser := parameter(new, RECOGNISER_HASH):
         before["recogniser"], after["recogniser"] = parameter(old, RECOGNISER_HASH) or "none", recogniser
     # A graph's options aren't in the config, so they are compared with those of the newest intact graph.
-    graphs = [one for one in versions if isinstance(one, Label)]
+    graphs = [one.label for one in versions if one.label]
     if new_graph and graphs:
         labels = graphs[-1], read_label(new_graph)
         for options, label in zip((before, after), labels, strict=True):

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, cast
 
 import typer
 
@@ -109,8 +109,10 @@ class AggregatorOptions(ModelOrServer):
 
     def expected_rows(self) -> "Config | Limits":
         """Returns what the model file or the served model says of the rows that it takes."""
+        from conan_engine.data.aggregation import expected_rows
+
         with self.open() as opened:
-            return opened.config if hasattr(opened, "config") else opened.limits
+            return cast("Config | Limits", expected_rows(opened))
 
     def non_mated_tails(self) -> "Mapping[int, NonMatedTails]":
         """Returns the tails of the model file, or of the server's versions, by fingerprint."""

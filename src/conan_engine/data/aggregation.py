@@ -47,18 +47,18 @@ def aggregate_dataset(
         raise InputError("pooling per medium needs a media_id column")
     if not keep_misses and not dataset.lengths.all():
         raise TemplateError(dataset.first_id(dataset.lengths == 0), Cause.NO_ROWS)
-    model = _current_model(aggregator)
+    model = expected_rows(aggregator)
     if check_extractor:
         _require_extractor(dataset, model)
 
     def check_answering_model(fingerprint: int) -> None:  # another server or version may have taken the work
-        if check_extractor and (answering := _current_model(aggregator, fingerprint)) != model:
+        if check_extractor and (answering := expected_rows(aggregator, fingerprint)) != model:
             _require_extractor(dataset, answering)
 
     vectors = np.empty((len(dataset), dataset.dim), np.float32) if out is None else out
     weights = np.zeros(len(dataset.matrix), np.float32)
+    is_double_width = bool(model and dataset.dim == 2 * model.dim)
     for attempt in restarts():
-        is_double_width = bool(model and dataset.dim == 2 * model.dim)
         pooling = _Pooling(aggregator, keep_misses, by_media, is_double_width, check_answering_model)
         pool = pooling.by_media if by_media else pooling.flat
         with attempt:
@@ -72,8 +72,8 @@ def aggregate_dataset(
     return vectors, weights, pooling.fingerprint
 
 
-def _current_model(aggregator: Any, fingerprint: int | None = None) -> Any:
-    """Returns an engine's config, or a client's limits as they are now. The server may have changed its model."""
+def expected_rows(aggregator: Any, fingerprint: int | None = None) -> Any:
+    """Returns what a model says of the rows that it takes: an engine's config, or a client's limits as they are now."""
     if hasattr(aggregator, "refresh_limits"):
         return aggregator.refresh_limits(fingerprint)
     return getattr(aggregator, "config", None) or getattr(aggregator, "limits", None)
